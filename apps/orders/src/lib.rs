@@ -1,0 +1,1 @@
+//! An order service built on Selvage.

@@ -1,0 +1,1 @@
+//! PostgreSQL, SQLite and a connection pool for Selvage.

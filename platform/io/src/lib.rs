@@ -1,0 +1,1 @@
+//! Sockets, TLS, files and processes for Selvage.

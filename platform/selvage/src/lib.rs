@@ -1,0 +1,10 @@
+//! Virtual threads, structured concurrency and scoped values for Rust services.
+#![forbid(unsafe_code)]
+
+#[cfg(feature = "db")]
+pub use selvage_db as db;
+#[cfg(feature = "http")]
+pub use selvage_http as http;
+#[cfg(feature = "service")]
+pub use selvage_service as service;
+pub use selvage_structured as structured;

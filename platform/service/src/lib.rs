@@ -1,0 +1,1 @@
+//! Settings, shutdown, telemetry and admin console for Selvage.

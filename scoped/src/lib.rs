@@ -1,0 +1,4 @@
+//! Scoped values for Selvage.
+
+#[doc(hidden)]
+pub mod raw;

@@ -1,0 +1,33 @@
+//! The seam through which the runtime carries bindings between threads. Not for users.
+
+use std::cell::Cell;
+use std::ptr;
+
+thread_local! {
+    static HEAD: Cell<Chain> = const { Cell::new(Chain::EMPTY) };
+}
+
+/// The innermost binding of a thread, which links to the outer ones.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Chain(pub(crate) *const ());
+
+impl Chain {
+    /// No bindings.
+    pub const EMPTY: Self = Self(ptr::null());
+}
+
+/// The calling thread's bindings.
+#[inline]
+pub fn current() -> Chain {
+    HEAD.get()
+}
+
+/// Installs `chain` on the calling OS thread and returns the chain it had.
+///
+/// # Safety
+///
+/// Every binding in `chain` must stay alive for as long as it is installed.
+#[inline]
+pub unsafe fn replace(chain: Chain) -> Chain {
+    HEAD.replace(chain)
+}

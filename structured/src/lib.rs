@@ -1,0 +1,1 @@
+//! Fork/join scopes for Selvage.
