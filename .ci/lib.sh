@@ -1,0 +1,23 @@
+# shellcheck shell=bash
+# Shared by the CI steps: strict mode and installers.
+set -euo pipefail
+
+as_root() {
+    if [ "$(id -u)" -eq 0 ]; then "$@"; else sudo "$@"; fi
+}
+
+# need_apt COMMAND PACKAGE...: installs the packages unless COMMAND is on the path.
+need_apt() {
+    command -v "$1" >/dev/null && return
+    shift
+    as_root apt-get update -qq
+    as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq "$@" >/dev/null
+}
+
+# need_pip PACKAGE...: installs into a virtual environment under target/ and puts it on the path.
+need_pip() {
+    local venv=$PWD/target/venv
+    [ -x "$venv/bin/pip" ] || python3 -m venv "$venv"
+    "$venv/bin/pip" install --quiet --disable-pip-version-check "$@"
+    export PATH=$venv/bin:$PATH
+}
