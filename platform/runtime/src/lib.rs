@@ -1,1 +1,49 @@
-//! Virtual threads for Selvage.
+//! Virtual threads for Selvage: cheap threads that run plain blocking code.
+//!
+//! A few *carriers*, one OS thread per core, run any number of virtual threads. A virtual thread
+//! that would block *parks* instead, and its carrier runs another. Every blocking call here also
+//! works on a plain OS thread, where it blocks that thread.
+//!
+//! ```
+//! # use selvage_runtime as selvage;
+//! use selvage::{thread, time};
+//! use std::time::Duration;
+//!
+//! let total = selvage::run(|| {
+//!     let threads: Vec<_> = (1..=100)
+//!         .map(|n| thread::spawn(move || time::sleep(Duration::from_millis(10)).map(|()| n)))
+//!         .collect();
+//!     threads.into_iter().map(|thread| Ok(thread.join()??)).sum::<anyhow::Result<u32>>()
+//! })?;
+//! assert_eq!(total, 5050);
+//! # anyhow::Ok(())
+//! ```
+//!
+//! Threads on one carrier share OS thread-locals. Do not hold a `std::sync::Mutex` or a borrow of
+//! a thread-local `RefCell` across a park, and never park inside a `scoped-tls` binding.
+
+#[cfg(not(target_os = "linux"))]
+compile_error!("Selvage runs on Linux only: it is built on io_uring and epoll");
+
+pub mod cancel;
+mod carrier;
+mod context;
+mod driver;
+mod future;
+mod inspect;
+mod offload;
+mod primitive;
+pub mod runtime;
+mod stack;
+#[doc(hidden)]
+pub mod sys;
+mod task;
+pub mod testing;
+pub mod thread;
+pub mod time;
+pub mod wait;
+
+pub use cancel::Cancelled;
+pub use future::block_on;
+pub use offload::offload;
+pub use runtime::{Runtime, run};

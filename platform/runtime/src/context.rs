@@ -1,0 +1,121 @@
+//! What the calling OS thread is running.
+//!
+//! References handed out here are `'static` in name only: a task outlives the code that runs as
+//! it, and a carrier outlives every task on it. Callers never store them or send them elsewhere.
+
+use std::cell::Cell;
+use std::panic::Location;
+use std::ptr;
+
+use selvage_scoped::raw::Chain;
+
+use crate::carrier::Carrier;
+use crate::runtime::Shared;
+use crate::task::{self, Home, OsParker, Spec, Task, TaskPtr};
+
+#[cfg(not(all(test, selvage_loom)))]
+thread_local! {
+    static TASK: Cell<Option<TaskPtr>> = const { Cell::new(None) };
+    static OS_TASK: OsTask = OsTask::new();
+}
+#[cfg(all(test, selvage_loom))]
+loom::thread_local! {
+    static TASK: Cell<Option<TaskPtr>> = Cell::new(None);
+    static OS_TASK: OsTask = OsTask::new();
+}
+
+thread_local! {
+    static CARRIER: Cell<*const Carrier> = const { Cell::new(ptr::null()) };
+}
+
+/// The calling thread's task. A plain OS thread gets one on first use.
+#[inline]
+pub(crate) fn current() -> &'static Task {
+    let task = TASK.with(Cell::get).unwrap_or_else(os_task);
+    // SAFETY: the task is running, and so unfinished.
+    unsafe { &*task.as_ptr() }
+}
+
+/// The virtual thread or offloaded call that is running here. Safe in a signal handler.
+#[inline]
+pub(crate) fn spawned() -> Option<&'static Task> {
+    // SAFETY: the task is running, and so unfinished.
+    TASK.with(Cell::get).map(|task| unsafe { &*task.as_ptr() })
+}
+
+/// The runtime of the calling thread, unless it is a plain OS thread.
+#[inline]
+pub(crate) fn runtime() -> Option<&'static Shared> {
+    // SAFETY: the task is running, and so unfinished.
+    spawned().and_then(|task| unsafe { task.runtime() })
+}
+
+/// Installs `task` as the one running here, and returns the one that was.
+#[inline]
+pub(crate) fn replace(task: Option<TaskPtr>) -> Option<TaskPtr> {
+    TASK.with(|current| current.replace(task))
+}
+
+/// The carrier that this OS thread is.
+#[inline]
+pub(crate) fn carrier() -> Option<&'static Carrier> {
+    // SAFETY: `with_carrier` clears the pointer before its borrow ends.
+    unsafe { CARRIER.get().as_ref() }
+}
+
+/// The carrier, if the caller is a virtual thread rather than the scheduler itself.
+#[inline]
+pub(crate) fn virtual_carrier() -> Option<&'static Carrier> {
+    carrier().filter(|_| spawned().is_some())
+}
+
+pub(crate) fn with_carrier(carrier: &Carrier, f: impl FnOnce()) {
+    CARRIER.set(carrier);
+    // A carrier that unwound would strand the live stacks that it owns.
+    if std::panic::catch_unwind(std::panic::AssertUnwindSafe(f)).is_err() {
+        std::process::abort();
+    }
+    CARRIER.set(ptr::null());
+}
+
+#[cold]
+fn os_task() -> TaskPtr {
+    // Late in thread exit the holder is gone; a task that is never freed is still correct.
+    (OS_TASK.try_with(|task| task.0))
+        .unwrap_or_else(|_| std::mem::ManuallyDrop::new(OsTask::new()).0)
+}
+
+struct OsTask(TaskPtr);
+
+impl OsTask {
+    fn new() -> Self {
+        let spec = Spec {
+            name: std::thread::current()
+                .name()
+                .map(|name| name.to_owned().into()),
+            spawned_at: Location::caller(),
+            runtime: ptr::null(),
+            stack_size: 0,
+            scope: ptr::null(),
+            chain: Chain::EMPTY,
+            locals: None,
+        };
+        // SAFETY: the closure borrows nothing, and this OS thread is the one that the task is on.
+        unsafe {
+            let task = task::create(spec, tracing::Span::none(), || ());
+            task.settle(Home::Os(OsParker::current()), None);
+            task.detach();
+            Self(task.ptr())
+        }
+    }
+}
+
+impl Drop for OsTask {
+    fn drop(&mut self) {
+        // SAFETY: the OS thread is ending, and `os_task` no longer returns this pointer.
+        unsafe {
+            self.0.run();
+            self.0.finish(Task::wake);
+        }
+    }
+}

@@ -1,0 +1,91 @@
+//! Stack traces: taken as bare addresses where they are, and named later, off the carrier.
+
+use std::ffi::c_void;
+
+pub(super) const MAX_FRAMES: usize = 128;
+
+/// Calls `each` with the calling thread's return addresses. It takes no lock and allocates nothing.
+#[inline(always)]
+pub(super) fn walk(mut each: impl FnMut(usize)) {
+    let mut left = MAX_FRAMES;
+    // SAFETY: on Linux this is `_Unwind_Backtrace`, which is safe from several threads at once.
+    unsafe {
+        backtrace::trace_unsynchronized(|frame| {
+            each(frame.ip().addr());
+            left -= 1;
+            left > 0
+        });
+    }
+}
+
+/// Names the frames that matter to a user: from the call that blocked down to the thread's closure.
+pub(super) fn name(addresses: &[usize]) -> Vec<String> {
+    let mut frames = Vec::new();
+    for &address in addresses {
+        let before = frames.len();
+        backtrace::resolve(
+            std::ptr::without_provenance_mut::<c_void>(address),
+            |symbol| {
+                let Some(function) = symbol.name() else {
+                    return;
+                };
+                let place = symbol.filename().zip(symbol.lineno());
+                let place = place.map(|(file, line)| (file.display().to_string(), line));
+                frames.push((format!("{function:#}"), place));
+            },
+        );
+        if frames.len() == before {
+            frames.push((format!("{address:#x}"), None));
+        }
+    }
+    frames
+        .into_iter()
+        .take_while(|(function, _)| !function.ends_with("virtual_thread_main"))
+        .filter(|(function, place)| {
+            !is_plumbing(function, place.as_ref().map_or("", |place| &place.0))
+        })
+        .map(|(function, place)| match place {
+            Some((file, line)) => format!("{function} ({}:{line})", shorten(&file)),
+            None => function,
+        })
+        .collect()
+}
+
+/// With line tables only, an inlined function has a bare name, so its file is tested too.
+fn is_plumbing(function: &str, file: &str) -> bool {
+    const FUNCTIONS: [&str; 11] = [
+        "backtrace::",
+        "core::ops::function::",
+        "core::panic::",
+        "std::panic",
+        "__rust_try",
+        "tracing::span::",
+        "selvage_runtime::carrier::",
+        "selvage_runtime::inspect::",
+        "selvage_runtime::task::",
+        "selvage_runtime::wait::",
+        "selvage_runtime::driver::",
+    ];
+    const FILES: [&str; 10] = [
+        "/src/backtrace/",
+        "/core/src/ops/function.rs",
+        "/core/src/panic/",
+        "/std/src/panic",
+        "/src/span.rs",
+        "runtime/src/carrier/",
+        "runtime/src/inspect/",
+        "runtime/src/task/",
+        "runtime/src/wait.rs",
+        "runtime/src/driver/",
+    ];
+    let function = function.trim_start_matches('<');
+    FUNCTIONS.iter().any(|prefix| function.starts_with(prefix))
+        || FILES.iter().any(|part| file.contains(part))
+}
+
+/// The last three parts of a path tell files apart without naming the build machine.
+fn shorten(path: &str) -> &str {
+    path.rmatch_indices('/')
+        .nth(2)
+        .map_or(path, |(at, _)| &path[at + 1..])
+}

@@ -1,0 +1,353 @@
+//! A runtime's settings, and starting its carriers.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
+use std::{fmt, io};
+
+use crossbeam::deque::Worker;
+
+use super::shared::Limit;
+use super::{Driver, Event, Handle, PinningReport, Runtime, Shared, cpus};
+use crate::carrier::{Carrier, Remote, Watch};
+use crate::driver::{Bell, Reactor};
+use crate::inspect::{self, Events, Observer, Watchdog};
+use crate::task::{Task, TaskPtr};
+use crate::testing::Simulation;
+use crate::time::Nanos;
+
+const MAX_CARRIERS: usize = 4096;
+
+pub(super) type Policy = Arc<dyn Fn(&Placement<'_>) -> Option<usize> + Send + Sync>;
+
+pub(crate) fn round_stack_size(bytes: usize) -> usize {
+    bytes
+        .clamp(32 << 10, 1 << 30)
+        .next_multiple_of(rustix::param::page_size())
+}
+
+/// Settings for a [`Runtime`].
+#[derive(Clone)]
+#[must_use]
+pub struct Builder {
+    name: String,
+    carriers: Option<usize>,
+    driver: Option<Driver>,
+    ring_entries: u32,
+    stack_size: usize,
+    max_threads: Option<usize>,
+    offload_threads: usize,
+    shutdown_timeout: Duration,
+    pinning_threshold: Duration,
+    pinning_report: PinningReport,
+    observers: Vec<Observer>,
+    policy: Option<Policy>,
+    pub(crate) seed: Option<u64>,
+}
+
+impl Builder {
+    pub(super) fn new() -> Self {
+        Self {
+            name: "selvage".to_owned(),
+            carriers: None,
+            driver: None,
+            ring_entries: 256,
+            stack_size: 1 << 20,
+            max_threads: None,
+            offload_threads: 64,
+            shutdown_timeout: Duration::from_secs(30),
+            pinning_threshold: Duration::from_millis(20),
+            pinning_report: PinningReport::Short,
+            observers: Vec::new(),
+            policy: None,
+            seed: None,
+        }
+    }
+
+    /// The name in dumps, and the prefix of the carriers' OS thread names.
+    pub fn name(mut self, name: impl Into<String>) -> Self {
+        self.name = name.into();
+        self
+    }
+
+    /// How many carriers to run. The default is the number of processors, or the cgroup's quota,
+    /// rounded up, if that is less.
+    pub fn carriers(mut self, count: usize) -> Self {
+        self.carriers = Some(count);
+        self
+    }
+
+    /// The I/O driver. The default is the `SELVAGE_DRIVER` variable, or else [`Driver::Auto`].
+    pub fn driver(mut self, driver: Driver) -> Self {
+        self.driver = Some(driver);
+        self
+    }
+
+    /// How many operations each io_uring takes in one batch, held between 2 and 4,096; 256 by
+    /// default. It does not limit how many are in flight.
+    pub fn ring_entries(mut self, entries: u32) -> Self {
+        self.ring_entries = entries.clamp(2, 4096);
+        self
+    }
+
+    /// Bytes reserved for each stack, held between 32 KiB and 1 GiB; 1 MiB by default.
+    pub fn stack_size(mut self, bytes: usize) -> Self {
+        self.stack_size = round_stack_size(bytes);
+        self
+    }
+
+    /// Fails a spawn while this many threads are alive. There is no cap by default.
+    pub fn max_threads(mut self, count: usize) -> Self {
+        self.max_threads = Some(count);
+        self
+    }
+
+    /// The most OS threads that [`offload`](crate::offload) uses; 64 by default.
+    pub fn offload_threads(mut self, count: usize) -> Self {
+        self.offload_threads = count.max(1);
+        self
+    }
+
+    /// How long cancelled threads get to end before the process exits; 30 s by default.
+    pub fn shutdown_timeout(mut self, limit: Duration) -> Self {
+        self.shutdown_timeout = limit;
+        self
+    }
+
+    /// How long a thread may hold its carrier before the watchdog reports it; 20 ms by default.
+    pub fn pinning_threshold(mut self, limit: Duration) -> Self {
+        self.pinning_threshold = limit;
+        self
+    }
+
+    /// Whether pinning reports include a stack trace; they do not by default.
+    pub fn pinning_report(mut self, report: PinningReport) -> Self {
+        self.pinning_report = report;
+        self
+    }
+
+    /// Adds an observer of [`Event`]s. It runs on the thread concerned or on the watchdog's, so
+    /// keep it short.
+    ///
+    /// ```
+    /// # use selvage_runtime as selvage;
+    /// use selvage::runtime::{Event, Runtime};
+    /// use std::sync::atomic::{AtomicU32, Ordering};
+    ///
+    /// static ENDED: AtomicU32 = AtomicU32::new(0);
+    /// let runtime = Runtime::builder().on_event(|event| {
+    ///     if let Event::Ended(_) = event {
+    ///         ENDED.fetch_add(1, Ordering::Relaxed);
+    ///     }
+    /// });
+    /// runtime.build()?.run(|| Ok(selvage::thread::spawn(|| ()).join()?))?;
+    /// assert_eq!(ENDED.load(Ordering::Relaxed), 2);
+    /// # anyhow::Ok(())
+    /// ```
+    pub fn on_event(mut self, observer: impl Fn(&Event<'_>) + Send + Sync + 'static) -> Self {
+        self.observers.push(Arc::new(observer));
+        self
+    }
+
+    /// Chooses the carrier of each new thread, by an index that wraps round. That thread is never
+    /// stolen. `None` leaves the choice to the runtime.
+    ///
+    /// ```
+    /// # use selvage_runtime as selvage;
+    /// use selvage::{Runtime, thread};
+    ///
+    /// let runtime = Runtime::builder()
+    ///     .carriers(2)
+    ///     .placement(|thread| (thread.name() == Some("report")).then_some(1))
+    ///     .build()?;
+    /// let report = thread::Builder::new().name("report").runtime(&runtime.handle());
+    /// let carrier = report.spawn(|| std::thread::current().name().map(str::to_owned))?;
+    /// assert_eq!(carrier.join()?.as_deref(), Some("selvage-1"));
+    /// # anyhow::Ok(())
+    /// ```
+    pub fn placement(
+        mut self,
+        policy: impl Fn(&Placement<'_>) -> Option<usize> + Send + Sync + 'static,
+    ) -> Self {
+        self.policy = Some(Arc::new(policy));
+        self
+    }
+
+    /// Starts the carriers.
+    pub fn build(self) -> io::Result<Runtime> {
+        let invalid = |message| io::Error::new(io::ErrorKind::InvalidInput, message);
+        let carriers = self.carriers.unwrap_or_else(cpus::available);
+        if !(1..=MAX_CARRIERS).contains(&carriers) {
+            return Err(invalid(format!(
+                "carriers is {carriers}; it must be from 1 to {MAX_CARRIERS}"
+            )));
+        }
+        if self.name.contains('\0') {
+            return Err(invalid(format!(
+                "the runtime's name {:?} contains NUL",
+                self.name
+            )));
+        }
+        let driver = match (self.driver, std::env::var_os("SELVAGE_DRIVER")) {
+            (None, Some(name)) if !name.is_empty() => {
+                let parsed = name.to_string_lossy().parse();
+                parsed.map_err(|error| invalid(format!("SELVAGE_DRIVER: {error}")))?
+            }
+            (driver, _) => driver.unwrap_or_default(),
+        };
+        inspect::install_handlers(self.pinning_report);
+        if driver == Driver::Epoll {
+            return self.start(carriers, driver);
+        }
+        self.start(carriers, Driver::IoUring).or_else(|error| {
+            let refusals = [
+                libc::EPERM,
+                libc::ENOSYS,
+                libc::EINVAL,
+                libc::EACCES,
+                libc::ENOMEM,
+            ];
+            if !refusals.contains(&error.raw_os_error().unwrap_or(0)) {
+                Err(error)
+            } else if driver == Driver::Auto {
+                tracing::info!(%error, "io_uring is unavailable; using epoll");
+                self.start(carriers, Driver::Epoll)
+            } else {
+                let message =
+                    format!("io_uring is unavailable: {error}; set the driver to auto or epoll");
+                Err(io::Error::new(error.kind(), message))
+            }
+        })
+    }
+
+    fn start(&self, carriers: usize, driver: Driver) -> io::Result<Runtime> {
+        let queues: Vec<Worker<TaskPtr>> = (0..carriers).map(|_| Worker::new_lifo()).collect();
+        let remote = |queue: &Worker<_>| Ok(Arc::new(Remote::new(Bell::new()?, queue.stealer())));
+        let shared = Arc::new(Shared {
+            name: self.name.clone(),
+            driver,
+            stack_size: self.stack_size,
+            offload_threads: self.offload_threads,
+            carriers: queues.iter().map(remote).collect::<io::Result<_>>()?,
+            watch: Watch::new(),
+            watchdog: Watchdog::new(self.pinning_threshold, self.pinning_report),
+            events: Events::new(self.observers.clone()),
+            simulation: self.seed.map(Simulation::new),
+            stopped: false.into(),
+            policy: self.policy.clone(),
+            limit: self.limit(),
+            roots: Default::default(),
+            workers: Default::default(),
+        });
+        // From here on, an early return drops the runtime, which stops the carriers made so far.
+        let mut runtime = Runtime {
+            handle: Handle(shared.clone()),
+            os_threads: Vec::new(),
+            shutdown_timeout: self.shutdown_timeout,
+        };
+        let (started, outcomes) = mpsc::channel();
+        for (index, queue) in queues.into_iter().enumerate() {
+            let (shared, started, entries) = (shared.clone(), started.clone(), self.ring_entries);
+            let os_thread = std::thread::Builder::new().name(format!("{}-{index}", self.name));
+            runtime
+                .os_threads
+                .push(os_thread.spawn(move || carry(shared, index, queue, entries, &started))?);
+        }
+        outcomes
+            .iter()
+            .take(carriers)
+            .try_for_each(|outcome| outcome)?;
+        let os_thread = std::thread::Builder::new().name("selvage-watchdog".to_owned());
+        runtime
+            .os_threads
+            .push(os_thread.spawn(move || shared.watchdog.patrol(&shared))?);
+        Ok(runtime)
+    }
+
+    fn limit(&self) -> Option<Limit> {
+        // Each carrier's last slab may be partly unused.
+        let mappings = crate::stack::mapping_cap().map(|cap| {
+            let cap = cap - cap / 16;
+            tracing::warn!(
+                cap,
+                "stack guards need mprotect here, so vm.max_map_count caps the number of threads"
+            );
+            (cap, "vm.max_map_count")
+        });
+        let setting = self.max_threads.map(|most| (most, "max_threads"));
+        let (most, setting) = mappings.into_iter().chain(setting).min()?;
+        Some(Limit {
+            most,
+            setting,
+            live: 0.into(),
+        })
+    }
+}
+
+/// The life of a carrier's OS thread.
+fn carry(
+    shared: Arc<Shared>,
+    index: usize,
+    queue: Worker<TaskPtr>,
+    entries: u32,
+    started: &mpsc::Sender<io::Result<()>>,
+) {
+    let remote = &shared.carriers[index];
+    remote
+        .os_thread
+        .store(rustix::thread::gettid().as_raw_pid(), Relaxed);
+    let parts = inspect::SignalStack::install()
+        .and_then(|stack| Ok((stack, Reactor::new(shared.driver, entries, &remote.bell)?)));
+    match parts {
+        Ok((_stack, reactor)) => {
+            let _ = started.send(Ok(()));
+            let carrier = Carrier::new(index, shared, queue, reactor);
+            carrier.account(Nanos::real(), true);
+            carrier.work();
+            carrier.account(Nanos::real(), false);
+        }
+        Err(error) => drop(started.send(Err(error))),
+    }
+}
+
+impl fmt::Debug for Builder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut builder = f.debug_struct("Builder");
+        builder
+            .field("name", &self.name)
+            .field("carriers", &self.carriers)
+            .finish_non_exhaustive()
+    }
+}
+
+/// What a [placement policy](Builder::placement) knows about a new thread.
+pub struct Placement<'a> {
+    pub(super) runtime: &'a Shared,
+    pub(super) task: &'a Task,
+    pub(super) here: Option<usize>,
+}
+
+impl Placement<'_> {
+    /// The thread's name.
+    pub fn name(&self) -> Option<&str> {
+        self.task.name.as_deref()
+    }
+
+    /// The carrier that is spawning it, if that is one of this runtime's.
+    pub fn current_carrier(&self) -> Option<usize> {
+        self.here
+    }
+
+    /// How many threads each carrier has, started or not.
+    pub fn loads(&self) -> impl ExactSizeIterator<Item = usize> {
+        self.runtime.carriers.iter().map(|carrier| carrier.load())
+    }
+}
+
+impl fmt::Debug for Placement<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Placement")
+            .field("name", &self.name())
+            .finish_non_exhaustive()
+    }
+}

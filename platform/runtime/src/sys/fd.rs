@@ -1,0 +1,211 @@
+//! A non-blocking descriptor that any thread, on any driver, can wait on.
+
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::time::Instant;
+use std::{fmt, io};
+
+use io_uring::{opcode, types};
+use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::net::{RecvFlags, SendFlags};
+
+use crate::driver::{self, Reactor, Registrations};
+use crate::time::Nanos;
+use crate::{cancel, carrier, context, wait};
+
+/// Which way a descriptor should be ready.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Interest {
+    /// For reading or accepting.
+    Read,
+    /// For writing or connecting.
+    Write,
+}
+
+impl Interest {
+    pub(crate) fn label(self) -> &'static str {
+        match self {
+            Self::Read => "read",
+            Self::Write => "write",
+        }
+    }
+
+    fn flags(self) -> PollFlags {
+        match self {
+            Self::Read => PollFlags::IN,
+            Self::Write => PollFlags::OUT,
+        }
+    }
+}
+
+/// A pollable descriptor. It belongs to no carrier.
+///
+/// Each call fails with `TimedOut` past its deadline, or with the thread's cancellation. A call
+/// that fails either way had no effect.
+pub struct Fd {
+    fd: OwnedFd,
+    registrations: Registrations,
+}
+
+impl Fd {
+    /// Takes a descriptor that is already non-blocking.
+    pub fn new(fd: OwnedFd) -> Self {
+        Self {
+            fd,
+            registrations: Registrations::new(),
+        }
+    }
+
+    /// Reads from a connected stream socket.
+    pub fn recv(&self, buffer: &mut [u8], deadline: Option<Instant>) -> io::Result<usize> {
+        cancel::check()?;
+        let until = deadline.into();
+        if buffer.is_empty() {
+            return Ok(0);
+        }
+        let reactor = driver::current();
+        match reactor {
+            Some(Reactor::Ring(ring)) => {
+                let entry = opcode::Recv::new(self.raw(), buffer.as_mut_ptr(), length(buffer));
+                // SAFETY: the buffer and descriptor are borrowed for the whole call.
+                match unsafe { ring.submit(entry.build(), "read", until) } {
+                    Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+                    done => return done.map(|count| count as usize),
+                }
+            }
+            Some(Reactor::Epoll(epoll))
+                if epoll.is_drained(self.as_fd(), &self.registrations, Interest::Read) =>
+            {
+                // The edge may not have been collected yet, so a timeout still gets one try.
+                if let Err(error) = self.wait(Interest::Read, until)
+                    && error.kind() != io::ErrorKind::TimedOut
+                {
+                    return Err(error);
+                }
+            }
+            _ => {}
+        }
+        let recv =
+            |fd: BorrowedFd<'_>| Ok(rustix::net::recv(fd, &mut *buffer, RecvFlags::empty())?.0);
+        let count = self.retry(Interest::Read, until, recv)?;
+        // A short read emptied the socket, which saves the next one a failing call.
+        if let Some(Reactor::Epoll(epoll)) = reactor
+            && (1..buffer.len()).contains(&count)
+        {
+            epoll.set_drained(self.as_fd(), &self.registrations, Interest::Read);
+        }
+        Ok(count)
+    }
+
+    /// Writes to a connected stream socket.
+    pub fn send(&self, buffer: &[u8], deadline: Option<Instant>) -> io::Result<usize> {
+        cancel::check()?;
+        let until = deadline.into();
+        if let Some(Reactor::Ring(ring)) = driver::current() {
+            let entry = opcode::Send::new(self.raw(), buffer.as_ptr(), length(buffer));
+            // SAFETY: the buffer and descriptor are borrowed for the whole call.
+            match unsafe { ring.submit(entry.flags(libc::MSG_NOSIGNAL).build(), "write", until) } {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+                done => return done.map(|count| count as usize),
+            }
+        }
+        self.retry(Interest::Write, until, |fd| {
+            Ok(rustix::net::send(fd, buffer, SendFlags::NOSIGNAL)?)
+        })
+    }
+
+    /// Calls `operation` until it stops reporting `WouldBlock`, parking in between.
+    pub fn io<T>(
+        &self,
+        interest: Interest,
+        deadline: Option<Instant>,
+        operation: impl FnMut(BorrowedFd<'_>) -> io::Result<T>,
+    ) -> io::Result<T> {
+        cancel::check()?;
+        self.retry(interest, deadline.into(), operation)
+    }
+
+    #[inline]
+    fn retry<T>(
+        &self,
+        interest: Interest,
+        until: Nanos,
+        mut operation: impl FnMut(BorrowedFd<'_>) -> io::Result<T>,
+    ) -> io::Result<T> {
+        carrier::spend_budget();
+        loop {
+            match operation(self.as_fd()) {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                    self.wait(interest, until)?
+                }
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                done => return done,
+            }
+        }
+    }
+
+    fn wait(&self, interest: Interest, until: Nanos) -> io::Result<()> {
+        match driver::current() {
+            Some(Reactor::Ring(ring)) => {
+                // A descriptor that is always ready would otherwise outrun cancellation.
+                cancel::check()?;
+                if until != Nanos::NEVER && until <= Nanos::now() {
+                    return Err(io::ErrorKind::TimedOut.into());
+                }
+                let entry = opcode::PollAdd::new(self.raw(), interest.flags().bits().into());
+                // SAFETY: the descriptor is borrowed for the whole call.
+                unsafe { ring.submit(entry.build(), interest.label(), until) }.map(drop)
+            }
+            Some(Reactor::Epoll(epoll)) => {
+                epoll.wait(self.as_fd(), &self.registrations, interest, until)
+            }
+            None => self.wait_on_os_thread(interest, until),
+        }
+    }
+
+    #[inline(never)]
+    fn wait_on_os_thread(&self, interest: Interest, until: Nanos) -> io::Result<()> {
+        let current = context::current();
+        let bell = current.bell()?;
+        let poll = |left: Option<std::time::Duration>| {
+            let mut fds = [
+                PollFd::new(self, interest.flags()),
+                PollFd::new(&bell, PollFlags::IN),
+            ];
+            let left = left.and_then(|left| Timespec::try_from(left).ok());
+            // A failure is a spurious wake, and the caller's next try reports any real fault.
+            let _ = rustix::event::poll(&mut fds, left.as_ref());
+            if !fds[1].revents().is_empty() {
+                let _ = rustix::io::read(bell, &mut [0; 8]);
+            }
+        };
+        Ok(wait::cancellable(current, until, |until| {
+            wait::block_os_thread(current, until, poll)
+        })?)
+    }
+
+    fn raw(&self) -> types::Fd {
+        types::Fd(self.fd.as_raw_fd())
+    }
+}
+
+fn length(buffer: &[u8]) -> u32 {
+    buffer.len().min(i32::MAX as usize) as u32
+}
+
+impl AsFd for Fd {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.fd.as_fd()
+    }
+}
+
+impl Drop for Fd {
+    fn drop(&mut self) {
+        self.registrations.remove(self.fd.as_fd());
+    }
+}
+
+impl fmt::Debug for Fd {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Fd").field(&self.fd.as_raw_fd()).finish()
+    }
+}

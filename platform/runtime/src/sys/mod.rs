@@ -1,0 +1,7 @@
+//! Safe kernel operations for Selvage's own I/O crates. Not for users, and not stable.
+
+mod fd;
+
+pub use fd::{Fd, Interest};
+
+pub use crate::offload::{Pool, offload_on};
