@@ -8,3 +8,6 @@ pub use selvage_http as http;
 #[cfg(feature = "service")]
 pub use selvage_service as service;
 pub use selvage_structured as structured;
+pub use selvage_runtime::{
+    Cancelled, Runtime, block_on, cancel, offload, run, runtime, testing, thread, time, wait,
+};
