@@ -35,6 +35,7 @@ mod offload;
 mod primitive;
 pub mod runtime;
 mod stack;
+pub mod sync;
 #[doc(hidden)]
 pub mod sys;
 mod task;

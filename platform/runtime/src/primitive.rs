@@ -19,7 +19,6 @@ macro_rules! const_unless_loom {
         $(#[$meta])* $vis fn $($rest)*
     };
 }
-#[allow(unused_imports)]
 pub(crate) use const_unless_loom;
 
 /// `std::cell::UnsafeCell` behind loom's interface.
@@ -27,7 +26,6 @@ pub(crate) use const_unless_loom;
 pub(crate) struct UnsafeCell<T: ?Sized>(std::cell::UnsafeCell<T>);
 
 #[cfg(not(all(test, selvage_loom)))]
-#[allow(dead_code)]
 impl<T> UnsafeCell<T> {
     pub(crate) const fn new(value: T) -> Self {
         Self(std::cell::UnsafeCell::new(value))
