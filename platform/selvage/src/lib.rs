@@ -9,5 +9,7 @@ pub use selvage_http as http;
 pub use selvage_service as service;
 pub use selvage_structured as structured;
 pub use selvage_runtime::{
-    Cancelled, Runtime, block_on, cancel, offload, run, runtime, testing, thread, time, wait,
+    Cancelled, Runtime, block_on, cancel, offload, run, runtime, sync, testing, thread, time, wait,
 };
+#[cfg(feature = "io")]
+pub use selvage_io::{fs, net, process, stdio, tls};

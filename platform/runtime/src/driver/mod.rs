@@ -106,7 +106,6 @@ pub(crate) fn current() -> Option<&'static Reactor> {
 }
 
 /// Whether the caller is a virtual thread on io_uring.
-#[allow(dead_code)]
 pub(crate) fn has_ring() -> bool {
     matches!(current(), Some(Reactor::Ring(_)))
 }
@@ -116,7 +115,6 @@ pub(crate) fn has_ring() -> bool {
 /// # Safety
 ///
 /// As for [`Ring::submit`].
-#[allow(dead_code)]
 pub(crate) unsafe fn submit(
     entry: io_uring::squeue::Entry,
     on: &'static str,

@@ -1,6 +1,7 @@
 //! Safe kernel operations for Selvage's own I/O crates. Not for users, and not stable.
 
 mod fd;
+pub mod file;
 
 pub use fd::{Fd, Interest};
 

@@ -1,0 +1,49 @@
+//! Ways of waiting that several modules share.
+
+use std::io;
+use std::time::{Duration, Instant};
+
+use selvage_runtime::sys::{Pool, offload_on};
+use selvage_runtime::{Cancelled, cancel, time};
+
+/// Runs a blocking call on the Files pool. Once it has started, it is awaited.
+pub(crate) fn on_pool<T: Send>(call: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
+    offload_on(Pool::Files, call)?
+}
+
+/// Repeats `attempt` while it would block, with growing sleeps between tries. It is for the few
+/// waits that the kernel signals no readiness for.
+pub(crate) fn with_backoff<T>(
+    deadline: Option<Instant>,
+    mut attempt: impl FnMut() -> io::Result<T>,
+) -> io::Result<T> {
+    const LONGEST: Duration = Duration::from_millis(20);
+    let mut pause = Duration::from_micros(250);
+    cancel::check()?;
+    loop {
+        match attempt() {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+            result => return result,
+        }
+        let left = deadline.map_or(pause, |at| at.saturating_duration_since(time::now()));
+        if left.is_zero() {
+            return Err(io::ErrorKind::TimedOut.into());
+        }
+        time::sleep(pause.min(left))?;
+        pause = LONGEST.min(pause * 2);
+    }
+}
+
+/// Ends after a cancellation, which would otherwise repeat for ever to a loop that skips errors.
+pub(crate) fn until_cancelled<T>(
+    mut next: impl FnMut() -> Option<io::Result<T>>,
+) -> impl Iterator<Item = io::Result<T>> {
+    let mut cancelled = false;
+    std::iter::from_fn(move || {
+        let item = (!cancelled).then(&mut next)??;
+        cancelled = item
+            .as_ref()
+            .is_err_and(|error| Cancelled::find(error).is_some());
+        Some(item)
+    })
+}

@@ -1,0 +1,77 @@
+use std::io::{self, Read, Write};
+use std::os::fd::{AsFd, OwnedFd};
+use std::process::Stdio;
+
+use selvage_runtime::sys::{Fd, Interest};
+
+/// Creates a pipe.
+///
+/// ```
+/// # mod selvage { pub use {selvage_io::*, selvage_runtime::*}; }
+/// let (reader, writer) = selvage::process::pipe()?;
+/// selvage::process::Command::new("echo").arg("hello").stdout(writer.into_stdio()?).status()?;
+/// assert_eq!(std::io::read_to_string(reader)?, "hello\n");
+/// # anyhow::Ok(())
+/// ```
+pub fn pipe() -> io::Result<(PipeReader, PipeWriter)> {
+    let (reader, writer) = io::pipe()?;
+    Ok((PipeReader::new(reader)?, PipeWriter::new(writer)?))
+}
+
+/// The end of a pipe that reads. It parks while the pipe is empty and has a writer.
+#[derive(Debug)]
+pub struct PipeReader {
+    fd: Fd,
+}
+
+/// The end of a pipe that writes. It parks while the pipe is full.
+#[derive(Debug)]
+pub struct PipeWriter {
+    fd: Fd,
+}
+
+macro_rules! pipe_end {
+    ($type:ident, $trait:ident) => {
+        impl $type {
+            /// `end` must be ours alone, since its flags change.
+            pub(super) fn new(end: impl Into<OwnedFd>) -> io::Result<Self> {
+                let end = end.into();
+                rustix::io::ioctl_fionbio(&end, true)?;
+                Ok(Self { fd: Fd::new(end) })
+            }
+
+            /// Readies this end to be a child's standard stream, which programs expect to block.
+            pub fn into_stdio(self) -> io::Result<Stdio> {
+                let end = self.fd.as_fd().try_clone_to_owned()?;
+                rustix::io::ioctl_fionbio(&end, false)?;
+                Ok(end.into())
+            }
+        }
+
+        impl_as_fd!($type, this => this.fd);
+        forward_to_ref!($trait for $type);
+    };
+}
+
+pipe_end!(PipeReader, Read);
+pipe_end!(PipeWriter, Write);
+
+impl Read for &PipeReader {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.fd.io(Interest::Read, None, |fd| {
+            Ok(rustix::io::read(fd, &mut *buffer)?)
+        })
+    }
+}
+
+impl Write for &PipeWriter {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.fd.io(Interest::Write, None, |fd| {
+            Ok(rustix::io::write(fd, bytes)?)
+        })
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
