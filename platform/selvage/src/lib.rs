@@ -13,3 +13,6 @@ pub use selvage_runtime::{
 };
 #[cfg(feature = "io")]
 pub use selvage_io::{fs, net, process, stdio, tls};
+pub use selvage_scoped as scoped;
+pub use selvage_scoped::ScopedValue;
+pub use selvage_structured::scope;

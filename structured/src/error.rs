@@ -1,0 +1,103 @@
+//! How a scope fails, and what it needs to know about its children's errors.
+
+use std::any::Any;
+use std::borrow::Cow;
+use std::error::Error;
+use std::fmt;
+use std::panic::Location;
+
+use selvage_runtime::Cancelled;
+use selvage_runtime::thread::SpawnError;
+
+/// Why a scope failed, when no child's error is the cause.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum ScopeError {
+    /// The scope's own deadline passed. To an enclosing scope this is an ordinary failure.
+    TimedOut,
+    /// The scope was cancelled by its owner, or from outside, which includes an inherited deadline.
+    Cancelled(Cancelled),
+    /// A child's thread could not be created.
+    Spawn(SpawnError),
+    /// The policy needs a child's result, and nothing was forked.
+    NoChildren,
+}
+
+impl fmt::Display for ScopeError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::TimedOut => "the scope timed out",
+            Self::Cancelled(_) => "the scope did not finish",
+            Self::Spawn(_) => "the scope could not fork",
+            Self::NoChildren => "the scope needs a result, but nothing was forked",
+        })
+    }
+}
+
+impl Error for ScopeError {
+    fn source(&self) -> Option<&(dyn Error + 'static)> {
+        match self {
+            Self::Cancelled(cause) => Some(cause),
+            Self::Spawn(cause) => Some(cause),
+            Self::TimedOut | Self::NoChildren => None,
+        }
+    }
+}
+
+/// A type that a scope can fail with: any `Debug + Send` type that converts from [`ScopeError`].
+///
+/// It is implemented for every such type; you never implement it yourself.
+pub trait Failure: From<ScopeError> + fmt::Debug + Send + 'static {}
+
+impl<E: From<ScopeError> + fmt::Debug + Send + 'static> Failure for E {}
+
+fn as_anyhow<E: Failure>(error: &E) -> Option<&anyhow::Error> {
+    (error as &dyn Any).downcast_ref()
+}
+
+/// Whether `error` only passes `cancelled` on, and so says nothing new.
+///
+/// A typed error need not implement `Error`, and a transparent wrapper hides its content from
+/// `source`. Both still show the cancellation when they are printed.
+pub(crate) fn echoes<E: Failure>(error: &E, cancelled: Cancelled) -> bool {
+    match as_anyhow(error) {
+        Some(error) => match Cancelled::find(error.as_ref()) {
+            Some(found) => found == cancelled,
+            None => error.root_cause().to_string() == cancelled.to_string(),
+        },
+        None => format!("{error:?}").contains(&format!("{cancelled:?}")),
+    }
+}
+
+/// What identifies a scope in logs and panics.
+#[derive(Clone, Debug)]
+pub(crate) struct Label {
+    pub(crate) name: Option<Cow<'static, str>>,
+    pub(crate) opened_at: &'static Location<'static>,
+}
+
+impl Label {
+    /// Logs an error that is about to be dropped unseen. `fork` is `None` for the owner's.
+    #[cold]
+    pub(crate) fn log_unread<E: Failure>(&self, fork: Option<usize>, error: &E) {
+        // The `Debug` of an anyhow error would symbolise its backtrace on the carrier.
+        let describe =
+            || as_anyhow(error).map_or_else(|| format!("{error:?}"), |e| format!("{e:#}"));
+        tracing::warn!(
+            scope = self.name.as_deref(),
+            opened_at = %self.opened_at,
+            fork,
+            error = describe(),
+            "unread error in a scope"
+        );
+    }
+}
+
+impl fmt::Display for Label {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.name {
+            Some(name) => write!(f, "the scope `{name}` opened at {}", self.opened_at),
+            None => write!(f, "the scope opened at {}", self.opened_at),
+        }
+    }
+}

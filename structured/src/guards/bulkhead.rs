@@ -1,0 +1,134 @@
+//! A limit on the calls in flight to one downstream.
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
+
+use selvage_runtime::cancel;
+use selvage_runtime::sync::{self, Semaphore};
+
+use super::{AdmitError, DEFAULT_MAX_WAIT};
+
+/// Limits the calls in flight to one downstream, so that a slow one cannot hold every request.
+///
+/// Callers past the limit queue in order, for a bounded time. Share one by reference.
+///
+/// ```
+/// # mod selvage { pub use selvage_structured as structured; }
+/// use selvage::structured::{AdmitError, Bulkhead};
+///
+/// let fraud = Bulkhead::new("fraud", 1).max_queue(0);
+/// let permit = fraud.acquire()?;
+/// assert!(matches!(fraud.acquire(), Err(AdmitError::Overloaded(_))));
+/// drop(permit);
+/// assert_eq!(fraud.run(|| Ok("approved"))?, "approved");
+/// # anyhow::Ok(())
+/// ```
+pub struct Bulkhead {
+    name: Arc<str>,
+    permits: usize,
+    semaphore: Semaphore,
+    max_wait: Duration,
+    max_queue: usize,
+    queued: AtomicUsize,
+}
+
+impl Bulkhead {
+    /// Lets `permits` calls through at once. Any number more wait, each for up to a second.
+    ///
+    /// # Panics
+    ///
+    /// If `permits` is 0.
+    #[track_caller]
+    pub fn new(name: impl AsRef<str>, permits: usize) -> Self {
+        assert!(
+            permits > 0,
+            "a bulkhead needs at least 1 permit, or no call could pass"
+        );
+        Self {
+            name: name.as_ref().into(),
+            permits,
+            semaphore: Semaphore::new(permits),
+            max_wait: DEFAULT_MAX_WAIT,
+            max_queue: usize::MAX,
+            queued: AtomicUsize::new(0),
+        }
+    }
+
+    /// Refuses a caller that has waited this long.
+    #[must_use]
+    pub fn max_wait(mut self, wait: Duration) -> Self {
+        self.max_wait = wait;
+        self
+    }
+
+    /// Refuses a caller at once if this many are already waiting.
+    #[must_use]
+    pub fn max_queue(mut self, callers: usize) -> Self {
+        self.max_queue = callers;
+        self
+    }
+
+    /// Runs `f` holding a permit. A refusal is an [`AdmitError`] inside the `anyhow::Error`.
+    pub fn run<T>(&self, f: impl FnOnce() -> anyhow::Result<T>) -> anyhow::Result<T> {
+        let _permit = self.acquire()?;
+        f()
+    }
+
+    /// Takes a permit, parking until one is free. A caller that fails has taken nothing.
+    pub fn acquire(&self) -> Result<Permit<'_>, AdmitError> {
+        cancel::check()?;
+        if let Some(permit) = self.try_acquire() {
+            return Ok(permit);
+        }
+        let join_queue = |queued| (queued < self.max_queue).then_some(queued + 1);
+        if self
+            .queued
+            .fetch_update(Relaxed, Relaxed, join_queue)
+            .is_err()
+        {
+            return Err(AdmitError::overloaded(&self.name, self.max_wait));
+        }
+        let acquired = self.semaphore.acquire_timeout(self.max_wait);
+        self.queued.fetch_sub(1, Relaxed);
+        acquired
+            .map(|held| Permit { _held: held })
+            .map_err(|error| AdmitError::after_wait(error, &self.name, self.max_wait))
+    }
+
+    /// Takes a permit if one is free and nobody is waiting for it.
+    pub fn try_acquire(&self) -> Option<Permit<'_>> {
+        self.semaphore
+            .try_acquire()
+            .map(|held| Permit { _held: held })
+    }
+
+    /// How many permits are held.
+    pub fn in_use(&self) -> usize {
+        self.permits - self.semaphore.available_permits()
+    }
+
+    /// How many callers are waiting.
+    pub fn waiting(&self) -> usize {
+        self.queued.load(Relaxed)
+    }
+}
+
+impl fmt::Debug for Bulkhead {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Bulkhead")
+            .field("name", &self.name)
+            .field("permits", &self.permits)
+            .field("in_use", &self.in_use())
+            .field("waiting", &self.waiting())
+            .finish_non_exhaustive()
+    }
+}
+
+/// A place inside a [`Bulkhead`], given back on drop.
+#[derive(Debug)]
+#[must_use = "the permit is given back as soon as it is dropped"]
+pub struct Permit<'a> {
+    _held: sync::Permit<'a>,
+}

@@ -1,0 +1,155 @@
+//! A limit on how often calls start: governor's algorithm, on our clock and behind a fair queue.
+
+use std::fmt;
+use std::num::NonZeroU32;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use governor::Quota;
+use governor::clock::Clock;
+use governor::middleware::NoOpMiddleware;
+use governor::state::{InMemoryState, NotKeyed};
+use selvage_runtime::sync::Semaphore;
+use selvage_runtime::{cancel, time};
+
+use super::{AdmitError, DEFAULT_MAX_WAIT};
+
+/// governor counts nanoseconds in a `u64`, which holds 584 years.
+const LONGEST_REFILL: Duration = Duration::from_secs(100 * 365 * 24 * 60 * 60);
+
+/// Limits how often calls start, as a token bucket does.
+///
+/// Callers that find it empty queue in order, for a bounded time. Share one by reference.
+///
+/// ```
+/// # mod selvage { pub use selvage_structured as structured; }
+/// use selvage::structured::{AdmitError, RateLimiter};
+/// use std::time::Duration;
+///
+/// let emails = RateLimiter::new("emails", 2, Duration::from_secs(3600));
+/// emails.acquire()?;
+/// emails.acquire()?;
+/// assert!(matches!(emails.acquire(), Err(AdmitError::Overloaded(_))));
+/// # anyhow::Ok(())
+/// ```
+pub struct RateLimiter {
+    name: Arc<str>,
+    interval: Duration,
+    max_wait: Duration,
+    bucket: Bucket,
+    /// Held by the one waiter that sleeps until the next token. The others queue behind it, so a
+    /// token wakes one thread and a cancelled waiter has reserved nothing.
+    front: Semaphore,
+}
+
+type Bucket = governor::RateLimiter<NotKeyed, InMemoryState, Since, NoOpMiddleware<Duration>>;
+
+/// The runtime's clock, which is virtual in tests.
+struct Since(Instant);
+
+impl Clock for Since {
+    type Instant = Duration;
+
+    fn now(&self) -> Duration {
+        time::now().saturating_duration_since(self.0)
+    }
+}
+
+#[track_caller]
+fn full_bucket(interval: Duration, burst: u32) -> Bucket {
+    let burst = NonZeroU32::new(burst).expect("a rate limiter's burst must be at least 1");
+    assert!(
+        interval.saturating_mul(burst.get()) <= LONGEST_REFILL,
+        "a rate limiter must refill within 100 years: shorten its period or lower its burst"
+    );
+    let quota = Quota::with_period(interval).expect("the interval is at least a nanosecond");
+    Bucket::direct_with_clock(quota.allow_burst(burst), Since(time::now()))
+}
+
+impl RateLimiter {
+    /// Allows `calls` in each `period` on average, and a burst of as many after a quiet spell.
+    /// A caller waits for up to a second.
+    ///
+    /// # Panics
+    ///
+    /// If `calls` or `period` is zero, or `period` is over 100 years.
+    #[track_caller]
+    pub fn new(name: impl AsRef<str>, calls: u32, period: Duration) -> Self {
+        assert!(
+            calls > 0 && !period.is_zero(),
+            "a rate limiter needs at least 1 call, in a period longer than zero"
+        );
+        // Rounded up, so that the rate is never exceeded.
+        let interval = Duration::from_nanos_u128(period.as_nanos().div_ceil(calls.into()));
+        Self {
+            name: name.as_ref().into(),
+            interval,
+            max_wait: DEFAULT_MAX_WAIT,
+            bucket: full_bucket(interval, calls),
+            front: Semaphore::new(1),
+        }
+    }
+
+    /// Lets this many calls start at once after a quiet spell. With 1, calls are evenly spaced.
+    ///
+    /// # Panics
+    ///
+    /// If `calls` is 0, or would take over 100 years to refill.
+    #[must_use]
+    #[track_caller]
+    pub fn burst(mut self, calls: u32) -> Self {
+        self.bucket = full_bucket(self.interval, calls);
+        self
+    }
+
+    /// Refuses a caller whose turn does not come within this time.
+    #[must_use]
+    pub fn max_wait(mut self, wait: Duration) -> Self {
+        self.max_wait = wait;
+        self
+    }
+
+    /// Parks until a call may start. It refuses at once if the queue ahead is already longer than
+    /// the longest wait. A caller that fails has used none of the allowance.
+    pub fn acquire(&self) -> Result<(), AdmitError> {
+        cancel::check()?;
+        if self.try_acquire() {
+            return Ok(());
+        }
+        let ahead = u32::try_from(self.front.waiters()).unwrap_or(u32::MAX);
+        let backlog = self.interval.saturating_mul(ahead);
+        let retry_after = backlog.saturating_add(self.interval);
+        if backlog > self.max_wait {
+            return Err(AdmitError::overloaded(&self.name, retry_after));
+        }
+        let give_up = time::after(self.max_wait);
+        let _front = self
+            .front
+            .acquire_until(give_up)
+            .map_err(|error| AdmitError::after_wait(error, &self.name, retry_after))?;
+        while let Err(empty) = self.bucket.check() {
+            let next_token = self.bucket.clock().0 + empty.earliest_possible();
+            if next_token > give_up {
+                let wait = next_token.saturating_duration_since(time::now());
+                return Err(AdmitError::overloaded(&self.name, wait));
+            }
+            time::sleep_until(next_token)?;
+        }
+        Ok(())
+    }
+
+    /// Whether a call may start now, ahead of nobody. If so, it is counted.
+    #[must_use]
+    pub fn try_acquire(&self) -> bool {
+        self.front.available_permits() == 1 && self.bucket.check().is_ok()
+    }
+}
+
+impl fmt::Debug for RateLimiter {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RateLimiter")
+            .field("name", &self.name)
+            .field("interval", &self.interval)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,118 @@
+//! Repeating a call that failed.
+
+use std::time::Duration;
+
+use selvage_runtime::{cancel, time};
+
+/// Repeats a failed call, with pauses that double and are jittered.
+///
+/// It returns the last error when the attempts run out, when the caller is cancelled, or at once
+/// when the next pause would reach the caller's deadline. Repeat only calls that are safe to repeat.
+///
+/// ```
+/// # mod selvage { pub use selvage_structured as structured; }
+/// use selvage::structured::Retry;
+/// use std::time::Duration;
+///
+/// const RETRY: Retry = Retry::new()
+///     .attempts(5)
+///     .backoff(Duration::from_millis(1), Duration::from_millis(100));
+///
+/// let mut calls = 0;
+/// let answer = RETRY.run(|| {
+///     calls += 1;
+///     anyhow::ensure!(calls == 3, "busy");
+///     Ok(42)
+/// })?;
+/// assert_eq!((answer, calls), (42, 3));
+/// # anyhow::Ok(())
+/// ```
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Retry {
+    attempts: u32,
+    first: Duration,
+    longest: Duration,
+}
+
+impl Retry {
+    /// Three attempts, with a backoff that starts at 50 ms and stops growing at 5 s.
+    pub const fn new() -> Self {
+        Self {
+            attempts: 3,
+            first: Duration::from_millis(50),
+            longest: Duration::from_secs(5),
+        }
+    }
+
+    /// Makes at most this many calls, counting the first.
+    ///
+    /// # Panics
+    ///
+    /// If `attempts` is 0.
+    #[track_caller]
+    pub const fn attempts(mut self, attempts: u32) -> Self {
+        assert!(
+            attempts > 0,
+            "attempts counts the first call, so it must be at least 1"
+        );
+        self.attempts = attempts;
+        self
+    }
+
+    /// Sets the first backoff, which doubles up to `longest`. Each pause is a random time between
+    /// half of the backoff and all of it, so that callers who failed together come back apart.
+    pub const fn backoff(mut self, first: Duration, longest: Duration) -> Self {
+        self.first = first;
+        self.longest = longest;
+        self
+    }
+
+    /// Calls `f` until it succeeds, parking between attempts.
+    pub fn run<T>(&self, f: impl FnMut() -> anyhow::Result<T>) -> anyhow::Result<T> {
+        self.run_if(f, |_| true)
+    }
+
+    /// Calls `f` until it succeeds, or fails with an error that is not `transient`.
+    ///
+    /// ```
+    /// # mod selvage { pub use selvage_structured as structured; }
+    /// use std::io::{self, ErrorKind};
+    ///
+    /// let mut calls = 0;
+    /// let connect = || -> io::Result<()> {
+    ///     calls += 1;
+    ///     Err(ErrorKind::PermissionDenied.into())
+    /// };
+    /// let retry = selvage::structured::Retry::new();
+    /// assert!(retry.run_if(connect, |e| e.kind() == ErrorKind::ConnectionRefused).is_err());
+    /// assert_eq!(calls, 1);
+    /// ```
+    pub fn run_if<T, E>(
+        &self,
+        mut f: impl FnMut() -> Result<T, E>,
+        mut transient: impl FnMut(&E) -> bool,
+    ) -> Result<T, E> {
+        let mut backoff = self.first.min(self.longest);
+        for _ in 1..self.attempts {
+            match f() {
+                Err(error) if transient(&error) => {
+                    let pause = backoff - (backoff / 2).mul_f64(fastrand::f64());
+                    let in_time = cancel::remaining().is_none_or(|left| pause < left);
+                    if !in_time || time::sleep(pause).is_err() {
+                        return Err(error);
+                    }
+                }
+                result => return result,
+            }
+            backoff = backoff.saturating_mul(2).min(self.longest);
+        }
+        f()
+    }
+}
+
+impl Default for Retry {
+    fn default() -> Self {
+        Self::new()
+    }
+}

@@ -1,0 +1,100 @@
+//! The commonest scopes, each as one call.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use selvage_runtime::cancel::{self, Cancelled, Reason};
+use selvage_runtime::time;
+
+use crate::error::echoes;
+use crate::frame::is_earliest;
+use crate::{Builder, FirstSuccess, ScopeError};
+
+/// Runs both at once and returns the first success, after the other has been cancelled and has
+/// ended. If both fail it returns the earlier error.
+///
+/// For more than two, or to undo a loser that also succeeded, use [`FirstSuccess`].
+///
+/// ```
+/// # mod selvage { pub use {selvage_runtime::*, selvage_structured as structured}; }
+/// use selvage::{structured::race, time::sleep};
+/// use std::time::Duration;
+///
+/// let slow = || {
+///     sleep(Duration::from_secs(3600))?;
+///     Ok("origin")
+/// };
+/// assert_eq!(race(slow, || Ok("cache"))?, "cache");
+/// # anyhow::Ok(())
+/// ```
+#[track_caller]
+pub fn race<T: Send>(
+    first: impl FnOnce() -> Result<T> + Send,
+    second: impl FnOnce() -> Result<T> + Send,
+) -> Result<T> {
+    Builder::new().name("race").run_with(FirstSuccess, |scope| {
+        scope.fork(first);
+        scope.fork(second);
+        scope.join()
+    })
+}
+
+/// Runs `f` on the calling thread, cancelling it after `limit`.
+///
+/// If that cancellation is what `f` fails with, the error is [`ScopeError::TimedOut`]. Anything
+/// else that `f` returns is passed on, however late, so a value is never lost.
+///
+/// ```
+/// # mod selvage { pub use {selvage_runtime::*, selvage_structured as structured}; }
+/// use selvage::structured::{ScopeError, timeout};
+/// use std::time::Duration;
+///
+/// let slow = timeout(Duration::from_millis(10), || {
+///     Ok(selvage::time::sleep(Duration::from_secs(3600))?)
+/// });
+/// assert!(matches!(slow.unwrap_err().downcast()?, ScopeError::TimedOut));
+/// # anyhow::Ok(())
+/// ```
+pub fn timeout<T>(limit: Duration, f: impl FnOnce() -> Result<T>) -> Result<T> {
+    let deadline = time::after(limit);
+    let own = is_earliest(deadline);
+    cancel::with_deadline(deadline, f).map_err(|error| {
+        let expired = own && time::now() >= deadline;
+        if expired && echoes(&error, Cancelled::new(Reason::Deadline)) {
+            ScopeError::TimedOut.into()
+        } else {
+            error
+        }
+    })
+}
+
+/// Calls `f` on each item in a thread of its own, at most `limit` at once, and returns the values
+/// in the items' order. The first failure cancels the running calls and stops reading `items`.
+///
+/// [`Builder::map`] does the same with a timeout, a name or a typed error.
+///
+/// ```
+/// # mod selvage { pub use selvage_structured as structured; }
+/// let numbers = selvage::structured::parallel_map(["1", "2", "3"], 2, |s| Ok(s.parse::<u8>()?))?;
+/// assert_eq!(numbers, [1, 2, 3]);
+/// # anyhow::Ok(())
+/// ```
+///
+/// # Panics
+///
+/// If `limit` is 0.
+#[track_caller]
+pub fn parallel_map<I, T>(
+    items: I,
+    limit: usize,
+    f: impl Fn(I::Item) -> Result<T> + Sync,
+) -> Result<Vec<T>>
+where
+    I: IntoIterator<Item: Send>,
+    T: Send,
+{
+    Builder::new()
+        .name("parallel_map")
+        .limit(limit)
+        .map(items, f)
+}

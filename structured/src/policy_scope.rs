@@ -1,0 +1,238 @@
+//! A scope whose children return one type, and whose [`Policy`] makes the result.
+
+use std::borrow::Cow;
+use std::fmt;
+use std::marker::PhantomData;
+
+use selvage_runtime::cancel::Reason;
+use selvage_runtime::sync::Mutex;
+
+use crate::error::echoes;
+use crate::frame::{Control, Frame, Outlives, OwnerOnly};
+use crate::{Builder, Failure, Flow, OnTimeout, Outcome, Outcomes, Policy};
+
+/// Opens a scope that follows `policy`, and runs `body` on the calling thread.
+///
+/// The children all return one type, and the join returns what the policy makes of them. In every
+/// other way it is a [`scope`](crate::scope()).
+///
+/// ```
+/// # mod selvage { pub use selvage_structured as structured; }
+/// use selvage::structured::{Collect, scope_with};
+///
+/// let lengths = scope_with(Collect, |scope| {
+///     for word in ["no", "loose", "threads"] {
+///         scope.fork(|| Ok(word.len()));
+///     }
+///     scope.join()
+/// })?;
+/// assert_eq!(lengths, [2, 5, 7]);
+/// # anyhow::Ok(())
+/// ```
+#[track_caller]
+pub fn scope_with<'env, P, T, R>(
+    policy: P,
+    body: impl for<'scope> FnOnce(PolicyScope<'scope, 'env, P, T>) -> anyhow::Result<R>,
+) -> anyhow::Result<R>
+where
+    P: Policy<T> + 'env,
+    T: Send + 'env,
+{
+    Builder::new().run_with(policy, body)
+}
+
+pub(crate) fn open<'env, P, T, R, E>(
+    frame: &Frame,
+    policy: P,
+    body: impl for<'scope> FnOnce(PolicyScope<'scope, 'env, P, T, E>) -> Result<R, E>,
+) -> Result<R, E>
+where
+    P: Policy<T, E> + 'env,
+    T: Send + 'env,
+    E: Failure,
+{
+    let ledger = Mutex::new(Some(Ledger {
+        policy,
+        outcomes: Outcomes::new(frame.label.clone()),
+        decided: false,
+    }));
+    frame.open(
+        |control, _| {
+            body(PolicyScope {
+                control,
+                ledger: &ledger,
+                env: PhantomData,
+                owner: PhantomData,
+            })
+        },
+        || {
+            let mut outcomes = ledger.lock().take()?.outcomes;
+            outcomes.take_decisive()?.err()
+        },
+    )
+}
+
+/// The owner's side of a scope opened by [`scope_with`], whose children each return a `T`.
+pub struct PolicyScope<'scope, 'env: 'scope, P, T, E: Failure = anyhow::Error> {
+    control: Control<'scope>,
+    /// The lock parks, since hooks are user code. The join takes the ledger out.
+    ledger: &'scope Mutex<Option<Ledger<P, T, E>>>,
+    env: Outlives<'scope, 'env>,
+    owner: OwnerOnly,
+}
+
+const UNTIL_JOIN: &str = "the ledger stays until every child has ended";
+
+impl<'scope, P: Policy<T, E>, T: Send, E: Failure> PolicyScope<'scope, '_, P, T, E> {
+    /// Runs `child` on a new thread, as [`Scope::fork`](crate::Scope::fork) does. Children are
+    /// numbered from 0 in the order of these calls.
+    #[track_caller]
+    pub fn fork(&self, child: impl FnOnce() -> Result<T, E> + Send + 'scope) {
+        self.start(None, child);
+    }
+
+    /// As [`fork`](Self::fork), with a name for dumps and panics.
+    #[track_caller]
+    pub fn fork_named(
+        &self,
+        name: impl Into<Cow<'static, str>>,
+        child: impl FnOnce() -> Result<T, E> + Send + 'scope,
+    ) {
+        self.start(Some(name.into()), child);
+    }
+
+    /// Parks until every child has ended, and returns the policy's result.
+    ///
+    /// Errors that the policy did not use are logged, and such values are dropped. To have them,
+    /// use [`settle`](Self::settle).
+    pub fn join(self) -> Result<P::Output, E> {
+        self.settle().0
+    }
+
+    /// As [`join`](Self::join), and also returns the outcomes that the policy did not use.
+    ///
+    /// ```
+    /// # mod selvage { pub use selvage_structured as structured; }
+    /// use selvage::structured::{FirstSuccess, scope_with};
+    ///
+    /// let seat = scope_with(FirstSuccess, |scope| {
+    ///     scope.fork(|| Ok("12A"));
+    ///     scope.fork(|| Ok("30C"));
+    ///     let (winner, mut rest) = scope.settle();
+    ///     for (_, spare) in rest.take_values() {
+    ///         println!("releasing {spare}");
+    ///     }
+    ///     winner
+    /// })?;
+    /// assert!(["12A", "30C"].contains(&seat));
+    /// # anyhow::Ok(())
+    /// ```
+    pub fn settle(self) -> (Result<P::Output, E>, Outcomes<T, E>) {
+        let interrupted = self.control.join();
+        let frame = self.control.frame;
+        let ledger = self.ledger.lock().take().expect(UNTIL_JOIN);
+        let Ledger {
+            mut policy,
+            mut outcomes,
+            decided,
+        } = ledger;
+        let error = interrupted.and_then(|cancelled| {
+            frame.take_spawn_error().or_else(|| {
+                let finish = decided
+                    || cancelled.reason() == Reason::Deadline
+                        && policy.on_timeout() == OnTimeout::Finish;
+                (!finish).then(|| frame.error_for(cancelled))
+            })
+        });
+        let result = match error {
+            Some(error) => Err(error.into()),
+            None => policy.finish(&mut outcomes),
+        };
+        (result, outcomes)
+    }
+
+    /// Cancels the children, and the owner until it joins. The join then fails, unless the policy
+    /// had already decided.
+    pub fn cancel(&self) {
+        self.control.cancel(Reason::Explicit);
+    }
+
+    /// Whether the scope is cancelled, by its policy or otherwise, so that a loop can stop forking.
+    /// Once this has returned `true`, the join treats the scope as cut short.
+    pub fn is_cancelled(&self) -> bool {
+        self.control.observe().is_some()
+    }
+
+    #[track_caller]
+    fn start(
+        &self,
+        name: Option<Cow<'static, str>>,
+        child: impl FnOnce() -> Result<T, E> + Send + 'scope,
+    ) {
+        let (control, ledger) = (self.control, self.ledger);
+        let index = control.next_index();
+        ledger
+            .lock()
+            .as_mut()
+            .expect(UNTIL_JOIN)
+            .fork(control, index);
+        control.start(name, move |control| {
+            let result = child();
+            // Siblings that only pass the cancellation on need not queue for the lock.
+            let echo = |error| {
+                control
+                    .observe()
+                    .is_some_and(|cancelled| echoes(error, cancelled))
+            };
+            if !result.as_ref().is_err_and(echo) {
+                ledger
+                    .lock()
+                    .as_mut()
+                    .expect(UNTIL_JOIN)
+                    .complete(control, index, result);
+            }
+        });
+    }
+}
+
+struct Ledger<P, T, E: Failure> {
+    policy: P,
+    outcomes: Outcomes<T, E>,
+    /// The policy cancelled the scope, before anything else did.
+    decided: bool,
+}
+
+impl<P: Policy<T, E>, T, E: Failure> Ledger<P, T, E> {
+    fn fork(&mut self, control: Control<'_>, index: usize) {
+        self.outcomes.list.push(Outcome::Unavailable);
+        if control.observe().is_none() && self.policy.on_fork(index) == Flow::Cancel {
+            self.decided = true;
+            control.cancel(Reason::Explicit);
+        }
+    }
+
+    fn complete(&mut self, control: Control<'_>, index: usize, result: Result<T, E>) {
+        if control.observe().is_none() {
+            if result.is_err() {
+                self.outcomes.first_error.get_or_insert(index);
+            }
+            if self.policy.on_complete(index, &result) == Flow::Cancel {
+                self.decided = true;
+                self.outcomes.decisive = Some(index);
+                control.cancel(match result {
+                    Ok(_) => Reason::Explicit,
+                    Err(_) => Reason::SiblingFailed,
+                });
+            }
+        }
+        self.outcomes.list[index] = result.into();
+    }
+}
+
+impl<P, T, E: Failure> fmt::Debug for PolicyScope<'_, '_, P, T, E> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("PolicyScope")
+            .field(&self.control.frame.label)
+            .finish()
+    }
+}
