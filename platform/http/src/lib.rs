@@ -1,1 +1,57 @@
-//! HTTP server and client for Selvage.
+//! An HTTP/1.1 server and client for plain blocking code.
+//!
+//! Each connection is a virtual thread and each request a scope with a deadline. Handlers are
+//! functions that may borrow the application's state.
+//!
+//! ```
+//! # mod selvage { pub use selvage_http as http; }
+//! use selvage::http::{Request, Router, TestClient};
+//!
+//! fn greet(greeting: &str, request: &Request) -> anyhow::Result<String> {
+//!     let name: String = request.param("name")?;
+//!     Ok(format!("{greeting}, {name}!"))
+//! }
+//!
+//! let greeting = String::from("Hello");
+//! let router = Router::new().get("/greet/{name}", |request| greet(&greeting, request));
+//!
+//! // `selvage::http::serve("127.0.0.1:8080", &router)` would put it on a socket.
+//! let reply = TestClient::new(router).get("/greet/Zo%C3%AB").send()?;
+//! assert_eq!(reply.text(), "Hello, Zoë!");
+//! # anyhow::Ok(())
+//! ```
+#![forbid(unsafe_code)]
+
+mod client;
+mod headers;
+mod problem;
+mod request;
+mod response;
+mod router;
+mod server;
+mod stream;
+mod trace;
+mod transport;
+mod wire;
+
+use std::time::{Duration, Instant};
+
+pub use client::{
+    Client, ClientBuilder, ClientError, Reply, RequestBuilder, StreamingReply, TestClient,
+};
+pub use http::{Method, StatusCode};
+pub use problem::Problem;
+pub use request::Request;
+pub use response::{Json, Response};
+pub use router::{Next, Router};
+pub use server::{RateLimit, RateLimiter, Server, ServerBuilder, Stats, serve};
+pub use stream::{BodyWriter, Event, Events};
+pub use trace::{InvalidTraceParent, TRACEPARENT, TraceParent};
+
+/// Stands in for "no limit" where a sum must not overflow.
+const FOREVER: Duration = Duration::from_secs(10 * 365 * 24 * 60 * 60);
+
+/// `start + wait`, for waits up to `Duration::MAX`.
+fn later(start: Instant, wait: Duration) -> Instant {
+    start + wait.min(FOREVER)
+}

@@ -1,0 +1,200 @@
+//! The client: a pool of connections, and the settings that they share.
+
+mod connect;
+mod in_process;
+mod reply;
+mod request;
+
+use std::fmt;
+#[cfg(feature = "tls")]
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::Method;
+#[cfg(feature = "tls")]
+use selvage_io::tls::rustls::ClientConfig;
+
+use self::connect::{Connector, NoResolver};
+pub use self::in_process::TestClient;
+pub use self::reply::{ClientError, Reply, StreamingReply};
+pub use self::request::RequestBuilder;
+use self::request::Target;
+use crate::FOREVER;
+
+/// The methods that start a request, for any type that has `request`.
+macro_rules! verbs {
+    () => {
+        verbs!(get GET, head HEAD, post POST, put PUT, patch PATCH, delete DELETE);
+    };
+    ($($name:ident $method:ident),*) => {$(
+        #[doc = concat!("Starts a ", stringify!($method), " request.")]
+        pub fn $name(&self, url: impl AsRef<str>) -> RequestBuilder<'_> {
+            self.request(Method::$method, url)
+        }
+    )*};
+}
+use verbs;
+
+/// An HTTP/1.1 client. Make one and share it: it keeps connections for reuse, and so do its clones.
+///
+/// A call parks, stops at the caller's deadline or cancellation, and passes on
+/// [`TRACEPARENT`](crate::TRACEPARENT). It is never retried, and proxy variables in the environment
+/// are ignored.
+///
+/// ```no_run
+/// # mod selvage { pub use selvage_http as http; }
+/// use selvage::http::Client;
+///
+/// let client = Client::new();
+/// let reply = client.post("http://127.0.0.1:8080/sums").json(&[2, 3]).send()?;
+/// assert_eq!(reply.error_for_status()?.json::<u32>()?, 5);
+/// # anyhow::Ok(())
+/// ```
+#[derive(Clone)]
+pub struct Client {
+    agent: ureq::Agent,
+    timeout: Duration,
+    max_body: usize,
+}
+
+impl Client {
+    /// A client with the default settings.
+    pub fn new() -> Self {
+        Self::builder().build()
+    }
+
+    /// Starts from the default settings.
+    pub fn builder() -> ClientBuilder {
+        ClientBuilder::default()
+    }
+
+    verbs!();
+
+    /// Starts a request with any method.
+    pub fn request(&self, method: Method, url: impl AsRef<str>) -> RequestBuilder<'_> {
+        let target = Target::Network(&self.agent);
+        RequestBuilder::new(target, method, url.as_ref(), self.timeout, self.max_body)
+    }
+}
+
+impl Default for Client {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl fmt::Debug for Client {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Client")
+            .field("timeout", &self.timeout)
+            .finish_non_exhaustive()
+    }
+}
+
+/// Sets up a [`Client`].
+///
+/// ```
+/// # mod selvage { pub use selvage_http as http; }
+/// use selvage::http::{Client, ClientError};
+/// use std::time::Duration;
+///
+/// let client = Client::builder().timeout(Duration::from_secs(2)).max_redirects(5).build();
+/// assert!(matches!(client.get("not a URL").send(), Err(ClientError::Invalid(_))));
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct ClientBuilder {
+    connector: Connector,
+    timeout: Duration,
+    max_body: usize,
+    max_idle_per_host: usize,
+    idle_timeout: Duration,
+    max_redirects: u32,
+}
+
+impl Default for ClientBuilder {
+    fn default() -> Self {
+        Self {
+            connector: Connector {
+                timeout: Duration::from_secs(10),
+                #[cfg(feature = "tls")]
+                tls: Default::default(),
+            },
+            timeout: Duration::from_secs(30),
+            max_body: 16 * 1024 * 1024,
+            max_idle_per_host: 64,
+            idle_timeout: Duration::from_secs(30),
+            max_redirects: 0,
+        }
+    }
+}
+
+impl ClientBuilder {
+    /// How long a whole call may take. The caller's deadline wins if it is earlier. Default: 30 s.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = timeout;
+        self
+    }
+
+    /// How long it may take to resolve a name, connect and shake hands. Default: 10 s.
+    pub fn connect_timeout(mut self, timeout: Duration) -> Self {
+        self.connector.timeout = timeout;
+        self
+    }
+
+    /// The most bytes that [`RequestBuilder::send`] takes into memory. Default: 16 MiB.
+    pub fn max_body(mut self, bytes: usize) -> Self {
+        self.max_body = bytes;
+        self
+    }
+
+    /// How many idle connections to keep for each host, and a quarter of the number kept in all.
+    /// Default: 64.
+    pub fn max_idle_per_host(mut self, count: usize) -> Self {
+        self.max_idle_per_host = count;
+        self
+    }
+
+    /// How long a connection may be idle and still be reused. Keep it below the server's own
+    /// limit, or a request can cross the server's close. Default: 30 s.
+    pub fn idle_timeout(mut self, timeout: Duration) -> Self {
+        self.idle_timeout = timeout;
+        self
+    }
+
+    /// How many redirects to follow. `Authorization` is not sent on. Default: 0, which returns a
+    /// redirect like any other reply.
+    pub fn max_redirects(mut self, count: u32) -> Self {
+        self.max_redirects = count;
+        self
+    }
+
+    /// Sets the trusted roots, and any client certificate. Default: the system's roots.
+    #[cfg(feature = "tls")]
+    pub fn tls(mut self, config: impl Into<Arc<ClientConfig>>) -> Self {
+        self.connector.tls = config.into().into();
+        self
+    }
+
+    /// Makes the client.
+    pub fn build(self) -> Client {
+        // Timeouts are cancellation's job, so the agent has none.
+        let config = ureq::Agent::config_builder()
+            .http_status_as_error(false)
+            .allow_non_standard_methods(true)
+            .proxy(None)
+            .user_agent(concat!("selvage/", env!("CARGO_PKG_VERSION")))
+            .max_redirects(self.max_redirects)
+            .max_idle_connections_per_host(self.max_idle_per_host)
+            .max_idle_connections(self.max_idle_per_host.saturating_mul(4))
+            .max_idle_age(self.idle_timeout.min(FOREVER))
+            .max_response_header_size(connect::MAX_HEAD)
+            .build();
+        let agent = ureq::Agent::with_parts(config, self.connector, NoResolver);
+        Client {
+            agent,
+            timeout: self.timeout,
+            max_body: self.max_body,
+        }
+    }
+}

@@ -1,0 +1,192 @@
+//! What a call comes back with.
+
+use std::borrow::Cow;
+use std::fmt;
+use std::io::{self, Read};
+use std::time::Duration;
+
+use http::{HeaderMap, StatusCode};
+use selvage_runtime::cancel::{self, Cancelled};
+use serde::de::DeserializeOwned;
+
+/// Why a call failed. Unless it is `Invalid` or `Connect`, the server may have acted on the request.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum ClientError {
+    /// The caller was cancelled, or its deadline passed.
+    #[error("the HTTP call was cancelled")]
+    Cancelled(#[source] Cancelled),
+    /// The call's own timeout passed.
+    #[error("the HTTP call timed out")]
+    TimedOut,
+    /// The URL, a header or the body cannot be sent.
+    #[error("invalid HTTP request: {0}")]
+    Invalid(String),
+    /// No connection could be made, or the TLS handshake failed.
+    #[error("cannot connect")]
+    Connect(#[source] io::Error),
+    /// The connection broke, or the reply was not HTTP.
+    #[error("the HTTP call failed")]
+    Io(#[source] io::Error),
+    /// The reply's body is longer than the client's `max_body`.
+    #[error("the reply is over the limit of {limit} bytes")]
+    TooLarge {
+        /// The limit, in bytes.
+        limit: usize,
+    },
+    /// From [`Reply::error_for_status`].
+    #[error("the server answered {0}")]
+    Status(StatusCode),
+    /// From [`Reply::json`].
+    #[error("the reply is not the expected JSON")]
+    Json(#[source] serde_json::Error),
+}
+
+impl ClientError {
+    /// Sorts an error from inside the call's timeout. Must be called outside it, where it can
+    /// tell that timeout from the caller's deadline.
+    pub(super) fn sort(error: ureq::Error) -> Self {
+        let error = match error {
+            ureq::Error::Other(other) => other
+                .downcast()
+                .map_or_else(|other| Self::Io(io::Error::other(other)), |ours| *ours),
+            ureq::Error::Io(error) => {
+                Cancelled::find(&error).map_or(Self::Io(error), Self::Cancelled)
+            }
+            ureq::Error::BadUri(_) | ureq::Error::Http(_) => Self::Invalid(error.to_string()),
+            error => Self::Io(error.into_io()),
+        };
+        match error {
+            Self::Cancelled(_) => cancel::check().map_or_else(Self::Cancelled, |()| Self::TimedOut),
+            error => error,
+        }
+    }
+}
+
+macro_rules! head_accessors {
+    () => {
+        /// The status.
+        pub fn status(&self) -> StatusCode {
+            self.status
+        }
+
+        /// The first header with this name, in any letter case, if its value is UTF-8.
+        pub fn header(&self, name: &str) -> Option<&str> {
+            str::from_utf8(self.headers.get(name)?.as_bytes()).ok()
+        }
+
+        /// Every header, with its name in lower case.
+        pub fn headers(&self) -> impl Iterator<Item = (&str, &[u8])> {
+            self.headers
+                .iter()
+                .map(|(name, value)| (name.as_str(), value.as_bytes()))
+        }
+
+        /// Passes the reply on unless its status is 400 or above.
+        ///
+        /// # Errors
+        /// [`ClientError::Status`] if it is.
+        pub fn error_for_status(self) -> Result<Self, ClientError> {
+            if self.status.as_u16() < 400 {
+                Ok(self)
+            } else {
+                Err(ClientError::Status(self.status))
+            }
+        }
+    };
+}
+
+/// A response, read whole; see [`RequestBuilder::send`](super::RequestBuilder::send).
+#[derive(Clone)]
+pub struct Reply {
+    status: StatusCode,
+    headers: HeaderMap,
+    body: Vec<u8>,
+}
+
+impl Reply {
+    head_accessors!();
+
+    /// The body.
+    pub fn body(&self) -> &[u8] {
+        &self.body
+    }
+
+    /// Takes the body.
+    pub fn into_body(self) -> Vec<u8> {
+        self.body
+    }
+
+    /// The body as UTF-8, with U+FFFD for anything else.
+    pub fn text(&self) -> Cow<'_, str> {
+        String::from_utf8_lossy(&self.body)
+    }
+
+    /// Parses the body.
+    ///
+    /// # Errors
+    /// [`ClientError::Json`] if it is not JSON of this shape.
+    pub fn json<T: DeserializeOwned>(&self) -> Result<T, ClientError> {
+        serde_json::from_slice(&self.body).map_err(ClientError::Json)
+    }
+}
+
+impl fmt::Debug for Reply {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Reply")
+            .field("status", &self.status)
+            .field("body", &format_args!("{:.500}", self.text()))
+            .finish_non_exhaustive()
+    }
+}
+
+/// A response whose body is read through [`Read`]; see
+/// [`RequestBuilder::stream`](super::RequestBuilder::stream).
+///
+/// Each read parks for at most the call's timeout, and is cancellable. The connection is reused
+/// if the body is read to its end.
+pub struct StreamingReply {
+    pub(super) status: StatusCode,
+    pub(super) headers: HeaderMap,
+    pub(super) body: Box<dyn Read + Send>,
+    pub(super) timeout: Duration,
+}
+
+impl StreamingReply {
+    head_accessors!();
+
+    pub(super) fn read_whole(self, limit: usize) -> Result<Reply, ureq::Error> {
+        let mut body = Vec::new();
+        self.body
+            .take((limit as u64).saturating_add(1))
+            .read_to_end(&mut body)?;
+        if body.len() > limit {
+            return Err(ureq::Error::Other(ClientError::TooLarge { limit }.into()));
+        }
+        Ok(Reply {
+            status: self.status,
+            headers: self.headers,
+            body,
+        })
+    }
+}
+
+impl Read for StreamingReply {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let read = cancel::with_timeout(self.timeout, || self.body.read(buffer));
+        read.map_err(|error| match ClientError::sort(error.into()) {
+            ClientError::Cancelled(cancelled) => cancelled.into(),
+            ClientError::TimedOut => io::ErrorKind::TimedOut.into(),
+            ClientError::Io(error) => error,
+            error => io::Error::other(error),
+        })
+    }
+}
+
+impl fmt::Debug for StreamingReply {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("StreamingReply")
+            .field("status", &self.status)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,218 @@
+//! A request being put together.
+
+use std::fmt::{self, Display};
+use std::io::Read;
+use std::time::Duration;
+
+use http::header::{CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue};
+use http::{Method, Uri};
+use selvage_runtime::cancel;
+use serde::Serialize;
+use ureq::SendBody;
+
+use super::{ClientError, Reply, StreamingReply, TestClient};
+use crate::trace;
+
+pub(super) enum Target<'c> {
+    Network(&'c ureq::Agent),
+    InProcess(&'c TestClient<'c>),
+}
+
+pub(super) enum Body<'c> {
+    None,
+    Bytes(Vec<u8>),
+    Reader(Box<dyn Read + Send + 'c>),
+}
+
+/// A request from a [`Client`](super::Client) or a [`TestClient`]. A part that cannot be sent is
+/// reported by [`send`](Self::send), as [`ClientError::Invalid`].
+///
+/// ```
+/// # mod selvage { pub use selvage_http as http; }
+/// use selvage::http::{Router, TestClient};
+///
+/// let client = TestClient::new(Router::new().get("/", |r| Ok(r.query_string().to_owned())));
+/// let reply = client.get("/").header("accept", "text/plain").query(&[("q", "a&b")]).send()?;
+/// assert_eq!(reply.text(), "q=a%26b");
+/// # anyhow::Ok(())
+/// ```
+#[must_use = "nothing is sent until `send` or `stream`"]
+pub struct RequestBuilder<'c> {
+    target: Target<'c>,
+    method: Method,
+    url: String,
+    headers: HeaderMap,
+    body: Body<'c>,
+    is_json: bool,
+    timeout: Duration,
+    max_body: usize,
+    fault: Option<String>,
+}
+
+impl<'c> RequestBuilder<'c> {
+    pub(super) fn new(
+        target: Target<'c>,
+        method: Method,
+        url: &str,
+        timeout: Duration,
+        max_body: usize,
+    ) -> Self {
+        let url = url.split_once('#').map_or(url, |(url, _)| url).to_owned();
+        let (headers, body) = (HeaderMap::new(), Body::None);
+        Self {
+            target,
+            method,
+            url,
+            headers,
+            body,
+            is_json: false,
+            timeout,
+            max_body,
+            fault: None,
+        }
+    }
+
+    /// Adds a header.
+    pub fn header(mut self, name: impl AsRef<str>, value: impl Display) -> Self {
+        self.append(name.as_ref(), &value);
+        self
+    }
+
+    fn append(&mut self, name: &str, value: &dyn Display) {
+        match (
+            HeaderName::try_from(name),
+            HeaderValue::try_from(value.to_string()),
+        ) {
+            (Ok(name), Ok(value)) => drop(self.headers.append(name, value)),
+            _ => self.fault = Some(format!("the header {name:?} has a forbidden character")),
+        }
+    }
+
+    /// Adds a struct's fields, a map or a list of pairs to the query, encoded.
+    pub fn query(mut self, parameters: &(impl Serialize + ?Sized)) -> Self {
+        match serde_urlencoded::to_string(parameters) {
+            Ok(query) if query.is_empty() => {}
+            Ok(query) => self
+                .url
+                .extend([if self.url.contains('?') { "&" } else { "?" }, &query]),
+            Err(error) => self.fault = Some(format!("the query cannot be encoded: {error}")),
+        }
+        self
+    }
+
+    /// Sends `value` as JSON, with that `Content-Type` unless you add another.
+    pub fn json(mut self, value: &(impl Serialize + ?Sized)) -> Self {
+        match serde_json::to_vec(value) {
+            Ok(json) => (self.body, self.is_json) = (Body::Bytes(json), true),
+            Err(error) => self.fault = Some(format!("the body has no JSON form: {error}")),
+        }
+        self
+    }
+
+    /// Sends these bytes.
+    pub fn body(mut self, bytes: impl Into<Vec<u8>>) -> Self {
+        (self.body, self.is_json) = (Body::Bytes(bytes.into()), false);
+        self
+    }
+
+    /// Streams what `reader` gives, in chunks unless you add a `Content-Length`.
+    pub fn body_reader(mut self, reader: impl Read + Send + 'c) -> Self {
+        (self.body, self.is_json) = (Body::Reader(Box::new(reader)), false);
+        self
+    }
+
+    /// Replaces the client's timeout for this call.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = timeout;
+        self
+    }
+
+    /// Sends the request and parks until the whole reply has arrived. Any status is a success;
+    /// see [`Reply::error_for_status`].
+    ///
+    /// # Errors
+    /// See [`ClientError`]. A cancelled call closes its connection, but may have been acted on.
+    pub fn send(self) -> Result<Reply, ClientError> {
+        let limit = self.max_body;
+        cancel::with_timeout(self.timeout, || self.start()?.read_whole(limit))
+            .map_err(ClientError::sort)
+    }
+
+    /// Sends the request and parks until the reply's head has arrived. The body has no limit.
+    ///
+    /// # Errors
+    /// As [`send`](Self::send).
+    pub fn stream(self) -> Result<StreamingReply, ClientError> {
+        cancel::with_timeout(self.timeout, || self.start()).map_err(ClientError::sort)
+    }
+
+    fn start(mut self) -> Result<StreamingReply, ureq::Error> {
+        cancel::check().map_err(std::io::Error::from)?;
+        if self.is_json && !self.headers.contains_key(CONTENT_TYPE) {
+            self.headers
+                .insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+        }
+        if !self.headers.contains_key("traceparent") {
+            trace::pass_on(|name, value| self.append(name, value));
+        }
+        let uri = self
+            .uri()
+            .map_err(|why| ureq::Error::Other(ClientError::Invalid(why).into()))?;
+        let expects_body = matches!(self.method, Method::POST | Method::PUT | Method::PATCH);
+        let mut request = http::Request::new(());
+        (*request.method_mut(), *request.uri_mut()) = (self.method, uri);
+        *request.headers_mut() = self.headers;
+
+        let response = match (self.target, self.body) {
+            (Target::InProcess(client), body) => client.call(&request, body)?,
+            (Target::Network(agent), body) => match body {
+                Body::None if expects_body => agent.run(request.map(|()| b"")),
+                Body::None => agent.run(request),
+                Body::Bytes(bytes) => agent.run(request.map(|()| bytes)),
+                Body::Reader(mut reader) => {
+                    agent.run(request.map(|()| SendBody::from_reader(&mut reader)))
+                }
+            }?
+            .map(|body| Box::new(body.into_reader()) as _),
+        };
+        let (head, body) = response.into_parts();
+        Ok(StreamingReply {
+            status: head.status,
+            headers: head.headers,
+            body,
+            timeout: self.timeout,
+        })
+    }
+
+    /// The parsed URL, or why the request cannot be sent. URLs can hold secrets, so none is quoted.
+    fn uri(&mut self) -> Result<Uri, String> {
+        if let Some(fault) = self.fault.take() {
+            return Err(fault);
+        }
+        let uri =
+            Uri::try_from(&self.url).map_err(|error| format!("the URL is malformed: {error}"))?;
+        if let Target::Network(_) = self.target {
+            let (Some("http" | "https"), Some(authority)) = (uri.scheme_str(), uri.authority())
+            else {
+                return Err("the URL must start with http:// or https://".into());
+            };
+            // `Uri` reads a bad port as no port, which would send the request to the default one.
+            let port = authority
+                .as_str()
+                .rsplit_once(authority.host())
+                .map_or("", |(_, port)| port);
+            if authority.host().is_empty() || port.len() > 1 && authority.port().is_none() {
+                return Err("the URL's host or port is malformed".into());
+            }
+        }
+        Ok(uri)
+    }
+}
+
+impl fmt::Debug for RequestBuilder<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RequestBuilder")
+            .field("method", &self.method)
+            .finish_non_exhaustive()
+    }
+}

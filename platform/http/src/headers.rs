@@ -1,0 +1,97 @@
+//! Outgoing header fields, kept as the lines that will be sent.
+
+use std::fmt::{Display, Write};
+
+/// Whether `byte` may appear in a method or a field name (RFC 9110, section 5.6.2).
+pub(crate) fn is_token(byte: u8) -> bool {
+    byte.is_ascii_alphanumeric() || b"!#$%&'*+-.^_`|~".contains(&byte)
+}
+
+/// Whether `byte` may appear in a field value (RFC 9110, section 5.5).
+pub(crate) fn is_field_text(byte: u8) -> bool {
+    byte == b'\t' || !byte.is_ascii_control()
+}
+
+/// The items of a comma-separated field value.
+pub(crate) fn items(value: &[u8]) -> impl Iterator<Item = &[u8]> {
+    value
+        .split(|&byte| byte == b',')
+        .map(<[u8]>::trim_ascii)
+        .filter(|item| !item.is_empty())
+}
+
+/// Validated response fields. Those that frame the message are held apart, so that a handler
+/// cannot contradict the server.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Headers {
+    lines: String,
+    pub(crate) length: Option<u64>,
+    pub(crate) close: bool,
+    pub(crate) has_content_type: bool,
+    /// A field was refused, so the response must not go out as if it had it.
+    pub(crate) invalid: bool,
+}
+
+impl Headers {
+    pub(crate) fn append(&mut self, name: &str, value: &dyn Display) {
+        let start = self.lines.len();
+        self.lines.reserve(name.len() + 64);
+        self.lines.extend([name, ": "]);
+        let value_start = self.lines.len();
+        let written = write!(self.lines, "{value}").is_ok();
+        let value = &self.lines[value_start..];
+        let is = |known: &str| name.eq_ignore_ascii_case(known);
+
+        let valid_name = !name.is_empty() && name.bytes().all(is_token);
+        if !(written && valid_name && value.bytes().all(is_field_text)) {
+            tracing::error!(header = ?name, "a response header has a forbidden character");
+            self.invalid = true;
+        } else if is("content-length") {
+            self.length = value.parse().ok();
+        } else if is("connection") {
+            self.close |= items(value.as_bytes()).any(|item| item.eq_ignore_ascii_case(b"close"));
+        } else if !is("transfer-encoding") && !is("date") {
+            self.lines.push_str("\r\n");
+            if is("content-type") && std::mem::replace(&mut self.has_content_type, true) {
+                self.remove_first(name);
+            }
+            return;
+        }
+        self.lines.truncate(start);
+    }
+
+    pub(crate) fn remove_first(&mut self, name: &str) {
+        if let Some((start, line)) = self.find(name) {
+            self.lines.replace_range(start..start + line.len(), "");
+        }
+    }
+
+    pub(crate) fn get(&self, name: &str) -> Option<&str> {
+        self.find(name)
+            .map(|(_, line)| line[name.len() + 1..].trim_ascii())
+    }
+
+    fn find(&self, name: &str) -> Option<(usize, &str)> {
+        let mut start = 0;
+        for line in self.lines.split_inclusive('\n') {
+            if line
+                .split_once(':')
+                .is_some_and(|(found, _)| found.eq_ignore_ascii_case(name))
+            {
+                return Some((start, line));
+            }
+            start += line.len();
+        }
+        None
+    }
+
+    pub(crate) fn as_bytes(&self) -> &[u8] {
+        self.lines.as_bytes()
+    }
+
+    /// Empties the list and keeps its allocation.
+    pub(crate) fn clear(&mut self) {
+        self.lines.clear();
+        (self.length, self.close, self.has_content_type, self.invalid) = Default::default();
+    }
+}

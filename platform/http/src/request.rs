@@ -1,0 +1,254 @@
+//! What a handler is asked.
+
+use std::fmt::{self, Display};
+use std::io;
+use std::net::SocketAddr;
+use std::str::FromStr;
+use std::time::Instant;
+
+use http::{Method, StatusCode};
+use percent_encoding::percent_decode_str;
+use selvage_runtime::Cancelled;
+use serde::de::DeserializeOwned;
+
+use crate::Problem;
+use crate::server::{Peer, Shared, Slot};
+use crate::stream::Streamed;
+use crate::wire::head::Head;
+use crate::wire::{BodyError, Wire};
+
+/// A request whose head has arrived. The body is read on demand, by [`json`](Self::json),
+/// [`bytes`](Self::bytes), [`text`](Self::text) or [`io::Read`], all of which park and are
+/// cancellable.
+///
+/// Strings from the head live for `'r`, so they can be kept while the body is read.
+///
+/// ```
+/// # mod selvage { pub use selvage_http as http; }
+/// use selvage::http::{Router, TestClient};
+///
+/// #[derive(serde::Deserialize)]
+/// struct Options {
+///     scale: u32,
+/// }
+///
+/// let client = TestClient::new(Router::new().post("/sums/{start}", |request| {
+///     let start: u32 = request.param("start")?;
+///     let Options { scale } = request.query()?;
+///     let terms: Vec<u32> = request.json()?;
+///     Ok(((start + terms.iter().sum::<u32>()) * scale).to_string())
+/// }));
+/// assert_eq!(client.post("/sums/1?scale=10").json(&[2, 3]).send()?.text(), "60");
+/// assert_eq!(client.post("/sums/one?scale=10").send()?.status(), 400);
+/// # anyhow::Ok(())
+/// ```
+pub struct Request<'r> {
+    pub(crate) head: &'r Head,
+    pub(crate) wire: &'r mut Wire,
+    pub(crate) peer: &'r Peer,
+    pub(crate) server: &'r Shared,
+    pub(crate) route: Option<&'static str>,
+    pub(crate) params: matchit::Params<'r, 'r>,
+    pub(crate) received_at: Instant,
+    pub(crate) slot: Option<Slot<'r>>,
+    pub(crate) streamed: Streamed,
+}
+
+impl<'r> Request<'r> {
+    /// The method.
+    pub fn method(&self) -> &'r Method {
+        &self.head.method
+    }
+
+    /// The path as it was sent: not decoded, and without the query.
+    pub fn path(&self) -> &'r str {
+        self.head.path()
+    }
+
+    /// What follows the `?`, as it was sent.
+    pub fn query_string(&self) -> &'r str {
+        self.head.query()
+    }
+
+    /// The pattern that the path matched, such as `/orders/{id}`.
+    pub fn route(&self) -> Option<&'static str> {
+        self.route
+    }
+
+    /// The host and port that the client asked for. Only HTTP/1.0 may leave it empty.
+    pub fn host(&self) -> &'r str {
+        self.head.host()
+    }
+
+    /// The first header with this name, in any letter case, if its value is UTF-8.
+    pub fn header(&self, name: &str) -> Option<&'r str> {
+        str::from_utf8(self.head.values(name).next()?).ok()
+    }
+
+    /// Every header, in the order and letter case sent.
+    pub fn headers(&self) -> impl Iterator<Item = (&'r str, &'r [u8])> + use<'r> {
+        let fields = self.head.fields();
+        fields.map(|(name, value)| (str::from_utf8(name).expect("a name is ASCII"), value))
+    }
+
+    /// The other end of the connection, which may be a proxy.
+    pub fn peer(&self) -> SocketAddr {
+        self.peer.address
+    }
+
+    /// Whether the connection is encrypted.
+    pub fn is_tls(&self) -> bool {
+        self.wire.transport.is_tls()
+    }
+
+    /// When the head had been read. The request's deadline counts from here.
+    pub fn received_at(&self) -> Instant {
+        self.received_at
+    }
+
+    /// A parameter of the route's pattern, percent-decoded and parsed.
+    ///
+    /// # Errors
+    /// A 400 if it does not parse, and a logged 500 if the pattern has no such parameter.
+    pub fn param<T: FromStr<Err: Display>>(&self, name: &str) -> Result<T, Problem> {
+        let Some(raw) = self.params.get(name) else {
+            tracing::error!(route = self.route, name, "the route has no such parameter");
+            return Err(Problem::internal());
+        };
+        let invalid = |why: &dyn Display| {
+            Problem::new(StatusCode::BAD_REQUEST, "invalid-path-parameter")
+                .with_detail(format_args!("{name}: {why}"))
+        };
+        let text = percent_decode_str(raw)
+            .decode_utf8()
+            .map_err(|error| invalid(&error))?;
+        text.parse().map_err(|error| invalid(&error))
+    }
+
+    /// The query's parameters as a struct, a map or a list of pairs.
+    ///
+    /// # Errors
+    /// A 400 that names the parameter at fault.
+    pub fn query<T: DeserializeOwned>(&self) -> Result<T, Problem> {
+        let invalid = |why: &dyn Display| {
+            Problem::new(StatusCode::BAD_REQUEST, "invalid-query").with_detail(why)
+        };
+        let query = self.head.query();
+        // The form parser would silently replace bytes that are not UTF-8.
+        percent_decode_str(query)
+            .decode_utf8()
+            .map_err(|error| invalid(&error))?;
+        let pairs = serde_urlencoded::Deserializer::new(form_urlencoded::parse(query.as_bytes()));
+        serde_path_to_error::deserialize(pairs).map_err(|error| invalid(&error))
+    }
+
+    /// Reads the body as JSON, whatever its `Content-Type`.
+    ///
+    /// # Errors
+    /// Those of [`bytes`](Self::bytes), a 400 if it is not JSON, and a 422 that names the field
+    /// at fault if it is JSON of another shape.
+    pub fn json<T: DeserializeOwned>(&mut self) -> Result<T, Problem> {
+        let body = self.bytes()?;
+        // Files saved on Windows often start with a byte order mark.
+        let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&body);
+        serde_json::from_slice(body).map_err(|error| json_problem::<T>(body, &error))
+    }
+
+    /// Reads the body as UTF-8.
+    ///
+    /// # Errors
+    /// Those of [`bytes`](Self::bytes), and a 400 if it is not UTF-8.
+    pub fn text(&mut self) -> Result<String, Problem> {
+        String::from_utf8(self.bytes()?).map_err(|error| {
+            Problem::new(StatusCode::BAD_REQUEST, "invalid-text").with_detail(error)
+        })
+    }
+
+    /// Reads what is left of the body.
+    ///
+    /// # Errors
+    /// A 413 past the limit, a 408 if it comes too slowly, a 400 if its framing is broken and a
+    /// 503 if the request is cancelled. The part read so far is dropped.
+    pub fn bytes(&mut self) -> Result<Vec<u8>, Problem> {
+        // Memory follows the bytes that arrive, not the length that the client claims.
+        let mut body = Vec::new();
+        while !self.wire.is_body_done() {
+            match self
+                .wire
+                .read_body(usize::MAX, |part| body.extend_from_slice(part))
+            {
+                Ok(_) => {}
+                Err(BodyError::Refused(problem)) => return Err(problem),
+                Err(BodyError::Cancelled(cancelled)) => return Err(self.cancelled(cancelled)),
+            }
+        }
+        Ok(body)
+    }
+
+    /// Sets a header on whichever response answers this request, even an error or a stream.
+    /// Call it before [`Next::run`](crate::Next::run): a stream's head has left by the time that
+    /// returns. The rules of [`Response::with_header`](crate::Response::with_header) apply.
+    pub fn set_response_header(&mut self, name: impl AsRef<str>, value: impl Display) {
+        self.wire.extra.remove_first(name.as_ref());
+        self.wire.extra.append(name.as_ref(), &value);
+    }
+
+    pub(crate) fn cancelled(&self, cancelled: Cancelled) -> Problem {
+        if self.peer.gone.cancelled().is_some() {
+            Problem::client_gone()
+        } else {
+            cancelled.into()
+        }
+    }
+
+    /// Whether the connection may serve another request after this one.
+    #[inline]
+    pub(crate) fn may_persist(&self) -> bool {
+        self.head.keep_alive && !self.wire.extra.close && !self.server.is_draining()
+    }
+}
+
+/// Parses again to explain a failure, which keeps the tracking of paths off the fast path.
+#[cold]
+fn json_problem<T: DeserializeOwned>(body: &[u8], first: &serde_json::Error) -> Problem {
+    let malformed = |error: &serde_json::Error| {
+        Problem::new(StatusCode::BAD_REQUEST, "malformed-json").with_detail(error)
+    };
+    if !first.is_data() {
+        return malformed(first);
+    }
+    if let Err(error) = serde_json::from_slice::<serde::de::IgnoredAny>(body) {
+        return malformed(&error);
+    }
+    let problem = Problem::new(StatusCode::UNPROCESSABLE_ENTITY, "invalid-body");
+    let mut parser = serde_json::Deserializer::from_slice(body);
+    match serde_path_to_error::deserialize::<_, T>(&mut parser) {
+        Err(error) => problem.with_detail(error),
+        Ok(_) => problem.with_detail(first),
+    }
+}
+
+/// Streams the body. An error carries the [`Problem`] or the cancellation behind it, so a handler
+/// that returns it with `?` answers with the right status.
+impl io::Read for Request<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let read = self.wire.read_body(buffer.len(), |part| {
+            buffer[..part.len()].copy_from_slice(part);
+        });
+        read.map_err(|error| match error {
+            BodyError::Refused(problem) => io::Error::other(problem),
+            BodyError::Cancelled(cancelled) => cancelled.into(),
+        })
+    }
+}
+
+/// Leaves out the query and the headers, which may hold secrets.
+impl fmt::Debug for Request<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Request")
+            .field("method", self.method())
+            .field("path", &self.path())
+            .field("peer", &self.peer())
+            .finish_non_exhaustive()
+    }
+}

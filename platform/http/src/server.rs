@@ -1,0 +1,330 @@
+//! The server: its handle, the accept loop and the drain.
+
+mod builder;
+mod connection;
+mod rate;
+mod watch;
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+use std::{fmt, io};
+
+use rustix::io::Errno;
+use selvage_io::net::{TcpListener, TcpStream, ToSocketAddrs};
+use selvage_runtime::cancel::{Cancelled, Reason, Token};
+use selvage_runtime::thread::{self, Scope, ScopeBuilder};
+use selvage_runtime::time;
+
+pub(crate) use self::builder::Limits;
+pub use self::builder::ServerBuilder;
+pub(crate) use self::connection::{Connection, Peer};
+pub use self::rate::{RateLimit, RateLimiter};
+use self::watch::Watch;
+use crate::headers::Headers;
+use crate::wire::encode::{self, Ending, Persistence};
+use crate::{Problem, Response, Router};
+
+const FIRST_BACKOFF: Duration = Duration::from_millis(5);
+const LONGEST_BACKOFF: Duration = Duration::from_millis(250);
+const DRAIN_TICK: Duration = Duration::from_millis(5);
+/// How many connections already in the kernel's queue are still taken once shutdown has begun.
+const LAST_ACCEPTS: usize = 4096;
+
+/// Binds `address` and serves `router` with the default limits, until the caller is cancelled.
+///
+/// # Errors
+/// If the address cannot be bound, or as [`Server::serve`].
+///
+/// ```no_run
+/// # mod selvage { pub use {selvage_http as http, selvage_runtime::run}; }
+/// use selvage::http::{self, Router};
+///
+/// let router = Router::new().get("/", |_| Ok("Hello, World!"));
+/// selvage::run(|| Ok(http::serve("127.0.0.1:8080", &router)?))?;
+/// # anyhow::Ok(())
+/// ```
+pub fn serve(address: impl ToSocketAddrs, router: &Router<'_>) -> io::Result<()> {
+    Server::new().serve(TcpListener::bind(address)?, router)
+}
+
+/// An HTTP/1.1 server. Its clones share their limits, counters and shutdown, and it may serve
+/// several listeners at once.
+///
+/// ```
+/// # mod selvage { pub use {selvage_http as http, selvage_io::net, selvage_runtime::{run, thread}}; }
+/// use selvage::http::{Client, Router, Server};
+/// use selvage::{net::TcpListener, thread};
+/// use std::time::Duration;
+///
+/// let router = Router::new().get("/", |_| Ok("Hello, World!"));
+/// let server = Server::builder().max_in_flight(500).build();
+/// selvage::run(|| {
+///     let listener = TcpListener::bind("127.0.0.1:0")?;
+///     let url = format!("http://{}/", listener.local_addr()?);
+///     thread::scope(|scope| {
+///         scope.spawn(|| server.serve(listener, &router))?;
+///         let reply = Client::new().get(url).send();
+///         server.shutdown(Duration::from_secs(10));
+///         assert_eq!(reply?.text(), "Hello, World!");
+///         Ok(())
+///     })
+/// })?;
+/// # anyhow::Ok(())
+/// ```
+#[derive(Clone)]
+pub struct Server(pub(crate) Arc<Shared>);
+
+pub(crate) struct Shared {
+    limits: Limits,
+    limiter: Option<RateLimiter>,
+    #[cfg(feature = "tls")]
+    tls: Option<Arc<selvage_io::tls::rustls::ServerConfig>>,
+    counters: Counters,
+    /// Stops the accept loops.
+    stop: Token,
+    /// Set after `drain_by`. Unlike a token it can be read on every request for nothing.
+    draining: AtomicBool,
+    drain_by: Mutex<Option<Instant>>,
+}
+
+/// On cache lines of their own, so that counting does not evict the limits from other cores.
+#[derive(Default)]
+#[repr(align(128))]
+struct Counters {
+    connections: AtomicUsize,
+    in_flight: AtomicUsize,
+    accepted: AtomicU64,
+    refused: AtomicU64,
+    shed: AtomicU64,
+    rate_limited: AtomicU64,
+    malformed: AtomicU64,
+    accept_errors: AtomicU64,
+}
+
+/// A server's counters. Requests that are shed, rate limited or malformed never reach middleware,
+/// so they are counted only here.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize)]
+#[non_exhaustive]
+pub struct Stats {
+    /// Connections open now.
+    pub connections: usize,
+    /// Requests being handled now.
+    pub in_flight: usize,
+    /// Connections taken on since the start.
+    pub accepted: u64,
+    /// Connections turned away, at `max_connections` or for want of a thread.
+    pub refused: u64,
+    /// Requests answered with 503 at `max_in_flight`.
+    pub shed: u64,
+    /// Requests answered with 429.
+    pub rate_limited: u64,
+    /// Requests whose head was invalid, too large or too slow.
+    pub malformed: u64,
+    /// Failed calls to `accept`, usually for want of descriptors.
+    pub accept_errors: u64,
+}
+
+impl Server {
+    /// A server with the default limits.
+    pub fn new() -> Self {
+        Self::builder().build()
+    }
+
+    /// Starts from the default limits.
+    pub fn builder() -> ServerBuilder {
+        ServerBuilder::default()
+    }
+
+    /// Serves `router`, and parks until [`shutdown`](Self::shutdown) has drained every connection.
+    /// Cancelling the caller is a shutdown with no grace. Handlers inherit the caller's scoped
+    /// values.
+    ///
+    /// # Errors
+    /// If serving cannot start, or the listener itself is broken. Running out of descriptors or
+    /// memory only pauses accepting.
+    pub fn serve(&self, listener: TcpListener, router: &Router<'_>) -> io::Result<()> {
+        let server = &*self.0;
+        let watch = Watch::new(server, router)?;
+        ScopeBuilder::new().name("http-server").run(|scope| {
+            let watcher = thread::Builder::new().name("http-watch");
+            watcher
+                .spawn_scoped(scope, || watch.run(scope))
+                .map(drop)
+                .or_else(|error| match error {
+                    thread::SpawnError::Cancelled(_) => Ok(()),
+                    error => Err(io::Error::other(error)),
+                })?;
+            let result = server
+                .stop
+                .run(|| server.accept_all(&listener, &watch, scope));
+            drop(listener);
+
+            watch.close_idle();
+            // A broken listener or a cancelled caller sets no time, and gets no grace.
+            let has_time = || lock(&server.drain_by).is_some_and(|by| time::now() < by);
+            while watch.wake_all(scope) && has_time() && time::sleep(DRAIN_TICK).is_ok() {}
+            scope.cancel(Reason::Shutdown);
+            result
+        })
+    }
+
+    /// Begins to drain, and returns at once: accepting stops, idle and silent connections close,
+    /// and requests finish. Whatever is left after `grace` is cancelled, and answered with 503.
+    ///
+    /// It is permanent, and may come before `serve`. A second call can shorten the grace.
+    pub fn shutdown(&self, grace: Duration) {
+        let by = time::after(grace);
+        let mut drain_by = lock(&self.0.drain_by);
+        *drain_by = Some(drain_by.map_or(by, |earlier| earlier.min(by)));
+        drop(drain_by);
+        self.0.draining.store(true, Release);
+        self.0.stop.cancel(Reason::Shutdown);
+    }
+
+    /// Reads the counters.
+    pub fn stats(&self) -> Stats {
+        let counters = &self.0.counters;
+        Stats {
+            connections: counters.connections.load(Relaxed),
+            in_flight: counters.in_flight.load(Relaxed),
+            accepted: counters.accepted.load(Relaxed),
+            refused: counters.refused.load(Relaxed),
+            shed: counters.shed.load(Relaxed),
+            rate_limited: counters.rate_limited.load(Relaxed),
+            malformed: counters.malformed.load(Relaxed),
+            accept_errors: counters.accept_errors.load(Relaxed),
+        }
+    }
+}
+
+impl Default for Server {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl fmt::Debug for Server {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Server")
+            .field("limits", &self.0.limits)
+            .field("stats", &self.stats())
+            .finish_non_exhaustive()
+    }
+}
+
+impl Shared {
+    #[inline]
+    pub(crate) fn is_draining(&self) -> bool {
+        // Pairs with the store in `Server::shutdown`.
+        self.draining.load(Acquire)
+    }
+
+    fn accept_all<'scope, 's>(
+        &'s self,
+        listener: &TcpListener,
+        watch: &'scope Watch<'s>,
+        scope: &'scope Scope<'scope, '_>,
+    ) -> io::Result<()> {
+        let mut backoff = FIRST_BACKOFF;
+        let mut warned_at = None;
+        let mut last_accepts = 0;
+        while last_accepts < LAST_ACCEPTS {
+            last_accepts += usize::from(selvage_runtime::cancel::check().is_err());
+            let error = match listener.accept() {
+                Ok((socket, address)) => {
+                    backoff = FIRST_BACKOFF;
+                    let take =
+                        || Slot::take(&self.counters.connections, self.limits.max_connections);
+                    match take().or_else(|| watch.evict().then(take)?) {
+                        Some(slot) => watch.adopt(socket, address, slot, scope),
+                        None => self.refuse(&socket),
+                    }
+                    continue;
+                }
+                Err(error) if Cancelled::find(&error).is_some() => break,
+                Err(error) => error,
+            };
+            self.counters.accept_errors.fetch_add(1, Relaxed);
+            match Errno::from_io_error(&error) {
+                Some(Errno::BADF | Errno::INVAL | Errno::NOTSOCK) => return Err(error),
+                // That one client left while it was queued.
+                Some(Errno::CONNABORTED) => continue,
+                Some(Errno::MFILE | Errno::NFILE) if has_queued(listener) && watch.evict() => {
+                    continue;
+                }
+                _ => {}
+            }
+            if warned_at.is_none_or(|at| time::now() - at >= Duration::from_secs(10)) {
+                warned_at = Some(time::now());
+                tracing::warn!(%error, "cannot accept connections for now");
+            }
+            if time::sleep(backoff).is_err() {
+                break;
+            }
+            backoff = LONGEST_BACKOFF.min(backoff * 2);
+        }
+        Ok(())
+    }
+
+    /// Says why, if that can be done without waiting.
+    fn refuse(&self, socket: &TcpStream) {
+        self.counters.refused.fetch_add(1, Relaxed);
+        #[cfg(feature = "tls")]
+        if self.tls.is_some() {
+            return;
+        }
+        let why = "the server is at its limit of connections";
+        let response = Response::from(Problem::unavailable("too-many-connections", why));
+        let ending = Ending::Length(response.body().len() as u64);
+        let mut bytes = Vec::new();
+        let extra = Headers::default();
+        encode::head(
+            &mut bytes,
+            &response,
+            &extra,
+            ending,
+            Persistence::Close,
+            time::now(),
+        );
+        bytes.extend_from_slice(response.body());
+        let _ = socket.try_write(&bytes);
+        // Unread bytes would turn the close into a reset.
+        let _ = socket.try_read(&mut [0; 4096]);
+    }
+}
+
+/// Whether a client is waiting. `accept` reports a want of descriptors even if none is.
+fn has_queued(listener: &TcpListener) -> bool {
+    use rustix::event::{PollFd, PollFlags, Timespec, poll};
+    poll(
+        &mut [PollFd::new(listener, PollFlags::IN)],
+        Some(&Timespec::default()),
+    ) == Ok(1)
+}
+
+/// One unit of a capped count, given back on drop.
+pub(crate) struct Slot<'a>(&'a AtomicUsize);
+
+impl<'a> Slot<'a> {
+    #[inline]
+    fn take(count: &'a AtomicUsize, cap: usize) -> Option<Self> {
+        count
+            .fetch_update(Relaxed, Relaxed, |taken| (taken < cap).then_some(taken + 1))
+            .ok()?;
+        Some(Self(count))
+    }
+}
+
+impl Drop for Slot<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, Relaxed);
+    }
+}
+
+/// The server's locks are held for a few instructions, and never across a park.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,167 @@
+//! A server's limits and their defaults.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+#[cfg(feature = "tls")]
+use selvage_io::tls::rustls::ServerConfig;
+use selvage_runtime::cancel::Token;
+
+use super::{RateLimit, RateLimiter, Server, Shared};
+
+#[derive(Clone, Debug)]
+pub(crate) struct Limits {
+    pub(crate) max_head: usize,
+    pub(crate) max_body: usize,
+    pub(crate) max_connections: usize,
+    pub(crate) max_in_flight: usize,
+    pub(crate) head_timeout: Duration,
+    pub(crate) body_timeout: Duration,
+    pub(crate) idle_timeout: Duration,
+    pub(crate) write_timeout: Duration,
+    pub(crate) request_timeout: Duration,
+    pub(crate) half_close_grace: Duration,
+}
+
+/// Sets up a [`Server`]. `Duration::MAX` or `usize::MAX` lifts a limit.
+///
+/// ```
+/// # mod selvage { pub use selvage_http as http; }
+/// use selvage::http::{Router, Server, TestClient};
+///
+/// let server = Server::builder().max_body(4).build();
+/// let client = TestClient::with_server(server, Router::new().post("/", |r| Ok(r.bytes()?)));
+/// assert_eq!(client.post("/").body("12345").send()?.status(), 413);
+/// # anyhow::Ok(())
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct ServerBuilder {
+    limits: Limits,
+    rate_limit: Option<RateLimit>,
+    #[cfg(feature = "tls")]
+    tls: Option<Arc<ServerConfig>>,
+}
+
+impl Default for ServerBuilder {
+    fn default() -> Self {
+        Self {
+            limits: Limits {
+                max_head: 32 * 1024,
+                max_body: 1024 * 1024,
+                max_connections: 50_000,
+                max_in_flight: 10_000,
+                head_timeout: Duration::from_secs(10),
+                body_timeout: Duration::from_secs(20),
+                idle_timeout: Duration::from_secs(75),
+                write_timeout: Duration::from_secs(30),
+                request_timeout: Duration::from_secs(30),
+                half_close_grace: Duration::from_millis(250),
+            },
+            rate_limit: Some(RateLimit::per_second(1000).burst(2000).exempt_local()),
+            #[cfg(feature = "tls")]
+            tls: None,
+        }
+    }
+}
+
+impl ServerBuilder {
+    /// The most bytes in a request's line and headers; more is a 414 or 431. Default: 32 KiB.
+    pub fn max_head(mut self, bytes: usize) -> Self {
+        self.limits.max_head = bytes;
+        self
+    }
+
+    /// The most bytes in a request's body; more is a 413. Default: 1 MiB.
+    pub fn max_body(mut self, bytes: usize) -> Self {
+        self.limits.max_body = bytes;
+        self
+    }
+
+    /// The most open connections. One more takes the place of a connection that has been idle
+    /// for over a second, or else is turned away with a 503. Default: 50,000.
+    pub fn max_connections(mut self, count: usize) -> Self {
+        self.limits.max_connections = count;
+        self
+    }
+
+    /// The most requests being handled at once; more are shed with a 503. Default: 10,000.
+    pub fn max_in_flight(mut self, count: usize) -> Self {
+        self.limits.max_in_flight = count;
+        self
+    }
+
+    /// How long a head may take from its first byte; longer is a 408. It also bounds the TLS
+    /// handshake, and a new connection's silence. Default: 10 s.
+    pub fn head_timeout(mut self, timeout: Duration) -> Self {
+        self.limits.head_timeout = timeout;
+        self
+    }
+
+    /// How long each 64 KiB of a body may take to arrive; longer is a 408. Default: 20 s.
+    pub fn body_timeout(mut self, timeout: Duration) -> Self {
+        self.limits.body_timeout = timeout;
+        self
+    }
+
+    /// How long a connection is kept between requests. Default: 75 s.
+    pub fn idle_timeout(mut self, timeout: Duration) -> Self {
+        self.limits.idle_timeout = timeout;
+        self
+    }
+
+    /// How long each 64 KiB of a response may take to send; longer resets the connection.
+    /// Default: 30 s.
+    pub fn write_timeout(mut self, timeout: Duration) -> Self {
+        self.limits.write_timeout = timeout;
+        self
+    }
+
+    /// The deadline of a request's scope, counted from the end of its head. Default: 30 s.
+    pub fn request_timeout(mut self, timeout: Duration) -> Self {
+        self.limits.request_timeout = timeout;
+        self
+    }
+
+    /// How long a request goes on after its client has closed its sending side. Default: 250 ms.
+    ///
+    /// TCP does not tell a client that has left from one that has only finished sending, as `nc`
+    /// does. The grace lets the second kind get a quick answer. A reset cancels at once.
+    pub fn half_close_grace(mut self, grace: Duration) -> Self {
+        self.limits.half_close_grace = grace;
+        self
+    }
+
+    /// The rate of requests allowed from one IPv4 address or IPv6 /64; more get a 429.
+    /// Default: 1,000 a second in bursts of 2,000, with [local peers exempt](RateLimit::exempt_local).
+    pub fn rate_limit(mut self, limit: impl Into<Option<RateLimit>>) -> Self {
+        self.rate_limit = limit.into();
+        self
+    }
+
+    /// Serves HTTPS only. A config that names no application protocols is given HTTP/1.1 and 1.0.
+    #[cfg(feature = "tls")]
+    pub fn tls(mut self, config: impl Into<Arc<ServerConfig>>) -> Self {
+        let mut config = config.into();
+        if config.alpn_protocols.is_empty() {
+            Arc::make_mut(&mut config).alpn_protocols =
+                vec![b"http/1.1".into(), b"http/1.0".into()];
+        }
+        self.tls = Some(config);
+        self
+    }
+
+    /// Makes the server.
+    pub fn build(self) -> Server {
+        Server(Arc::new(Shared {
+            limits: self.limits,
+            limiter: self.rate_limit.map(RateLimiter::new),
+            #[cfg(feature = "tls")]
+            tls: self.tls,
+            counters: Default::default(),
+            stop: Token::new(),
+            draining: Default::default(),
+            drain_by: Default::default(),
+        }))
+    }
+}

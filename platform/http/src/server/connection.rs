@@ -1,0 +1,317 @@
+//! One connection's life: wait, read a head, run the handler in its scope, answer, repeat.
+
+use std::cell::Cell;
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use http::Method;
+use selvage_runtime::cancel::{Cancelled, Token};
+use selvage_runtime::thread::{self, ScopeBuilder};
+use selvage_runtime::time;
+
+use super::rate::Bucket;
+use super::{Shared, Slot};
+use crate::router::Found;
+use crate::stream::Streamed;
+use crate::transport::Transport;
+use crate::wire::body::Framing;
+use crate::wire::encode::Persistence;
+use crate::wire::head::Head;
+use crate::wire::{BATCH, Wire};
+use crate::{Problem, Request, Response, Router, later, trace};
+
+/// A connection that has been idle this long gives up its thread and buffers.
+pub(super) const DOZE_AFTER: Duration = Duration::from_secs(1);
+/// A handler that takes this long can make requests queue on its carrier.
+const SLOW: Duration = Duration::from_micros(100);
+
+thread_local! {
+    /// Whether the last handler to finish on this carrier was slow.
+    static WAS_SLOW: Cell<bool> = const { Cell::new(false) };
+}
+
+/// The client, and the ways that other threads reach its connection.
+pub(crate) struct Peer {
+    pub(crate) address: SocketAddr,
+    /// Cancelled when the client has left. Covers handlers.
+    pub(crate) gone: Token,
+    /// Cancelled when shutdown begins. Covers the waits that a drain need not sit out.
+    pub(crate) closing: Token,
+}
+
+impl Peer {
+    pub(crate) fn new(address: SocketAddr) -> Arc<Self> {
+        Arc::new(Self {
+            address,
+            gone: Token::new(),
+            closing: Token::new(),
+        })
+    }
+}
+
+pub(crate) struct Connection<'s> {
+    server: &'s Shared,
+    router: &'s Router<'s>,
+    peer: Arc<Peer>,
+    bucket: Option<Bucket>,
+    pub(crate) wire: Wire,
+    /// When to close if no request has begun.
+    pub(super) idle_until: Instant,
+}
+
+/// Why a connection needs its thread no longer.
+#[derive(PartialEq)]
+pub(crate) enum Pause {
+    Idle,
+    Closed,
+}
+
+/// What becomes of the connection after a response.
+enum After {
+    Reuse,
+    Close,
+    /// Close, while the client may still be sending.
+    Linger,
+    Reset,
+}
+
+impl<'s> Connection<'s> {
+    pub(crate) fn new(
+        server: &'s Shared,
+        router: &'s Router<'s>,
+        peer: Arc<Peer>,
+        transport: Transport,
+    ) -> Self {
+        Self {
+            bucket: server
+                .limiter
+                .as_ref()
+                .and_then(|limiter| limiter.bucket_for(peer.address.ip())),
+            wire: Wire::new(transport, &server.limits),
+            idle_until: time::after(server.limits.head_timeout),
+            server,
+            router,
+            peer,
+        }
+    }
+
+    /// Shakes hands, if the server speaks TLS and this connection does not yet.
+    #[cfg(feature = "tls")]
+    pub(super) fn secure(mut self) -> Option<Self> {
+        let Some(config) = &self.server.tls else {
+            return Some(self);
+        };
+        let Transport::Plain(socket) = self.wire.transport else {
+            return Some(self);
+        };
+        let socket = crate::transport::Timed {
+            socket,
+            deadline: Some(self.idle_until),
+        };
+        let accept = || selvage_io::tls::TlsStream::accept(config.clone(), socket);
+        let stream = self.peer.closing.run(accept).inspect_err(|error| {
+            tracing::debug!(peer = %self.peer.address, %error, "a TLS handshake failed");
+        });
+        self.wire.transport = Transport::Tls(Box::new(stream.ok()?));
+        self.idle_until = time::after(self.server.limits.head_timeout);
+        Some(self)
+    }
+
+    /// Answers requests until the connection ends or falls idle.
+    pub(crate) fn serve(&mut self) -> Pause {
+        let mut head = Head::default();
+        let mut now = time::now();
+        loop {
+            if let Err(pause) = self.await_request(&mut now) {
+                return pause;
+            }
+            let after = match self
+                .wire
+                .read_head(&mut head, &self.server.limits, &mut now)
+            {
+                Ok(()) => self.answer(&head, &mut now),
+                Err(problem) => self.refuse(problem),
+            };
+            match after {
+                After::Reuse => {
+                    self.idle_until = later(now, self.server.limits.idle_timeout);
+                    continue;
+                }
+                After::Close => self.wire.close(),
+                After::Linger => self.wire.close_lingering(),
+                After::Reset => self.wire.abort(),
+            }
+            return Pause::Closed;
+        }
+    }
+
+    fn await_request(&mut self, now: &mut Instant) -> Result<(), Pause> {
+        let mut has_read = false;
+        while !self.wire.has_request() {
+            // Empty lines that keep coming must not keep the connection.
+            if has_read && *now >= self.idle_until {
+                return Err(Pause::Closed);
+            }
+            has_read = true;
+            let doze_at = *now + DOZE_AFTER;
+            // The margin lets the watcher see the new timer before it is due.
+            let may_doze = doze_at + DOZE_AFTER <= self.idle_until;
+            let by = if may_doze { doze_at } else { self.idle_until };
+            let mut read = self.peer.closing.run(|| self.wire.fill(by));
+            if read
+                .as_ref()
+                .is_err_and(|error| Cancelled::find(error).is_some())
+                && !self.wire.transport.is_quiet()
+            {
+                // A request that beat the shutdown to the socket is still answered.
+                read = self.wire.fill(by);
+            }
+            match read {
+                Ok(1..) => *now = time::now(),
+                Err(error) if may_doze && error.kind() == io::ErrorKind::TimedOut => {
+                    self.wire.release_buffers();
+                    return Err(Pause::Idle);
+                }
+                Ok(0) if !self.wire.transport.is_tls() => return Err(Pause::Closed),
+                _ => {
+                    self.wire.close();
+                    return Err(Pause::Closed);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn answer(&mut self, head: &Head, now: &mut Instant) -> After {
+        let limits = &self.server.limits;
+        let Found {
+            next,
+            pattern,
+            params,
+            timeout,
+            max_body,
+        } = self.router.find(&head.method, head.path());
+        self.wire
+            .start_body(head, max_body.unwrap_or(limits.max_body));
+        let admission = self.admit(*now);
+        let mut request = Request {
+            head,
+            wire: &mut self.wire,
+            peer: &self.peer,
+            server: self.server,
+            route: pattern,
+            params,
+            received_at: *now,
+            slot: None,
+            streamed: Streamed::No,
+        };
+        let response = match admission {
+            Err(problem) => problem.into(),
+            Ok(slot) => {
+                request.slot = Some(slot);
+                // Handlers that compute never overlap on a carrier, so the cap would not see the
+                // requests queued behind them. Yielding lets those be counted, or shed, first.
+                if WAS_SLOW.get() {
+                    thread::yield_now();
+                }
+                let scope = ScopeBuilder::new()
+                    .name(pattern.unwrap_or("request"))
+                    .deadline(later(*now, timeout.unwrap_or(limits.request_timeout)));
+                let response = trace::continue_from(head, || {
+                    self.peer.gone.run(|| scope.run(|_| next.run(&mut request)))
+                });
+                request.slot = None;
+                *now = time::now();
+                WAS_SLOW.set(*now >= request.received_at + SLOW);
+                response
+            }
+        };
+        respond(&mut request, response, now)
+    }
+
+    #[inline]
+    fn admit(&self, now: Instant) -> Result<Slot<'s>, Problem> {
+        let Shared {
+            limits,
+            limiter,
+            counters,
+            ..
+        } = self.server;
+        if let (Some(limiter), Some(bucket)) = (limiter, &self.bucket) {
+            limiter.take(bucket, now).inspect_err(|_| {
+                counters.rate_limited.fetch_add(1, Relaxed);
+            })?;
+        }
+        Slot::take(&counters.in_flight, limits.max_in_flight).ok_or_else(|| {
+            counters.shed.fetch_add(1, Relaxed);
+            Problem::unavailable(
+                "overloaded",
+                "the server is at its limit of requests in flight",
+            )
+        })
+    }
+
+    /// Answers a head that could not be read. Where the next request starts is unknown.
+    #[cold]
+    fn refuse(&mut self, problem: Problem) -> After {
+        self.server.counters.malformed.fetch_add(1, Relaxed);
+        tracing::debug!(peer = %self.peer.address, %problem, "a request was refused");
+        let is_head = self.wire.input.bytes().starts_with(b"HEAD ");
+        let (response, now) = (Response::from(problem), time::now());
+        match self
+            .wire
+            .respond(&response, is_head, Persistence::Close, now)
+        {
+            Ok(()) => After::Linger,
+            Err(_) => After::Reset,
+        }
+    }
+}
+
+/// Sends the response, or the end of a streamed one, and gets ready for the next request.
+#[inline]
+fn respond(request: &mut Request<'_>, mut response: Response, now: &mut Instant) -> After {
+    let (sent, persistence) = match request.streamed {
+        Streamed::No => {
+            if request.wire.extra.invalid || !response.is_valid() {
+                response = Problem::internal().into();
+            }
+            let persistence =
+                request.persistence(!response.headers.close && request.wire.can_finish_body());
+            let is_head = request.head.method == Method::HEAD;
+            (
+                request.wire.respond(&response, is_head, persistence, *now),
+                persistence,
+            )
+        }
+        Streamed::Partly => return After::Reset,
+        Streamed::Wholly(persistence) => (request.wire.finish_response(&[], *now), persistence),
+    };
+    let (wire, peer) = (&mut *request.wire, request.peer);
+    wire.extra.clear();
+    if sent.is_err() {
+        return After::Reset;
+    }
+    if persistence == Persistence::Close {
+        // Only a client that asked for the close is sure to send nothing more.
+        let is_quiet = wire.is_body_done()
+            && wire.input.is_empty()
+            && (!request.head.keep_alive || wire.transport.is_quiet());
+        return if is_quiet {
+            After::Close
+        } else {
+            After::Linger
+        };
+    }
+    if !wire.is_body_done() && !peer.closing.run(|| wire.discard_body()) {
+        return After::Linger;
+    }
+    // Sending or discarding a body can take a while, which is not time spent idle.
+    if response.body().len() > BATCH || request.head.framing != Framing::Length(0) {
+        *now = time::now();
+    }
+    After::Reuse
+}

@@ -1,0 +1,226 @@
+//! Rate limits, by the generic cell rate algorithm: a bucket is the one time at which it will be
+//! full again.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::hash::{BuildHasher, Hash, RandomState};
+use std::net::IpAddr;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use http::StatusCode;
+use selvage_runtime::time;
+
+use super::lock;
+use crate::Problem;
+
+const SHARDS: usize = 16;
+const FIRST_SWEEP: usize = 64;
+
+/// A steady rate of requests, and the burst allowed after a rest; see [`RateLimiter`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub struct RateLimit {
+    interval_nanos: u64,
+    burst: u32,
+    exempt_local: bool,
+}
+
+impl RateLimit {
+    /// So many requests a second, in bursts of as many.
+    ///
+    /// # Panics
+    /// If `requests` is zero.
+    #[track_caller]
+    pub fn per_second(requests: u32) -> Self {
+        Self::per(1, requests)
+    }
+
+    /// So many requests a minute, in bursts of as many.
+    ///
+    /// # Panics
+    /// If `requests` is zero.
+    #[track_caller]
+    pub fn per_minute(requests: u32) -> Self {
+        Self::per(60, requests)
+    }
+
+    #[track_caller]
+    fn per(seconds: u64, requests: u32) -> Self {
+        assert!(requests > 0, "a rate limit must allow at least one request");
+        let interval_nanos = seconds * 1_000_000_000 / u64::from(requests);
+        Self {
+            interval_nanos,
+            burst: requests,
+            exempt_local: false,
+        }
+    }
+
+    /// Sets how many requests may come at once. The least is one.
+    pub fn burst(mut self, requests: u32) -> Self {
+        self.burst = requests.max(1);
+        self
+    }
+
+    /// Leaves loopback, private, shared (100.64/10) and link-local addresses unlimited by the
+    /// server. Such a peer is usually a proxy that speaks for many clients.
+    pub fn exempt_local(mut self) -> Self {
+        self.exempt_local = true;
+        self
+    }
+}
+
+/// A rate limit for each of any number of keys, such as API keys. Use it in middleware; the server
+/// has its own for addresses. A key that has rested is forgotten.
+///
+/// ```
+/// # mod selvage { pub use selvage_http as http; }
+/// use selvage::http::{RateLimit, RateLimiter};
+///
+/// let logins = RateLimiter::new(RateLimit::per_minute(1));
+/// assert!(logins.check("ada").is_ok());
+/// assert_eq!(logins.check("ada").unwrap_err().status(), 429);
+/// assert!(logins.check("grace").is_ok());
+/// ```
+pub struct RateLimiter {
+    limit: RateLimit,
+    origin: Instant,
+    hasher: RandomState,
+    shards: [Mutex<Shard>; SHARDS],
+}
+
+#[derive(Default)]
+struct Shard {
+    buckets: HashMap<u64, Bucket>,
+    sweep_at: usize,
+}
+
+/// When the bucket will be full, in nanoseconds since the limiter's origin. A connection keeps
+/// its bucket, so its requests take no lock.
+pub(super) type Bucket = Arc<AtomicU64>;
+
+impl RateLimiter {
+    /// A limiter under which every key starts with a full burst.
+    pub fn new(limit: RateLimit) -> Self {
+        Self {
+            limit,
+            origin: time::now(),
+            hasher: RandomState::new(),
+            shards: Default::default(),
+        }
+    }
+
+    /// Counts one request for `key`. Never parks.
+    ///
+    /// # Errors
+    /// A 429 with `Retry-After` if the key is over its limit. That request is not counted.
+    pub fn check(&self, key: impl Hash) -> Result<(), Problem> {
+        self.take(&self.bucket(key), time::now())
+    }
+
+    pub(super) fn bucket_for(&self, address: IpAddr) -> Option<Bucket> {
+        let (is_local, network) = match address.to_canonical() {
+            IpAddr::V4(ip) => {
+                let is_shared = matches!(ip.octets(), [100, 64..128, ..]);
+                let is_local = ip.is_loopback() || ip.is_private() || ip.is_link_local();
+                (is_local || is_shared, (4, u128::from(ip.to_bits())))
+            }
+            // One subscriber commonly holds a whole /64.
+            IpAddr::V6(ip) => {
+                let is_local =
+                    ip.is_loopback() || ip.is_unique_local() || ip.is_unicast_link_local();
+                (is_local, (6, ip.to_bits() >> 64))
+            }
+        };
+        (!(is_local && self.limit.exempt_local)).then(|| self.bucket(network))
+    }
+
+    fn bucket(&self, key: impl Hash) -> Bucket {
+        let key = self.hasher.hash_one(key);
+        let mut shard = lock(&self.shards[key as usize % SHARDS]);
+        if shard.buckets.len() >= shard.sweep_at {
+            let now = self.nanos(time::now());
+            shard
+                .buckets
+                .retain(|_, full| Arc::strong_count(full) > 1 || full.load(Relaxed) > now);
+            shard.sweep_at = FIRST_SWEEP.max(shard.buckets.len() * 2);
+        }
+        shard.buckets.entry(key).or_default().clone()
+    }
+
+    pub(super) fn take(&self, bucket: &Bucket, now: Instant) -> Result<(), Problem> {
+        let RateLimit {
+            interval_nanos,
+            burst,
+            ..
+        } = self.limit;
+        let now = self.nanos(now);
+        let latest = now.saturating_add(interval_nanos.saturating_mul(u64::from(burst - 1)));
+        let taken = bucket.fetch_update(Relaxed, Relaxed, |full| {
+            (full <= latest).then(|| full.max(now) + interval_nanos)
+        });
+        taken.map(drop).map_err(|full| {
+            Problem::new(StatusCode::TOO_MANY_REQUESTS, "rate-limited")
+                .with_retry_after(Duration::from_nanos(full - latest))
+        })
+    }
+
+    fn nanos(&self, at: Instant) -> u64 {
+        at.saturating_duration_since(self.origin).as_nanos() as u64
+    }
+}
+
+impl fmt::Debug for RateLimiter {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RateLimiter")
+            .field("limit", &self.limit)
+            .finish_non_exhaustive()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn addresses_share_a_bucket_by_subscriber() {
+        let limiter = RateLimiter::new(RateLimit::per_second(1).exempt_local());
+        let bucket = |address: &str| limiter.bucket_for(address.parse().unwrap());
+        let same = |a, b| Arc::ptr_eq(&bucket(a).unwrap(), &bucket(b).unwrap());
+        assert!(same("2001:db8::1", "2001:db8::2"));
+        assert!(!same("2001:db8::1", "2001:db8:0:1::1"));
+        assert!(same("192.0.2.1", "::ffff:192.0.2.1"));
+        assert!(!same("192.0.2.1", "192.0.2.2"));
+        for local in [
+            "127.0.0.1",
+            "10.1.2.3",
+            "100.64.0.1",
+            "::1",
+            "fd00::1",
+            "::ffff:10.0.0.1",
+        ] {
+            assert!(bucket(local).is_none(), "{local}");
+        }
+    }
+
+    #[test]
+    fn rested_keys_are_forgotten() {
+        selvage_runtime::testing::run(|| {
+            let limiter = RateLimiter::new(RateLimit::per_second(1));
+            for key in 0..20_000 {
+                limiter.check(key)?;
+                time::sleep(Duration::from_millis(100))?;
+            }
+            let kept: usize = limiter
+                .shards
+                .iter()
+                .map(|shard| lock(shard).buckets.len())
+                .sum();
+            assert!(kept <= SHARDS * FIRST_SWEEP, "{kept}");
+            Ok(())
+        })
+        .unwrap();
+    }
+}

@@ -1,0 +1,294 @@
+//! A listener's connections, and the one thread that watches those that nobody is reading.
+//!
+//! A thread that is running a handler cannot see its client leave, and an idle connection should
+//! not need a thread at all. So each socket is also in one epoll set, which costs nothing per
+//! request.
+//!
+//! | State  | Event                          | Who acts     | Next                            |
+//! |--------|--------------------------------|--------------|---------------------------------|
+//! | awake  | idle for `DOZE_AFTER`          | its thread   | dozing                          |
+//! | awake  | reset, or the grace of a close | the watcher  | awake, with `gone` cancelled    |
+//! | awake  | the connection ends            | its thread   | forgotten                       |
+//! | dozing | bytes, a close or its timeout  | the watcher  | awake, on a new thread          |
+//! | dozing | shutdown                       | the acceptor | awake, with `closing` cancelled |
+//! | dozing | its place is needed            | the acceptor | forgotten                       |
+
+use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::io;
+use std::net::SocketAddr;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
+
+use rustix::buffer::spare_capacity;
+use rustix::event::Timespec;
+use rustix::event::epoll::{self, CreateFlags, Event, EventData, EventFlags};
+use selvage_io::net::TcpStream;
+use selvage_runtime::cancel::{self, Reason};
+use selvage_runtime::sys::{Fd, Interest};
+use selvage_runtime::thread::{self, Scope, SpawnError};
+use selvage_runtime::time;
+
+use super::connection::{DOZE_AFTER, Pause};
+use super::{Connection, Peer, Shared, Slot, lock};
+use crate::transport::Transport;
+use crate::{Router, later};
+
+const AWAKE: EventFlags = EventFlags::RDHUP.union(EventFlags::ET);
+const DOZING: EventFlags = AWAKE.union(EventFlags::IN);
+
+pub(super) struct Watch<'s> {
+    server: &'s Shared,
+    router: &'s Router<'s>,
+    epoll: Fd,
+    table: Mutex<Table<'s>>,
+}
+
+/// Ids are never reused, so a late event for a closed connection finds nothing.
+#[derive(Default)]
+struct Table<'s> {
+    last_id: u64,
+    entries: HashMap<u64, Entry<'s>>,
+    /// By when each times out, and its id.
+    dozing: BTreeMap<(Instant, u64), Box<Connection<'s>>>,
+}
+
+struct Entry<'s> {
+    peer: Arc<Peer>,
+    dozes_until: Option<Instant>,
+    _slot: Slot<'s>,
+}
+
+impl<'s> Table<'s> {
+    fn rouse(&mut self, id: u64) -> Option<Box<Connection<'s>>> {
+        let until = self.entries.get_mut(&id)?.dozes_until.take()?;
+        self.dozing.remove(&(until, id))
+    }
+
+    fn first_dozing(&self) -> Option<(Instant, u64)> {
+        self.dozing.first_key_value().map(|(key, _)| *key)
+    }
+}
+
+/// Forgets a connection when its thread ends, or could not start.
+struct Awake<'w, 's> {
+    watch: &'w Watch<'s>,
+    id: u64,
+}
+
+impl Drop for Awake<'_, '_> {
+    fn drop(&mut self) {
+        lock(&self.watch.table).entries.remove(&self.id);
+    }
+}
+
+impl<'s> Watch<'s> {
+    pub(super) fn new(server: &'s Shared, router: &'s Router<'s>) -> io::Result<Self> {
+        let epoll = Fd::new(epoll::create(CreateFlags::CLOEXEC)?);
+        Ok(Self {
+            server,
+            router,
+            epoll,
+            table: Mutex::default(),
+        })
+    }
+
+    /// Takes on a new connection.
+    pub(super) fn adopt<'scope>(
+        &'scope self,
+        socket: TcpStream,
+        address: SocketAddr,
+        slot: Slot<'s>,
+        scope: &'scope Scope<'scope, '_>,
+    ) {
+        let peer = Peer::new(address);
+        let mut table = lock(&self.table);
+        table.last_id += 1;
+        let id = table.last_id;
+        table.entries.insert(
+            id,
+            Entry {
+                peer: peer.clone(),
+                dozes_until: None,
+                _slot: slot,
+            },
+        );
+        drop(table);
+
+        let awake = Awake { watch: self, id };
+        if let Err(error) = epoll::add(&self.epoll, &socket, EventData::new_u64(id), AWAKE) {
+            tracing::warn!(%error, "cannot watch a new connection");
+            return self.server.refuse(&socket);
+        }
+        self.server.counters.accepted.fetch_add(1, Relaxed);
+        self.start(
+            awake,
+            Connection::new(self.server, self.router, peer, Transport::Plain(socket)),
+            scope,
+        );
+    }
+
+    fn start<'scope>(
+        &'scope self,
+        awake: Awake<'scope, 's>,
+        connection: Connection<'s>,
+        scope: &'scope Scope<'scope, '_>,
+    ) {
+        let serve = move || {
+            #[cfg(feature = "tls")]
+            let Some(connection) = connection.secure() else {
+                return;
+            };
+            let mut connection = connection;
+            if connection.serve() == Pause::Idle {
+                self.doze(awake, connection);
+            }
+        };
+        let builder = thread::Builder::new().name("http-connection").spread();
+        if let Err(SpawnError::Resources(error)) = builder.spawn_scoped(scope, serve) {
+            self.server.counters.refused.fetch_add(1, Relaxed);
+            tracing::warn!(%error, "cannot start a thread for a connection");
+        }
+    }
+
+    fn doze(&self, awake: Awake<'_, 's>, connection: Connection<'s>) {
+        let (id, until) = (awake.id, connection.idle_until);
+        // Listening under the lock keeps the watcher from acting on an event before the
+        // connection is there to be woken.
+        let mut table = lock(&self.table);
+        if self.listen(&connection, id, DOZING)
+            && let Some(entry) = table.entries.get_mut(&id)
+        {
+            entry.dozes_until = Some(until);
+            table.dozing.insert((until, id), Box::new(connection));
+            std::mem::forget(awake);
+        }
+    }
+
+    fn listen(&self, connection: &Connection<'s>, id: u64, flags: EventFlags) -> bool {
+        let socket = connection.wire.transport.socket();
+        socket.is_some_and(|socket| {
+            epoll::modify(&self.epoll, socket, EventData::new_u64(id), flags).is_ok()
+        })
+    }
+
+    /// Gives a connection a thread if it is dozing. Returns whether it was.
+    fn wake<'scope>(&'scope self, id: u64, scope: &'scope Scope<'scope, '_>) -> bool {
+        let Some(connection) = lock(&self.table).rouse(id) else {
+            return false;
+        };
+        let awake = Awake { watch: self, id };
+        if self.listen(&connection, id, AWAKE) {
+            self.start(awake, *connection, scope);
+        }
+        true
+    }
+
+    /// Wakes the connections that time out by `limit`, or all. Returns the next timeout.
+    fn wake_due<'scope>(
+        &'scope self,
+        limit: Option<Instant>,
+        scope: &'scope Scope<'scope, '_>,
+    ) -> Option<Instant> {
+        loop {
+            let (until, id) = lock(&self.table).first_dozing()?;
+            if limit.is_some_and(|limit| until > limit) {
+                return Some(until);
+            }
+            self.wake(id, scope);
+        }
+    }
+
+    /// Wakes every dozing connection. Returns whether any connection is still open.
+    pub(super) fn wake_all<'scope>(&'scope self, scope: &'scope Scope<'scope, '_>) -> bool {
+        self.wake_due(None, scope);
+        !lock(&self.table).entries.is_empty()
+    }
+
+    /// Makes every connection close instead of waiting for another request.
+    pub(super) fn close_idle(&self) {
+        let peers: Vec<_> = lock(&self.table)
+            .entries
+            .values()
+            .map(|entry| entry.peer.clone())
+            .collect();
+        for peer in peers {
+            peer.closing.cancel(Reason::Shutdown);
+        }
+    }
+
+    /// Closes the dozing connection that is nearest its timeout. Returns whether there was one.
+    pub(super) fn evict(&self) -> bool {
+        let mut table = lock(&self.table);
+        let Some(((_, id), _connection)) = table.dozing.pop_first() else {
+            return false;
+        };
+        table.entries.remove(&id);
+        drop(table);
+        true
+    }
+
+    /// The watcher's loop. It ends when the scope is cancelled.
+    pub(super) fn run<'scope>(&'scope self, scope: &'scope Scope<'scope, '_>) {
+        let mut events = Vec::with_capacity(256);
+        let mut half_closed = VecDeque::new();
+        while cancel::check().is_ok() {
+            let now = time::now();
+            for event in events.drain(..) {
+                let Event { flags, data, .. } = event;
+                let id = data.u64();
+                // Waking asks again for the socket's state, so a close is reported afresh.
+                if self.wake(id, scope) {
+                    continue;
+                }
+                if flags.intersects(EventFlags::HUP | EventFlags::ERR) {
+                    self.abandon(id);
+                } else if flags.contains(EventFlags::RDHUP) && self.is_open(id) {
+                    half_closed.push_back((later(now, self.server.limits.half_close_grace), id));
+                }
+            }
+            while let Some((_, id)) =
+                half_closed.pop_front_if(|(at, id)| *at <= now || !self.is_open(*id))
+            {
+                self.abandon(id);
+            }
+            let timers = [
+                self.wake_due(Some(now), scope),
+                half_closed.front().map(|(at, _)| *at),
+            ];
+            let by = timers
+                .into_iter()
+                .flatten()
+                .fold(now + DOZE_AFTER, Instant::min);
+
+            let waited = self.epoll.io(Interest::Read, Some(by), |epoll| {
+                match epoll::wait(
+                    epoll,
+                    spare_capacity(&mut events),
+                    Some(&Timespec::default()),
+                )? {
+                    0 => Err(io::ErrorKind::WouldBlock.into()),
+                    _ => Ok(()),
+                }
+            });
+            if waited.is_err_and(|error| error.kind() != io::ErrorKind::TimedOut) {
+                // Either the scope is ending, or the kernel is short of something: do not spin.
+                let _ = time::sleep(super::FIRST_BACKOFF);
+            }
+        }
+    }
+
+    fn is_open(&self, id: u64) -> bool {
+        lock(&self.table).entries.contains_key(&id)
+    }
+
+    fn abandon(&self, id: u64) {
+        let peer = lock(&self.table)
+            .entries
+            .get(&id)
+            .map(|entry| entry.peer.clone());
+        if let Some(peer) = peer {
+            peer.gone.cancel(Reason::Explicit);
+        }
+    }
+}

@@ -1,0 +1,347 @@
+//! Responses that are written as they are made: streamed bodies and server-sent events.
+
+use std::fmt::{self, Display};
+use std::io::{self, Read, Write};
+use std::time::Duration;
+
+use anyhow::ensure;
+use http::Method;
+use selvage_runtime::{cancel, time};
+
+use crate::wire::BATCH;
+use crate::wire::encode::{self, Ending, Persistence};
+use crate::{FOREVER, Request, Response};
+
+/// How far a streamed response has come.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Streamed {
+    No,
+    /// Some of it may have been sent. If the handler ends now, the response is cut off.
+    Partly,
+    /// All of it has been sent or is in the output.
+    Wholly(Persistence),
+}
+
+impl<'r> Request<'r> {
+    /// Answers with the status, headers and body of `head`, followed by whatever `write` writes.
+    ///
+    /// `write` runs now, inside the request's scope and deadline, so it may borrow. Return the
+    /// result from the handler; changing that response has no effect on what the client sees.
+    /// The body is chunked unless `head` has a `Content-Length`. For a HEAD request, `write` is
+    /// not called.
+    ///
+    /// # Errors
+    /// Whatever `write` returns. If nothing has been sent by then, the client gets that error's
+    /// response. Otherwise the connection is reset, so the client cannot mistake the part for
+    /// the whole.
+    ///
+    /// ```
+    /// # mod selvage { pub use selvage_http as http; }
+    /// use selvage::http::{Response, Router, TestClient};
+    /// use std::io::Write;
+    ///
+    /// let client = TestClient::new(Router::new().get("/squares", |request| {
+    ///     request.stream(Response::bytes("text/csv", b"n,square\n"), |body| {
+    ///         for n in 1..=2 {
+    ///             writeln!(body, "{n},{}", n * n)?;
+    ///         }
+    ///         Ok(())
+    ///     })
+    /// }));
+    /// assert_eq!(client.get("/squares").send()?.text(), "n,square\n1,1\n2,4\n");
+    /// # anyhow::Ok(())
+    /// ```
+    pub fn stream(
+        &mut self,
+        head: impl Into<Response>,
+        write: impl FnOnce(&mut BodyWriter<'_, 'r>) -> anyhow::Result<()>,
+    ) -> anyhow::Result<Response> {
+        let mut head = head.into();
+        ensure!(
+            self.streamed == Streamed::No,
+            "this request already has a streamed response"
+        );
+        ensure!(
+            head.is_valid() && !self.wire.extra.invalid,
+            "the response's head is invalid"
+        );
+        // An interim response cannot follow the head, and `write` may yet read the body.
+        self.wire.send_continue()?;
+
+        let allows_content = encode::allows_content(head.status());
+        let ending = match head.headers.length {
+            None if allows_content && self.head.is_http10 => Ending::Unstated,
+            None if allows_content => Ending::Chunked,
+            length => encode::sized(head.status(), length.unwrap_or(0)),
+        };
+        let ends_by_closing = allows_content && ending == Ending::Unstated;
+        let persistence = self.persistence(!head.headers.close && !ends_by_closing);
+        let mut encoded = Vec::with_capacity(256);
+        encode::head(
+            &mut encoded,
+            &head,
+            &self.wire.extra,
+            ending,
+            persistence,
+            time::now(),
+        );
+
+        let start = head.take_body();
+        let mut body = BodyWriter {
+            request: self,
+            head: encoded,
+            content: Vec::new(),
+            ending,
+        };
+        if allows_content && body.request.head.method != Method::HEAD {
+            body.write_all(&start)?;
+            write(&mut body)?;
+            body.finish()?;
+        } else {
+            body.stage();
+        }
+        self.streamed = Streamed::Wholly(persistence);
+        Ok(head)
+    }
+
+    /// Answers with server-sent events.
+    ///
+    /// A stream of events is meant to last. So `write` runs without the request's deadline and
+    /// does not count as a request in flight. It is cancelled when the client goes away or
+    /// shutdown begins, and the stream then ends in order.
+    ///
+    /// # Errors
+    /// Any error from `write` other than that cancellation. It resets the connection.
+    ///
+    /// ```
+    /// # mod selvage { pub use selvage_http as http; }
+    /// use selvage::http::{Event, Router, TestClient};
+    ///
+    /// let client = TestClient::new(Router::new().get("/news", |request| {
+    ///     request.events(|events| Ok(events.send(Event::new("sold").name("order").id(7))?))
+    /// }));
+    /// assert_eq!(client.get("/news").send()?.text(), "event: order\nid: 7\ndata: sold\n\n");
+    /// # anyhow::Ok(())
+    /// ```
+    pub fn events(
+        &mut self,
+        write: impl FnOnce(&mut Events<'_>) -> anyhow::Result<()>,
+    ) -> anyhow::Result<Response> {
+        let head =
+            Response::bytes("text/event-stream", b"").with_header("cache-control", "no-cache");
+        let peer = self.peer;
+        // In memory no client can leave, so there the deadline is what ends an endless stream.
+        let has_socket = self.wire.transport.socket().is_some();
+        self.slot = None;
+        self.stream(head, |body| {
+            let run = || {
+                let written = body
+                    .flush()
+                    .map_err(Into::into)
+                    .and_then(|()| write(&mut Events(body)));
+                written.or_else(|error| {
+                    if cancel::check().is_err() {
+                        Ok(())
+                    } else {
+                        Err(error)
+                    }
+                })
+            };
+            if has_socket {
+                cancel::shield(FOREVER, || peer.gone.run(|| peer.closing.run(run)))
+            } else {
+                run()
+            }
+        })
+    }
+
+    #[inline]
+    pub(crate) fn persistence(&self, response_allows: bool) -> Persistence {
+        match (response_allows && self.may_persist(), self.head.is_http10) {
+            (false, _) => Persistence::Close,
+            (true, false) => Persistence::Implied,
+            (true, true) => Persistence::KeepAlive,
+        }
+    }
+}
+
+/// The body of a streamed response; see [`Request::stream`].
+///
+/// Writes are gathered into batches of 16 KiB, and `flush` sends what is there. Both may park,
+/// and both fail once the request is cancelled. Reading from it reads the request's body.
+pub struct BodyWriter<'w, 'r> {
+    request: &'w mut Request<'r>,
+    /// Held back until there is something to send, so that an early error can replace it.
+    head: Vec<u8>,
+    content: Vec<u8>,
+    /// A length here counts down as content is written.
+    ending: Ending,
+}
+
+impl BodyWriter<'_, '_> {
+    /// Moves what has been written to the connection's output.
+    fn stage(&mut self) {
+        self.request.streamed = Streamed::Partly;
+        let output = &mut self.request.wire.output;
+        output.append(&mut self.head);
+        if self.ending == Ending::Chunked && !self.content.is_empty() {
+            encode::chunk(output, &self.content);
+            self.content.clear();
+        }
+        output.append(&mut self.content);
+    }
+
+    fn finish(&mut self) -> anyhow::Result<()> {
+        if let Ending::Length(missing) = self.ending {
+            ensure!(
+                missing == 0,
+                "the body is {missing} bytes short of its Content-Length"
+            );
+        }
+        self.stage();
+        if self.ending == Ending::Chunked {
+            self.request
+                .wire
+                .output
+                .extend_from_slice(encode::LAST_CHUNK);
+        }
+        Ok(())
+    }
+}
+
+impl Write for BodyWriter<'_, '_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if self.content.len() >= BATCH {
+            self.flush()?;
+        }
+        let bytes = &bytes[..bytes.len().min(BATCH)];
+        if let Ending::Length(left) = &mut self.ending {
+            *left = left
+                .checked_sub(bytes.len() as u64)
+                .ok_or_else(|| io::Error::other("the body is longer than its Content-Length"))?;
+        }
+        self.content.extend_from_slice(bytes);
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        // A send that need not wait succeeds even when cancelled, so a fast reader could otherwise
+        // keep an endless stream going past its deadline.
+        cancel::check()?;
+        self.stage();
+        self.request.wire.flush(time::now()).inspect_err(|error| {
+            if cancel::Cancelled::find(error).is_none() {
+                self.request.peer.gone.cancel(cancel::Reason::Explicit);
+            }
+        })
+    }
+}
+
+impl Read for BodyWriter<'_, '_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.request.read(buffer)
+    }
+}
+
+impl fmt::Debug for BodyWriter<'_, '_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("BodyWriter").finish_non_exhaustive()
+    }
+}
+
+/// A stream of server-sent events; see [`Request::events`].
+pub struct Events<'w>(&'w mut (dyn Write + Send));
+
+impl Events<'_> {
+    /// Sends an event at once. Parks while the client is behind.
+    ///
+    /// # Errors
+    /// `InvalidInput`, with nothing sent, if the name or id has a line break or a NUL. Otherwise
+    /// the stream is over.
+    pub fn send(&mut self, event: Event) -> io::Result<()> {
+        let labels = [("event", &event.name), ("id", &event.id)];
+        let labels = labels.map(|(field, text)| Some((field, text.as_deref()?)));
+        if labels
+            .iter()
+            .flatten()
+            .any(|(_, text)| text.contains(['\r', '\n', '\0']))
+        {
+            let why = "an event's name or id has a line break or a NUL";
+            return Err(io::Error::new(io::ErrorKind::InvalidInput, why));
+        }
+        for (field, text) in labels.into_iter().flatten() {
+            self.field(field, text)?;
+        }
+        if let Some(retry) = event.retry {
+            writeln!(self.0, "retry: {}", retry.as_millis())?;
+        }
+        self.last_field("data", &event.data)
+    }
+
+    /// Sends a comment, which clients ignore. One every 15 seconds or so keeps proxies from
+    /// closing a quiet stream, and finds a client that vanished without closing.
+    ///
+    /// # Errors
+    /// If the stream is over.
+    pub fn comment(&mut self, text: &str) -> io::Result<()> {
+        self.last_field("", text)
+    }
+
+    /// Each line gets the field's name, so that text cannot start a field or an event of its own.
+    fn field(&mut self, name: &str, text: &str) -> io::Result<()> {
+        let mut lines = text.split("\r\n").flat_map(|part| part.split(['\r', '\n']));
+        lines.try_for_each(|line| writeln!(self.0, "{name}: {line}"))
+    }
+
+    fn last_field(&mut self, name: &str, text: &str) -> io::Result<()> {
+        self.field(name, text)?;
+        self.0.write_all(b"\n")?;
+        self.0.flush()
+    }
+}
+
+impl fmt::Debug for Events<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Events").finish_non_exhaustive()
+    }
+}
+
+/// One server-sent event; see [`Request::events`].
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Event {
+    data: String,
+    name: Option<String>,
+    id: Option<String>,
+    retry: Option<Duration>,
+}
+
+impl Event {
+    /// An event with this data, which may span lines.
+    pub fn new(data: impl Display) -> Self {
+        Self {
+            data: data.to_string(),
+            name: None,
+            id: None,
+            retry: None,
+        }
+    }
+
+    /// Sets the type that a browser's listener is chosen by.
+    pub fn name(mut self, name: impl Display) -> Self {
+        self.name = Some(name.to_string());
+        self
+    }
+
+    /// Sets the id that a reconnecting client sends back as `Last-Event-ID`.
+    pub fn id(mut self, id: impl Display) -> Self {
+        self.id = Some(id.to_string());
+        self
+    }
+
+    /// Tells the client how long to wait before it reconnects.
+    pub fn retry(mut self, wait: Duration) -> Self {
+        self.retry = Some(wait);
+        self
+    }
+}

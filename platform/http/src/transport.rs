@@ -1,0 +1,137 @@
+//! The byte streams that HTTP runs over.
+
+use std::collections::VecDeque;
+use std::io::{self, Read, Write};
+use std::net::Shutdown;
+use std::time::Instant;
+
+use selvage_io::net::TcpStream;
+#[cfg(feature = "tls")]
+use selvage_io::tls::TlsStream;
+
+/// A socket whose calls share one deadline, however many of them a TLS record takes.
+pub(crate) struct Timed {
+    pub(crate) socket: TcpStream,
+    pub(crate) deadline: Option<Instant>,
+}
+
+impl Read for Timed {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.socket.read_until_deadline(buffer, self.deadline)
+    }
+}
+
+impl Write for Timed {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.socket.write_until_deadline(bytes, self.deadline)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// The test client's stream. No read crosses from one piece of input to the next.
+pub(crate) struct Memory {
+    pub(crate) input: VecDeque<VecDeque<u8>>,
+    pub(crate) output: Vec<u8>,
+}
+
+pub(crate) enum Transport {
+    Plain(TcpStream),
+    #[cfg(feature = "tls")]
+    Tls(Box<TlsStream<Timed>>),
+    Memory(Box<Memory>),
+}
+
+impl Transport {
+    #[inline]
+    pub(crate) fn read(&mut self, buffer: &mut [u8], by: Option<Instant>) -> io::Result<usize> {
+        match self {
+            Self::Plain(socket) => socket.read_until_deadline(buffer, by),
+            #[cfg(feature = "tls")]
+            Self::Tls(stream) => {
+                stream.get_mut().deadline = by;
+                stream.read(buffer)
+            }
+            Self::Memory(memory) => {
+                while memory
+                    .input
+                    .pop_front_if(|piece| piece.is_empty())
+                    .is_some()
+                {}
+                memory
+                    .input
+                    .front_mut()
+                    .map_or(Ok(0), |piece| piece.read(buffer))
+            }
+        }
+    }
+
+    #[inline]
+    pub(crate) fn write(&mut self, bytes: &[u8], by: Option<Instant>) -> io::Result<usize> {
+        let written = match self {
+            Self::Plain(socket) => socket.write_until_deadline(bytes, by),
+            #[cfg(feature = "tls")]
+            Self::Tls(stream) => {
+                stream.get_mut().deadline = by;
+                stream.write(bytes)
+            }
+            Self::Memory(memory) => memory.output.write(bytes),
+        };
+        match written {
+            Ok(0) if !bytes.is_empty() => Err(io::ErrorKind::WriteZero.into()),
+            written => written,
+        }
+    }
+
+    #[inline]
+    #[cfg_attr(not(feature = "tls"), expect(unused_variables))]
+    pub(crate) fn flush(&mut self, by: Option<Instant>) -> io::Result<()> {
+        #[cfg(feature = "tls")]
+        if let Self::Tls(stream) = self {
+            stream.get_mut().deadline = by;
+            return stream.flush();
+        }
+        Ok(())
+    }
+
+    /// Tells the peer that nothing more will be written. A peer that has gone needs no telling.
+    #[cfg_attr(not(feature = "tls"), expect(unused_variables))]
+    pub(crate) fn finish(&mut self, by: Instant) {
+        #[cfg(feature = "tls")]
+        if let Self::Tls(stream) = self {
+            stream.get_mut().deadline = Some(by);
+            let _ = stream.close();
+        }
+        if let Some(socket) = self.socket() {
+            let _ = socket.shutdown(Shutdown::Write);
+        }
+    }
+
+    /// Whether a read would have to wait: no bytes, close or error have arrived. Never parks.
+    pub(crate) fn is_quiet(&self) -> bool {
+        #[cfg(feature = "tls")]
+        if matches!(self, Self::Tls(stream) if stream.has_buffered()) {
+            return false;
+        }
+        self.socket().is_some_and(|socket| {
+            socket
+                .try_peek(&mut [0])
+                .is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
+        })
+    }
+
+    pub(crate) fn socket(&self) -> Option<&TcpStream> {
+        match self {
+            Self::Plain(socket) => Some(socket),
+            #[cfg(feature = "tls")]
+            Self::Tls(stream) => Some(&stream.get_ref().socket),
+            Self::Memory(_) => None,
+        }
+    }
+
+    pub(crate) fn is_tls(&self) -> bool {
+        !matches!(self, Self::Plain(_) | Self::Memory(_))
+    }
+}

@@ -1,0 +1,274 @@
+//! The client, against our server and against scripted ones.
+
+use std::io::{BufRead, BufReader, ErrorKind, Read, Write};
+use std::sync::mpsc;
+use std::time::Duration;
+
+use selvage_http::{Client, ClientError, Event, Reply, Response, StatusCode, TraceParent};
+use selvage_runtime::cancel::{self, Reason, Token};
+use selvage_runtime::{run, thread, time};
+
+use crate::support::{BRIEF, HOUR, PATIENCE, basics, eventually, patient, serving};
+
+#[test]
+fn a_connection_is_reused_until_the_server_closes_it() {
+    serving(patient(), basics(), |running| {
+        let client = Client::new();
+        let port = || client.get(running.url("/port")).send().unwrap().into_body();
+        assert_eq!(port(), run(|| Ok(port())).unwrap());
+    });
+    serving(patient().idle_timeout(BRIEF), basics(), |running| {
+        let client = Client::new();
+        for _ in 0..2 {
+            assert_eq!(
+                client
+                    .post(running.url("/echo"))
+                    .body("a")
+                    .send()
+                    .unwrap()
+                    .text(),
+                "a"
+            );
+            eventually(|| running.server.stats().connections == 0);
+        }
+    });
+}
+
+#[test]
+fn threads_share_the_pool_without_mixing_replies() {
+    serving(patient(), basics(), |running| {
+        let (client, url) = (&Client::new(), &running.url("/echo"));
+        let call = |caller: usize| {
+            for turn in 0..10 {
+                let reply = client.post(url).json(&[caller, turn]).send().unwrap();
+                assert_eq!(reply.json::<[usize; 2]>().unwrap(), [caller, turn]);
+            }
+        };
+        let spawn_all = || {
+            thread::scope(|scope| {
+                (0..32).try_for_each(|caller| scope.spawn(move || call(caller)).map(drop))
+            })
+        };
+        run(|| Ok(spawn_all()?)).unwrap();
+        assert!(running.server.stats().accepted <= 32);
+    });
+}
+
+#[test]
+fn large_bodies_cross_intact_and_the_limit_holds() {
+    let body: Vec<u8> = (0..900_000u32).map(|n| (n % 251) as u8).collect();
+    serving(patient(), basics(), |running| {
+        let url = running.url("/echo");
+        let client = Client::builder().max_body(body.len()).build();
+        assert!(client.post(&url).body(&*body).send().unwrap().body() == body);
+        assert!(client.post(&url).body_reader(&*body).send().unwrap().body() == body);
+        assert_eq!(client.post(&url).send().unwrap().body(), b"");
+        let over = Client::builder()
+            .max_body(body.len() - 1)
+            .build()
+            .post(&url)
+            .body(&*body)
+            .send();
+        assert!(
+            matches!(over, Err(ClientError::TooLarge { .. })),
+            "{over:?}"
+        );
+    });
+}
+
+#[test]
+fn a_call_ends_at_its_timeout_the_callers_deadline_or_cancellation() {
+    let (token, (arrived, arrivals)) = (Token::new(), mpsc::channel());
+    let router = basics().get("/slow", |request| {
+        if request.query_string() == "cancel" {
+            token.cancel(Reason::Explicit);
+        }
+        Ok(time::sleep(HOUR).inspect_err(|_| arrived.send(()).unwrap())?)
+    });
+    serving(patient(), router, |running| {
+        let (client, url) = (
+            Client::builder().timeout(HOUR).build(),
+            running.url("/slow"),
+        );
+        let reason = |result| match result {
+            Err(ClientError::Cancelled(cancelled)) => cancelled.reason(),
+            other => panic!("{other:?}"),
+        };
+        let home = running.url("/");
+        run(|| {
+            assert_eq!(
+                reason(token.run(|| client.get(format!("{url}?cancel")).send())),
+                Reason::Explicit
+            );
+            assert_eq!(
+                reason(cancel::with_timeout(BRIEF, || client.get(&url).send())),
+                Reason::Deadline
+            );
+            assert!(matches!(
+                client.get(&url).timeout(BRIEF).send(),
+                Err(ClientError::TimedOut)
+            ));
+            assert_eq!(client.get(home).send()?.text(), "home");
+            Ok(())
+        })
+        .unwrap();
+        // Hanging up carried the cancellation on to the server.
+        arrivals.recv_timeout(PATIENCE).unwrap();
+    });
+}
+
+#[test]
+fn a_streamed_reply_arrives_as_it_is_made() {
+    let router = basics().get("/events", |request| {
+        request.events(|events| {
+            events.send(Event::new("first"))?;
+            Ok(time::sleep(HOUR)?)
+        })
+    });
+    serving(patient(), router, |running| {
+        let mut reply = Client::new().get(running.url("/events")).stream().unwrap();
+        let mut event = [0; 13];
+        reply.read_exact(&mut event).unwrap();
+        assert_eq!(&event, b"data: first\n\n");
+        let error = cancel::with_timeout(BRIEF, || reply.read(&mut event)).unwrap_err();
+        assert!(cancel::Cancelled::find(&error).is_some(), "{error:?}");
+    });
+}
+
+#[test]
+fn trace_context_passes_through_a_handler_and_its_forks() {
+    let client = Client::new();
+    let router = basics()
+        .get("/seen", |r| {
+            Ok(format!(
+                "{:?} {:?}",
+                r.header("traceparent"),
+                r.header("tracestate")
+            ))
+        })
+        .get("/hop", |request| {
+            let call = client.get(format!("http://{}/seen", request.host()));
+            Ok(
+                thread::scope(|scope| anyhow::Ok(scope.spawn(|| call.send())?.join()??))?
+                    .into_body(),
+            )
+        });
+    serving(patient(), router, |running| {
+        let hop = |parent: &str| {
+            let call = client
+                .get(running.url("/hop"))
+                .header("traceparent", parent);
+            call.header("tracestate", "a=1")
+                .header("tracestate", "b=2")
+                .send()
+                .unwrap()
+                .text()
+                .into_owned()
+        };
+        let parent = TraceParent::new(u128::MAX - 1, 7, true).to_string();
+        let passed = format!("Some({parent:?}) Some(\"a=1,b=2\")");
+        assert_eq!(hop(&parent), passed);
+        assert_eq!(hop(&format!("01{}-future", &parent[2..])), passed);
+        for invalid in [
+            parent.to_uppercase(),
+            format!("{parent}-"),
+            format!("ff{}", &parent[2..]),
+            TraceParent::new(0, 7, true).to_string(),
+            TraceParent::new(7, 0, true).to_string(),
+        ] {
+            assert_eq!(hop(&invalid), "None None", "{invalid}");
+        }
+    });
+}
+
+#[test]
+fn redirects_are_followed_only_when_asked() {
+    let router = basics().get("/old", |_| {
+        Ok(Response::new(StatusCode::FOUND).with_header("location", "/"))
+    });
+    serving(patient(), router, |running| {
+        let url = format!("http://localhost:{}/old", running.address.port());
+        assert_eq!(Client::new().get(&url).send().unwrap().status(), 302);
+        assert_eq!(
+            Client::builder()
+                .max_redirects(1)
+                .build()
+                .get(&url)
+                .send()
+                .unwrap()
+                .text(),
+            "home"
+        );
+    });
+}
+
+#[test]
+fn what_cannot_be_sent_says_so() {
+    // Bound and not listening: the port is ours, and it refuses.
+    use rustix::net::{AddressFamily, SocketType, bind, getsockname, socket};
+    let closed = socket(AddressFamily::INET, SocketType::STREAM, None).unwrap();
+    bind(
+        &closed,
+        &"127.0.0.1:0".parse::<std::net::SocketAddr>().unwrap(),
+    )
+    .unwrap();
+    let address = std::net::SocketAddr::try_from(getsockname(&closed).unwrap()).unwrap();
+
+    let (client, url) = (Client::new(), format!("http://{address}/"));
+    for call in [
+        client.get(""),
+        client.get("/path"),
+        client.get(format!("ftp://{address}/")),
+        client.get(format!("http://{address}99999/")),
+        client.get(format!("{url}a b")),
+        client.get(&url).header("x", "a\r\nb: c"),
+        client.get(&url).query(&[[1]]),
+    ] {
+        assert!(matches!(call.send(), Err(ClientError::Invalid(_))));
+    }
+    let refused = client.get(&url).send();
+    assert!(
+        matches!(refused, Err(ClientError::Connect(error)) if error.kind() == ErrorKind::ConnectionRefused)
+    );
+}
+
+/// Calls a server that writes `reply` and closes.
+fn scripted(reply: &str) -> Result<Reply, ClientError> {
+    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("http://{}/", listener.local_addr().unwrap());
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            let (socket, _) = listener.accept().unwrap();
+            BufReader::new(&socket)
+                .lines()
+                .find(|line| line.as_ref().unwrap().is_empty());
+            // The client may hang up on a bad reply before it has all been written.
+            let _ = (&socket).write_all(reply.as_bytes());
+        });
+        Client::new().get(url).timeout(Duration::MAX).send()
+    })
+}
+
+#[test]
+fn a_broken_reply_is_an_error_and_an_unusual_one_is_not() {
+    for broken in [
+        "",
+        "SSH-2.0\r\n\r\n",
+        "HTTP/1.1 200 OK\r\nContent-",
+        "HTTP/1.1 200 OK\r\nContent-Length: 5\r\n\r\nabc",
+        "HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n3\r\nabc\r\n",
+        &format!("HTTP/1.1 200 OK\r\nX: {}\r\n\r\n", "a".repeat(100_000)),
+    ] {
+        let result = scripted(broken);
+        assert!(
+            matches!(result, Err(ClientError::Io(_))),
+            "{broken:.60} gave {result:?}"
+        );
+    }
+    for unusual in [
+        "HTTP/1.0 200 OK\r\n\r\nabc",
+        "HTTP/1.1 103 Early Hints\r\n\r\nHTTP/1.1 200 OK\r\nContent-Length: 3\r\n\r\nabc",
+    ] {
+        assert_eq!(scripted(unusual).unwrap().text(), "abc");
+    }
+}

@@ -1,0 +1,257 @@
+//! Each limit, reached.
+
+use std::fs::File;
+use std::io::{ErrorKind, Write};
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use selvage_http::{RateLimit, Router, Server, TestClient};
+use selvage_runtime::sync::Semaphore;
+use selvage_runtime::{testing, time};
+
+use crate::support::{Answer, BRIEF, basics, eventually, patient, serving, threads};
+
+#[test]
+fn the_body_limit_is_exact_and_a_route_may_have_its_own() -> anyhow::Result<()> {
+    let router = basics()
+        .post("/large", |request| Ok(request.bytes()?))
+        .max_body(8);
+    let client = TestClient::with_server(Server::builder().max_body(4).build(), router);
+    for (path, len, status) in [
+        ("/echo", 4, 200),
+        ("/echo", 5, 413),
+        ("/large", 8, 200),
+        ("/large", 9, 413),
+    ] {
+        assert_eq!(
+            client.post(path).body(vec![0; len]).send()?.status(),
+            status
+        );
+        let chunks = "1\r\na\r\n".repeat(len) + "0\r\n\r\n";
+        assert_eq!(
+            client
+                .post(path)
+                .header("transfer-encoding", "chunked")
+                .body(chunks)
+                .send()?
+                .status(),
+            status
+        );
+    }
+    let streamed = client
+        .post("/relay")
+        .header("transfer-encoding", "chunked")
+        .body("5\r\n")
+        .send()?;
+    assert_eq!(streamed.status(), 413);
+    Ok(())
+}
+
+#[test]
+fn dripping_does_not_extend_a_timeout() {
+    for (builder, start) in [
+        (patient().head_timeout(BRIEF * 5), "GET / HTTP/1.1\r\nX: "),
+        (
+            patient().body_timeout(BRIEF),
+            "POST /echo HTTP/1.1\r\nHost: a\r\nContent-Length: 99999\r\n\r\n",
+        ),
+    ] {
+        serving(builder, basics(), |running| {
+            let mut raw = running.connect();
+            raw.send(start);
+            let mut dripping = raw.0.get_ref().try_clone().unwrap();
+            std::thread::scope(|scope| {
+                scope.spawn(move || eventually(|| dripping.write_all(b"a").is_err()));
+                let answer = raw.answer();
+                assert_eq!((answer.status, answer.closes()), (408, true));
+            });
+        });
+    }
+}
+
+#[test]
+fn silent_and_idle_connections_time_out() {
+    serving(patient().head_timeout(BRIEF), basics(), |running| {
+        assert_eq!(running.connect().rest().unwrap(), "");
+    });
+    // The longer one is kept by the watcher, not by the connection's thread.
+    for timeout in [BRIEF, BRIEF * 25] {
+        serving(patient().idle_timeout(timeout), basics(), |running| {
+            let start = Instant::now();
+            assert!(running.ask("/").rest().unwrap().ends_with("home"));
+            assert!(start.elapsed() >= timeout);
+        });
+    }
+}
+
+#[test]
+fn a_client_that_does_not_read_is_dropped() {
+    serving(
+        patient().write_timeout(BRIEF),
+        Router::new().get("/", |_| Ok(vec![0; 32 << 20])),
+        |running| {
+            let mut raw = running.ask("/");
+            eventually(
+                || matches!(running.server.stats(), stats if stats.accepted == 1 && stats.connections == 0),
+            );
+            assert_eq!(raw.rest().unwrap_err().kind(), ErrorKind::ConnectionReset);
+        },
+    );
+}
+
+#[test]
+fn requests_over_the_cap_are_shed_and_keep_their_connection() {
+    let gate = Semaphore::new(0);
+    let router = basics().get("/wait", |_| Ok(gate.acquire().map(drop)?));
+    serving(patient().max_in_flight(2), router, |running| {
+        let waiting = [running.ask("/wait"), running.ask("/wait")];
+        eventually(|| gate.waiters() == 2);
+        let mut extra = running.ask("/");
+        let answer = extra.answer();
+        assert!(
+            answer.status == 503 && answer.head.contains("retry-after: 1"),
+            "{answer:?}"
+        );
+
+        gate.add_permits(2);
+        assert_eq!(waiting.map(|mut raw| raw.answer().status), [204, 204]);
+        extra.ask("/");
+        assert_eq!(
+            (extra.answer().status, running.server.stats().shed),
+            (200, 1)
+        );
+    });
+}
+
+#[test]
+fn handlers_that_never_park_are_shed_too() {
+    let router = Router::new().get("/", |_| {
+        std::thread::sleep(Duration::from_millis(5));
+        Ok(())
+    });
+    // Two carriers could never have three of these in flight, but for those queued behind them.
+    serving(patient().max_in_flight(3), router, |running| {
+        let mut clients: Vec<_> = (0..40).map(|_| running.connect()).collect();
+        eventually(|| {
+            clients.iter_mut().for_each(|raw| raw.ask("/"));
+            clients
+                .iter_mut()
+                .map(|raw| raw.answer().status)
+                .filter(|&status| status == 503)
+                .count()
+                >= 10
+        });
+    });
+}
+
+#[test]
+fn the_rate_limit_allows_a_burst_and_then_its_rate() {
+    testing::run(|| {
+        let server = Server::builder()
+            .rate_limit(RateLimit::per_minute(6).burst(3))
+            .build();
+        let client = TestClient::with_server(server.clone(), basics());
+        let statuses = |count| {
+            let output = client.exchange(vec!["GET / HTTP/1.1\r\nHost: a\r\n\r\n"; count]);
+            Answer::all(&output)
+                .iter()
+                .map(|answer| answer.status)
+                .collect::<Vec<_>>()
+        };
+        assert_eq!(statuses(4), [200, 200, 200, 429]);
+        time::sleep(Duration::from_millis(2500))?;
+        assert_eq!(client.get("/").send()?.header("retry-after"), Some("8"));
+        time::sleep(Duration::from_secs(8))?;
+        assert_eq!(statuses(2), [200, 429]);
+        assert_eq!(server.stats().rate_limited, 3);
+        Ok(())
+    })
+    .unwrap();
+}
+
+#[test]
+fn at_the_cap_a_busy_connection_stays_and_an_idle_one_makes_way() {
+    let gate = Semaphore::new(0);
+    let router = basics().get("/wait", |_| Ok(gate.acquire().map(drop)?));
+    serving(patient().max_connections(1), router, |running| {
+        let mut first = running.ask("/wait");
+        eventually(|| gate.waiters() == 1);
+        assert!(
+            running
+                .connect()
+                .answer()
+                .body
+                .contains("too-many-connections")
+        );
+        assert_eq!(running.server.stats().refused, 1);
+
+        gate.add_permits(1);
+        assert_eq!(first.answer().status, 204);
+        eventually(|| {
+            Answer::read(&mut running.ask("/").0).is_ok_and(|answer| answer.status == 200)
+        });
+        assert_eq!(first.rest().unwrap(), "");
+    });
+}
+
+#[test]
+fn idle_connections_hold_no_thread_and_still_answer() {
+    serving(patient(), basics().get("/threads", threads), |running| {
+        let mut idle: Vec<_> = (0..50).map(|_| running.connect()).collect();
+        for _ in 0..2 {
+            running.await_dozing();
+            idle.iter_mut().for_each(|raw| raw.ask("/"));
+            assert!(idle.iter_mut().all(|raw| raw.answer().body == "home"));
+        }
+        drop(idle);
+        eventually(|| running.server.stats().connections == 0);
+    });
+}
+
+#[test]
+fn running_out_of_descriptors_only_pauses_accepting() {
+    // The limit belongs to the process, so the test runs in one of its own.
+    const INSIDE: &str = "SELVAGE_TEST_OWN_PROCESS";
+    if std::env::var_os(INSIDE).is_none() {
+        let mut command = Command::new(std::env::current_exe().unwrap());
+        let output = command
+            .arg("running_out_of_descriptors")
+            .env(INSIDE, "1")
+            .output()
+            .unwrap();
+        assert!(
+            String::from_utf8_lossy(&output.stdout).contains("ok. 1 passed"),
+            "{output:?}"
+        );
+        return;
+    }
+    serving(patient(), basics(), |running| {
+        assert_eq!(running.ask("/").answer().status, 200);
+        eventually(|| running.server.stats().connections == 0);
+        setrlimit(
+            Resource::Nofile,
+            Rlimit {
+                current: Some(128),
+                ..getrlimit(Resource::Nofile)
+            },
+        )
+        .unwrap();
+        let socket = rustix::net::socket(
+            rustix::net::AddressFamily::INET,
+            rustix::net::SocketType::STREAM,
+            None,
+        )
+        .unwrap();
+        let hoard: Vec<_> = std::iter::from_fn(|| File::open("/dev/null").ok()).collect();
+        rustix::net::connect(&socket, &running.address).unwrap();
+        let mut raw = crate::support::Raw(std::io::BufReader::new(socket.into()));
+        raw.ask("/");
+
+        let start = Instant::now();
+        eventually(|| running.server.stats().accept_errors >= 7);
+        assert!(start.elapsed() >= BRIEF, "the accept loop spins");
+        drop(hoard);
+        assert_eq!(raw.answer().status, 200);
+    });
+}

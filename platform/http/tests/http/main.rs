@@ -1,0 +1,13 @@
+//! The server and client, in memory and over loopback.
+
+mod cancellation;
+mod client;
+mod drain;
+mod framing;
+mod handlers;
+mod limits;
+mod splitting;
+mod streaming;
+mod support;
+#[cfg(feature = "tls")]
+mod tls;

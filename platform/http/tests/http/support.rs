@@ -1,0 +1,217 @@
+//! A server on loopback, and a raw client that shares no code with it.
+
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::net::{SocketAddr, TcpStream};
+use std::time::{Duration, Instant};
+
+use selvage_http::{Response, Router, Server, ServerBuilder};
+use selvage_io::net::TcpListener;
+use selvage_runtime::Runtime;
+
+/// Longer than anything should take, even on a loaded machine.
+pub(crate) const PATIENCE: Duration = Duration::from_secs(25);
+pub(crate) const HOUR: Duration = Duration::from_secs(3600);
+pub(crate) const BRIEF: Duration = Duration::from_millis(100);
+
+/// Limits that no test reaches by being slow, so that only the one it sets can end a wait.
+pub(crate) fn patient() -> ServerBuilder {
+    let builder = Server::builder()
+        .head_timeout(HOUR)
+        .body_timeout(HOUR)
+        .idle_timeout(HOUR);
+    builder.write_timeout(HOUR).request_timeout(HOUR)
+}
+
+pub(crate) fn basics<'a>() -> Router<'a> {
+    Router::new()
+        .get("/", |_| Ok("home"))
+        .get("/port", |request| Ok(request.peer().port().to_string()))
+        .post("/echo", |request| Ok(request.bytes()?))
+        .post("/ignore", |_| Ok("ignored"))
+        .post("/relay", |request| {
+            request.stream(Response::text(""), |body| {
+                let mut buffer = [0; 4096];
+                while let len @ 1.. = body.read(&mut buffer)? {
+                    body.write_all(&buffer[..len])?;
+                    body.flush()?;
+                }
+                Ok(())
+            })
+        })
+}
+
+pub(crate) struct Running<'a> {
+    pub(crate) server: Server,
+    pub(crate) address: SocketAddr,
+    thread: std::thread::ScopedJoinHandle<'a, ()>,
+}
+
+/// Runs `test` on this OS thread while `router` is served.
+pub(crate) fn serving(builder: ServerBuilder, router: Router, test: impl FnOnce(&Running)) {
+    let server = builder.build();
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = listener.local_addr().unwrap();
+    std::thread::scope(|scope| {
+        let thread = scope.spawn(|| {
+            let runtime = Runtime::builder().carriers(2).build().unwrap();
+            runtime
+                .run(|| Ok(server.serve(listener, &router)?))
+                .unwrap();
+        });
+        test(&Running {
+            server: server.clone(),
+            address,
+            thread,
+        });
+    });
+    let stats = server.stats();
+    assert_eq!((stats.connections, stats.in_flight), (0, 0));
+}
+
+impl Running<'_> {
+    pub(crate) fn connect(&self) -> Raw {
+        let socket = TcpStream::connect(self.address).unwrap();
+        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        socket.set_nodelay(true).unwrap();
+        Raw(BufReader::new(socket))
+    }
+
+    /// A new connection that has sent a GET.
+    pub(crate) fn ask(&self, path: &str) -> Raw {
+        let mut raw = self.connect();
+        raw.ask(path);
+        raw
+    }
+
+    pub(crate) fn url(&self, path: &str) -> String {
+        format!("http://{}{path}", self.address)
+    }
+
+    pub(crate) fn has_stopped(&self) -> bool {
+        self.thread.is_finished()
+    }
+
+    /// Waits until no connection has a thread, given a router with [`threads`] at `/threads`.
+    pub(crate) fn await_dozing(&self) {
+        // The root, the watcher and the connection that asks.
+        eventually(|| self.ask("/threads").answer().body == "3");
+    }
+}
+
+pub(crate) fn threads(_: &mut selvage_http::Request) -> anyhow::Result<String> {
+    Ok(selvage_runtime::runtime::Handle::current()
+        .stats()
+        .threads
+        .to_string())
+}
+
+impl Drop for Running<'_> {
+    fn drop(&mut self) {
+        self.server.shutdown(Duration::ZERO);
+    }
+}
+
+#[track_caller]
+pub(crate) fn eventually(mut condition: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !condition() {
+        assert!(start.elapsed() < PATIENCE, "the condition never held");
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}
+
+pub(crate) struct Raw(pub(crate) BufReader<TcpStream>);
+
+impl Raw {
+    pub(crate) fn send(&mut self, bytes: impl AsRef<[u8]>) {
+        self.0.get_mut().write_all(bytes.as_ref()).unwrap();
+    }
+
+    pub(crate) fn ask(&mut self, path: &str) {
+        self.send(format!("GET {path} HTTP/1.1\r\nHost: a\r\n\r\n"));
+    }
+
+    #[track_caller]
+    pub(crate) fn answer(&mut self) -> Answer {
+        Answer::read(&mut self.0).unwrap()
+    }
+
+    /// Reads until `marker` has come, and returns it with all before it.
+    pub(crate) fn until(&mut self, marker: &str) -> String {
+        let mut text = String::new();
+        while !text.contains(marker) {
+            assert_ne!(
+                self.0.read_line(&mut text).unwrap(),
+                0,
+                "ended after {text:?}"
+            );
+        }
+        text
+    }
+
+    /// Everything up to an orderly close.
+    pub(crate) fn rest(&mut self) -> io::Result<String> {
+        io::read_to_string(&mut self.0)
+    }
+}
+
+#[derive(Debug, PartialEq)]
+pub(crate) struct Answer {
+    pub(crate) status: u16,
+    /// Without its `Date`.
+    pub(crate) head: String,
+    pub(crate) body: String,
+}
+
+impl Answer {
+    pub(crate) fn read(input: &mut impl BufRead) -> io::Result<Self> {
+        let mut head = String::new();
+        while let text = line(input)?
+            && text != "\r\n"
+        {
+            if !text.starts_with("date: ") {
+                head += &text;
+            }
+        }
+        let mut body = Vec::new();
+        if let Some(length) = head
+            .lines()
+            .find_map(|line| line.strip_prefix("content-length: "))
+        {
+            body.resize(length.parse().unwrap(), 0);
+            input.read_exact(&mut body)?;
+        } else if head.contains("transfer-encoding: chunked") {
+            loop {
+                let size = u64::from_str_radix(line(input)?.trim_end(), 16).unwrap();
+                input.take(size).read_to_end(&mut body)?;
+                assert_eq!(line(input)?, "\r\n");
+                if size == 0 {
+                    break;
+                }
+            }
+        }
+        let body = String::from_utf8_lossy(&body).into_owned();
+        Ok(Self {
+            status: head[9..12].parse().unwrap(),
+            head,
+            body,
+        })
+    }
+
+    pub(crate) fn all(mut output: &[u8]) -> Vec<Self> {
+        std::iter::from_fn(|| (!output.is_empty()).then(|| Self::read(&mut output).unwrap()))
+            .collect()
+    }
+
+    pub(crate) fn closes(&self) -> bool {
+        self.head.contains("connection: close")
+    }
+}
+
+fn line(input: &mut impl BufRead) -> io::Result<String> {
+    let mut text = String::new();
+    match input.read_line(&mut text)? {
+        0 => Err(io::ErrorKind::UnexpectedEof.into()),
+        _ => Ok(text),
+    }
+}
