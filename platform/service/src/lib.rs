@@ -1,1 +1,44 @@
-//! Settings, shutdown, telemetry and admin console for Selvage.
+//! The shell around a Selvage service: settings, logs, metrics, workers, an admin port and a clean stop.
+//!
+//! ```
+//! # mod selvage { pub use selvage_service as service; pub use selvage_http as http; }
+//! use selvage::http::{Client, Router};
+//! use selvage::service::{self, Loader};
+//!
+//! let settings = Loader::new("hello").args(["--listen=127.0.0.1:0", "--admin-listen=off"]).load::<()>()?;
+//! service::run(&settings, |service| {
+//!     let greeting = String::from("hello"); // routes, workers and checks may borrow it
+//!     let stopper = service.stopper();
+//!     service
+//!         .on_listening(move |bound| {
+//!             assert_eq!(Client::new().get(bound.url()).send().unwrap().text(), "hello");
+//!             stopper.stop(); // as SIGTERM would
+//!         })
+//!         .serve(Router::new().get("/", |_| Ok(greeting.clone())))
+//! })?;
+//! # anyhow::Ok(())
+//! ```
+#![forbid(unsafe_code)]
+
+mod admin;
+mod drain;
+mod health;
+mod log;
+mod metrics;
+#[cfg(feature = "otlp")]
+mod otlp;
+mod request;
+mod run;
+mod service;
+pub mod settings;
+mod signals;
+mod state;
+mod worker;
+
+pub use drain::Stopper;
+pub use log::LogGuard;
+pub use metrics::{Counter, Gauge, Histogram, Metrics, PoolUsage};
+pub use request::{RequestId, request_id};
+pub use run::run;
+pub use service::{Bound, Service};
+pub use settings::{Loader, Settings};

@@ -1,0 +1,56 @@
+//! What `/metrics` reports.
+
+mod custom;
+mod exposition;
+mod routes;
+
+pub use custom::{Counter, Gauge, Histogram, Metrics};
+pub(crate) use exposition::{CONTENT_TYPE, encode, resident_bytes};
+pub(crate) use routes::{Latencies, Routes};
+
+/// A pool at one moment, as [`Service::pool`](crate::Service::pool) reports it.
+///
+/// ```
+/// # mod selvage { pub use selvage_service as service; pub use selvage_runtime::sync; }
+/// use selvage::service::{PoolUsage, Service};
+/// use selvage::sync::Semaphore;
+///
+/// static RENDERERS: Semaphore = Semaphore::new(4);
+///
+/// fn usage() -> PoolUsage {
+///     let mut usage = PoolUsage::default();
+///     usage.limit = 4;
+///     usage.in_use = 4 - RENDERERS.available_permits();
+///     usage.waiting = RENDERERS.waiters();
+///     usage
+/// }
+///
+/// fn watch(service: Service) -> Service {
+///     service.pool("renderers", usage)
+/// }
+/// assert_eq!(usage().in_use, 0);
+/// ```
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PoolUsage {
+    /// The most items that it may hold.
+    pub limit: usize,
+    /// Items that are lent out.
+    pub in_use: usize,
+    /// Items that are ready to lend.
+    pub idle: usize,
+    /// Threads that are waiting for an item.
+    pub waiting: usize,
+    /// Loans so far.
+    pub acquired: u64,
+    /// Waits so far that ran out of time.
+    pub timeouts: u64,
+    /// Borrowers so far who found the queue full.
+    pub rejected: u64,
+    /// Items made so far.
+    pub opened: u64,
+    /// The sum of all waits so far.
+    pub wait_time: std::time::Duration,
+    /// The sum of all loans so far.
+    pub use_time: std::time::Duration,
+}

@@ -1,0 +1,202 @@
+//! Exports `tracing` spans over OTLP/HTTP, through Selvage's own client.
+
+use std::{collections::HashMap, fmt};
+
+use anyhow::Context as _;
+use opentelemetry::{
+    Context,
+    trace::{
+        SpanContext, SpanId, Status, TraceContextExt, TraceFlags, TraceId, TraceState,
+        TracerProvider,
+    },
+};
+use opentelemetry_http::{self as otel_http, Bytes, HttpClient, HttpError};
+use opentelemetry_otlp::{Protocol, SpanExporter, WithExportConfig, WithHttpConfig};
+use opentelemetry_sdk::{
+    Resource,
+    trace::{Sampler, SdkTracerProvider},
+};
+use selvage_http::{Client, Request, Response, TRACEPARENT, TraceParent};
+use tracing::{Level, field::Empty, level_filters::LevelFilter};
+use tracing_opentelemetry::OpenTelemetrySpanExt;
+use tracing_subscriber::{Layer, filter::Targets};
+
+use crate::{
+    RequestId, Settings,
+    log::{self, REQUEST_SPAN, WORKER_SPAN},
+};
+
+const PATH: &str = "/v1/traces";
+
+pub(crate) struct Traces {
+    provider: SdkTracerProvider,
+    timeout: std::time::Duration,
+}
+
+impl Traces {
+    /// Installs the process's subscriber, with the log in it too.
+    pub(crate) fn start<A>(endpoint: &str, settings: &Settings<A>) -> anyhow::Result<Self> {
+        let otlp = &settings.otlp;
+        let mut headers = HashMap::new();
+        for (name, value) in &otlp.headers {
+            // The exporter would leave a bad header out in silence.
+            let trial = otel_http::Request::builder()
+                .header(name, value.expose())
+                .body(());
+            trial.with_context(|| format!("setting `otlp.headers.{name}`"))?;
+            headers.insert(name.clone(), value.expose().to_owned());
+        }
+        let exporter = SpanExporter::builder()
+            .with_http()
+            .with_protocol(Protocol::HttpBinary)
+            .with_http_client(Transport(Client::builder().timeout(otlp.timeout).build()))
+            .with_endpoint(format!(
+                "{}{PATH}",
+                endpoint.trim_end_matches('/').trim_end_matches(PATH)
+            ))
+            .with_headers(headers)
+            .with_timeout(otlp.timeout)
+            .build()
+            // The exporter's error quotes the URL, which may hold a password.
+            .map_err(|_| {
+                anyhow::anyhow!(
+                    "setting `otlp.endpoint`, or an OTEL_EXPORTER_OTLP variable, is not valid"
+                )
+            })?;
+        let provider = SdkTracerProvider::builder()
+            .with_batch_exporter(exporter)
+            .with_sampler(Sampler::ParentBased(Box::new(Sampler::TraceIdRatioBased(
+                otlp.sample_ratio,
+            ))))
+            .with_resource(
+                Resource::builder()
+                    .with_service_name(settings.name.clone())
+                    .build(),
+            )
+            .build();
+
+        // A worker's span never ends, and the access line repeats what the request's span says.
+        let untraced = [
+            (WORKER_SPAN, LevelFilter::OFF),
+            ("selvage::request", LevelFilter::OFF),
+        ];
+        let layer = tracing_opentelemetry::layer()
+            .with_tracer(provider.tracer("selvage"))
+            // These three follow the OS thread, which many virtual threads share.
+            .with_context_activation(false)
+            .with_threads(false)
+            .with_tracked_inactivity(false)
+            .with_filter(
+                Targets::new()
+                    .with_default(Level::INFO)
+                    .with_targets(untraced),
+            );
+        anyhow::ensure!(
+            log::install_with(&settings.log, layer),
+            "setting `otlp.endpoint`: the process already has a `tracing` subscriber, so traces cannot be exported"
+        );
+        Ok(Self {
+            provider,
+            timeout: otlp.timeout,
+        })
+    }
+
+    /// Sends what is queued, and stops.
+    pub(crate) fn finish(&self) {
+        if let Err(error) = self.provider.shutdown_with_timeout(self.timeout) {
+            tracing::warn!(target: "selvage::otlp", %error, "the last traces were not exported");
+        }
+    }
+}
+
+/// Runs `handle` in a server span that continues the caller's trace, and that the HTTP client passes on.
+pub(crate) fn trace(
+    request: &mut Request,
+    id: RequestId,
+    handle: impl FnOnce(&mut Request) -> Response,
+) -> Response {
+    let (method, route) = (request.method().as_str(), request.route());
+    let name = route.map_or_else(|| "HTTP".to_owned(), |route| format!("{method} {route}"));
+    let span = tracing::error_span!(
+        target: REQUEST_SPAN,
+        parent: None,
+        "request",
+        request_id = id.as_str(),
+        trace_id = Empty,
+        otel.name = name,
+        otel.kind = "server",
+    );
+    if let Ok(caller) = TRACEPARENT.try_with(|parent| *parent) {
+        let flags = TraceFlags::default().with_sampled(caller.sampled());
+        let (trace_id, span_id) = (
+            TraceId::from(caller.trace_id()),
+            SpanId::from(caller.parent_id()),
+        );
+        let remote = SpanContext::new(trace_id, span_id, flags, true, TraceState::NONE);
+        let _ = span.set_parent(Context::new().with_remote_span_context(remote)); // fails only once started
+    }
+    let ours = span.context().span().span_context().clone();
+    span.record("trace_id", tracing::field::display(ours.trace_id()));
+    let parent = TraceParent::new(
+        u128::from_be_bytes(ours.trace_id().to_bytes()),
+        u64::from_be_bytes(ours.span_id().to_bytes()),
+        ours.is_sampled(),
+    );
+
+    let response = TRACEPARENT.bind(parent, || span.in_scope(|| handle(request)));
+
+    if ours.is_sampled() {
+        span.set_attribute("http.request.method", method.to_owned());
+        span.set_attribute("url.path", request.path().to_owned());
+        span.set_attribute(
+            "url.scheme",
+            if request.is_tls() { "https" } else { "http" },
+        );
+        span.set_attribute("client.address", request.peer().ip().to_string());
+        span.set_attribute(
+            "http.response.status_code",
+            i64::from(response.status().as_u16()),
+        );
+        if let Some(route) = route {
+            span.set_attribute("http.route", route);
+        }
+        if response.status().is_server_error() {
+            span.set_status(Status::error(""));
+        }
+    }
+    response
+}
+
+struct Transport(Client);
+
+impl fmt::Debug for Transport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Transport")
+    }
+}
+
+/// The exporter polls this on an OS thread of its own, where the client simply blocks.
+#[async_trait::async_trait]
+impl HttpClient for Transport {
+    async fn send_bytes(
+        &self,
+        export: otel_http::Request<Bytes>,
+    ) -> Result<otel_http::Response<Bytes>, HttpError> {
+        let (head, body) = export.into_parts();
+        let mut request = self.0.post(head.uri.to_string()).body(body);
+        for (name, value) in &head.headers {
+            request = request.header(name.as_str(), value.to_str()?);
+        }
+        let reply = request.send().inspect_err(|error| {
+            tracing::warn!(target: "selvage::otlp", error = error as &dyn std::error::Error, "cannot export traces");
+        })?;
+        if !reply.status().is_success() {
+            tracing::warn!(target: "selvage::otlp", status = reply.status().as_u16(), "the collector refused traces");
+        }
+        let mut response = otel_http::Response::builder().status(reply.status().as_u16());
+        if let Some(wait) = reply.header("retry-after") {
+            response = response.header("retry-after", wait);
+        }
+        Ok(response.body(Bytes::copy_from_slice(reply.body()))?)
+    }
+}

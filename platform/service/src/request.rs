@@ -1,0 +1,138 @@
+//! What surrounds each request: its id, its span, its line in the log and its place in the metrics.
+
+use std::fmt;
+
+use selvage_http::{Next, Request, Response};
+use selvage_runtime::time;
+use selvage_scoped::ScopedValue;
+use tracing::Level;
+
+use crate::{log::REQUEST_SPAN, metrics::Routes, settings::RequestLog};
+
+static REQUEST_ID: ScopedValue<RequestId> = ScopedValue::new();
+
+const HEADER: &str = "x-request-id";
+const LONGEST: usize = 64;
+
+/// The id of the request being served, in its handler and in every thread that the handler forks.
+///
+/// ```
+/// # mod selvage { pub use selvage_service as service; pub use selvage_http as http; }
+/// use selvage::{http::Router, service::request_id};
+///
+/// let router = Router::new().get("/", |_| Ok(format!("this is request {}", request_id().unwrap())));
+/// assert!(request_id().is_none()); // outside a request
+/// ```
+pub fn request_id() -> Option<RequestId> {
+    REQUEST_ID.try_with(|id| *id).ok()
+}
+
+/// What ties a request to its log lines, and is sent back as `X-Request-Id`.
+///
+/// It is the client's own `X-Request-Id`, if that is at most 64 ASCII letters, digits and `-_.:`.
+/// Otherwise it is 16 random hex digits. Since a client may choose it, it proves nothing.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct RequestId {
+    bytes: [u8; LONGEST],
+    len: u8,
+}
+
+impl RequestId {
+    /// The id as text.
+    pub fn as_str(&self) -> &str {
+        str::from_utf8(&self.bytes[..usize::from(self.len)]).expect("an id is ASCII")
+    }
+
+    fn random() -> Self {
+        let bits = fastrand::u64(..);
+        let mut bytes = [0; LONGEST];
+        for (index, byte) in bytes[..16].iter_mut().enumerate() {
+            *byte = b"0123456789abcdef"[(bits >> (4 * index)) as usize & 15];
+        }
+        Self { bytes, len: 16 }
+    }
+
+    fn given(text: &str) -> Option<Self> {
+        let mut bytes = [0; LONGEST];
+        bytes
+            .get_mut(..text.len())?
+            .copy_from_slice(text.as_bytes());
+        let plain = text
+            .bytes()
+            .all(|byte| byte.is_ascii_alphanumeric() || b"-_.:".contains(&byte));
+        (plain && !text.is_empty()).then_some(Self {
+            bytes,
+            len: text.len() as u8,
+        })
+    }
+}
+
+impl fmt::Display for RequestId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.as_str())
+    }
+}
+
+impl fmt::Debug for RequestId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(self.as_str(), f)
+    }
+}
+
+pub(crate) struct Observer<'a> {
+    pub(crate) routes: &'a Routes,
+    pub(crate) log: RequestLog,
+    #[cfg_attr(not(feature = "otlp"), expect(dead_code))]
+    pub(crate) traced: bool,
+}
+
+impl Observer<'_> {
+    pub(crate) fn observe(&self, request: &mut Request, next: Next) -> Response {
+        let id = request
+            .header(HEADER)
+            .and_then(RequestId::given)
+            .unwrap_or_else(RequestId::random);
+        request.set_response_header(HEADER, id.as_str());
+        REQUEST_ID.bind(id, || {
+            #[cfg(feature = "otlp")]
+            if self.traced {
+                return crate::otlp::trace(request, id, |request| self.measure(request, next));
+            }
+            let span = tracing::error_span!(target: REQUEST_SPAN, parent: None, "request", request_id = id.as_str());
+            span.in_scope(|| self.measure(request, next))
+        })
+    }
+
+    fn measure(&self, request: &mut Request, next: Next) -> Response {
+        let response = next.run(request);
+        let elapsed = time::now().saturating_duration_since(request.received_at());
+        let status = response.status();
+        self.routes
+            .record(request.method(), request.route(), status.as_u16(), elapsed);
+
+        // The query is left out: it is where tokens end up.
+        macro_rules! access {
+            ($level:expr) => {
+                tracing::event!(
+                    target: "selvage::request",
+                    $level,
+                    message = "request",
+                    method = request.method().as_str(),
+                    path = request.path(),
+                    status = status.as_u16(),
+                    duration_us = elapsed.as_micros() as u64,
+                    peer = %request.peer().ip(),
+                    problem = response.problem().map(|problem| problem.kind()),
+                )
+            };
+        }
+        match self.log {
+            RequestLog::All | RequestLog::Errors if status.is_server_error() => {
+                access!(Level::WARN)
+            }
+            RequestLog::All => access!(Level::INFO),
+            RequestLog::Errors | RequestLog::None => {}
+        }
+        response
+    }
+}

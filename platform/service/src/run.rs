@@ -1,0 +1,191 @@
+//! Start-up: everything that must exist before the application's own code runs.
+
+use std::{
+    sync::{Arc, mpsc},
+    thread,
+    time::Duration,
+};
+
+use anyhow::Context;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use selvage_http::Server;
+use selvage_io::tls;
+use selvage_runtime::{Cancelled, cancel::Token};
+
+use crate::{
+    Service, Settings,
+    admin::Admin,
+    drain::{Drain, Event},
+    service::Shell,
+    signals,
+    state::State,
+};
+
+/// Runs a service until it is told to stop and has drained.
+///
+/// It sets up logs, signals, the descriptor limit and the admin port, then calls `main` on a new runtime.
+/// `main` builds the application's state and ends with [`Service::serve`]. A stop that comes sooner
+/// cancels `main`, and is not an error.
+///
+/// Call it from a plain OS thread, which it blocks. If threads still run `drain.grace` after they were
+/// cancelled, it logs them and exits the process with status 1. The [crate's page](crate) has an example.
+pub fn run<A>(
+    settings: &Settings<A>,
+    main: impl FnOnce(Service<'static>) -> anyhow::Result<()> + Send,
+) -> anyhow::Result<()> {
+    let telemetry = Telemetry::start(settings)?;
+    let (events, inbox) = mpsc::channel();
+    let _signals = signals::subscribe(events.clone()).context("cannot handle signals")?;
+    raise_descriptor_limit();
+
+    let server = server(settings)?;
+    let shutdown_timeout = settings
+        .runtime
+        .shutdown_timeout
+        .unwrap_or(settings.drain.grace);
+    let runtime = settings
+        .runtime
+        .builder()
+        .name(settings.name.clone())
+        .shutdown_timeout(shutdown_timeout);
+    let runtime = runtime.build().context("cannot start the runtime")?;
+    let stuck_after = settings
+        .runtime
+        .stuck_after
+        .unwrap_or(Duration::from_secs(2));
+    let state = Arc::new(State::new(
+        &settings.name,
+        stuck_after,
+        runtime.handle(),
+        server,
+    ));
+    let admin = settings
+        .admin_listen
+        .map(|address| Admin::start(address, &state))
+        .transpose()?;
+    let admin_addr = admin.as_ref().map(Admin::addr);
+    tracing::info!(
+        target: "selvage::service",
+        service = settings.name,
+        pid = std::process::id(),
+        console = admin_addr.map(|addr| format!("http://{addr}/")),
+        "starting"
+    );
+
+    let (start_up, background) = (Token::new(), Token::new());
+    let service = Service::new(Shell {
+        state: Arc::clone(&state),
+        events: events.clone(),
+        background: background.clone(),
+        listen: settings.listen,
+        admin_addr,
+        tls: settings.tls.is_some(),
+        traced: settings.otlp.endpoint.is_some(),
+        request_log: settings.log.requests,
+        restart: settings.restart.clone(),
+    });
+    let drain = Drain {
+        state: &state,
+        settings: &settings.drain,
+        inbox,
+        start_up: &start_up,
+        background: &background,
+        telemetry: &telemetry,
+    };
+    let outcome = thread::scope(|scope| {
+        thread::Builder::new()
+            .name("selvage-drain".into())
+            .spawn_scoped(scope, || drain.supervise())?;
+        let _finished = Finished(events);
+        runtime.run(|| start_up.run(|| main(service)))
+    });
+    match outcome {
+        Err(error)
+            if start_up.cancelled().is_none() || Cancelled::find(error.as_ref()).is_none() =>
+        {
+            tracing::error!(target: "selvage::service", error = format!("{error:#}"), "failed");
+            Err(error)
+        }
+        _ => {
+            tracing::info!(target: "selvage::service", "stopped");
+            Ok(())
+        }
+    }
+}
+
+/// Releases the drain's thread, also when `main` panics.
+struct Finished(mpsc::Sender<Event>);
+
+impl Drop for Finished {
+    fn drop(&mut self) {
+        let _ = self.0.send(Event::Finished);
+    }
+}
+
+fn server<A>(settings: &Settings<A>) -> anyhow::Result<Server> {
+    let mut builder = settings.http.builder();
+    if let Some(files) = &settings.tls {
+        let config = tls::Identity::from_pem_files(&files.certificate, &files.key)
+            .and_then(tls::server_config);
+        builder = builder.tls(config.context("settings `tls.certificate` and `tls.key`")?);
+    }
+    Ok(builder.build())
+}
+
+/// The usual soft limit of 1,024 is there for `select`, which nothing here calls.
+fn raise_descriptor_limit() {
+    let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
+    if current != maximum
+        && let Err(error) = setrlimit(
+            Resource::Nofile,
+            Rlimit {
+                current: maximum,
+                maximum,
+            },
+        )
+    {
+        tracing::warn!(target: "selvage::service", %error, limit = current, "cannot raise the descriptor limit");
+    }
+}
+
+/// Logs and traces. Dropping it flushes both.
+pub(crate) struct Telemetry {
+    #[cfg(feature = "otlp")]
+    traces: Option<crate::otlp::Traces>,
+}
+
+impl Telemetry {
+    fn start<A>(settings: &Settings<A>) -> anyhow::Result<Self> {
+        match &settings.otlp.endpoint {
+            #[cfg(feature = "otlp")]
+            Some(endpoint) => Ok(Self {
+                traces: Some(crate::otlp::Traces::start(endpoint, settings)?),
+            }),
+            #[cfg(not(feature = "otlp"))]
+            Some(_) => anyhow::bail!(
+                "setting `otlp.endpoint`: this program was built without Selvage's `otlp` feature"
+            ),
+            None => {
+                crate::log::install(&settings.log);
+                Ok(Self {
+                    #[cfg(feature = "otlp")]
+                    traces: None,
+                })
+            }
+        }
+    }
+
+    pub(crate) fn flush(&self) {
+        #[cfg(feature = "otlp")]
+        if let Some(traces) = &self.traces {
+            traces.finish();
+        }
+        crate::log::flush();
+    }
+}
+
+impl Drop for Telemetry {
+    fn drop(&mut self) {
+        self.flush();
+    }
+}

@@ -1,0 +1,332 @@
+//! The builder that an application's `main` is given, and serving itself.
+
+use std::{
+    fmt,
+    net::{Ipv4Addr, SocketAddr},
+    sync::{Arc, mpsc::Sender},
+};
+
+use anyhow::Context;
+use selvage_http::{Problem, Router};
+use selvage_io::net::TcpListener;
+use selvage_runtime::{
+    cancel::{Reason, Token},
+    thread::{self, Scope, ScopeBuilder},
+};
+
+use crate::{
+    Metrics, PoolUsage, Stopper,
+    drain::Event,
+    health::{self, CheckReport},
+    request::Observer,
+    settings::{RequestLog, Restart},
+    state::{Phase, State},
+    worker::{self, Task, WorkerReport},
+};
+
+/// A service that has not yet begun to serve. [`run`](crate::run) makes one.
+///
+/// Workers, checks and routes may borrow anything that outlives the call to [`serve`](Self::serve).
+///
+/// ```
+/// # mod selvage { pub use selvage_service as service; pub use selvage_http as http; pub use selvage_runtime::time; }
+/// use selvage::{http::Router, service, time};
+/// use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+/// use std::time::Duration;
+///
+/// # let settings = service::Loader::new("clock").args(["--listen=127.0.0.1:0", "--admin-listen=off"]).load::<()>()?;
+/// service::run(&settings, |service| {
+///     let ticks = AtomicU64::new(0);
+///     let stopper = service.stopper();
+///     service
+///         .worker("tick", || loop {
+///             time::sleep(Duration::from_millis(1))?; // fails at shutdown, which ends the worker
+///             if ticks.fetch_add(1, Relaxed) == 2 {
+///                 stopper.stop();
+///             }
+///         })
+///         .check("ticking", || Ok(anyhow::ensure!(ticks.load(Relaxed) > 0, "no tick yet")))
+///         .serve(Router::new().get("/", |_| Ok(ticks.load(Relaxed).to_string())))?;
+///     assert!(ticks.into_inner() >= 3);
+///     Ok(())
+/// })?;
+/// # anyhow::Ok(())
+/// ```
+#[must_use = "nothing runs until `serve` is called"]
+pub struct Service<'a> {
+    shell: Shell,
+    workers: Vec<Task<'a>>,
+    checks: Vec<Task<'a>>,
+    hooks: Vec<Hook<'a>>,
+    error_maps: Vec<ErrorMap<'a>>,
+}
+
+type Hook<'a> = Box<dyn FnOnce(&Bound) + Send + 'a>;
+type ErrorMap<'a> = Box<dyn Fn(&anyhow::Error) -> Option<Problem> + Send + Sync + 'a>;
+
+pub(crate) struct Shell {
+    pub(crate) state: Arc<State>,
+    pub(crate) events: Sender<Event>,
+    pub(crate) background: Token,
+    pub(crate) listen: SocketAddr,
+    pub(crate) admin_addr: Option<SocketAddr>,
+    pub(crate) tls: bool,
+    pub(crate) traced: bool,
+    pub(crate) request_log: RequestLog,
+    pub(crate) restart: Restart,
+}
+
+impl<'a> Service<'a> {
+    pub(crate) fn new(shell: Shell) -> Self {
+        Self {
+            shell,
+            workers: Vec::new(),
+            checks: Vec::new(),
+            hooks: Vec::new(),
+            error_maps: Vec::new(),
+        }
+    }
+
+    /// Runs `work` in the background while the service serves.
+    ///
+    /// After an error or a panic it is logged and run again, with backoff; `Ok` means that it is done.
+    /// It is cancelled once requests have drained, so it may serve them to the last.
+    ///
+    /// # Panics
+    ///
+    /// If another worker has this name.
+    #[track_caller]
+    pub fn worker(
+        mut self,
+        name: impl Into<String>,
+        work: impl Fn() -> anyhow::Result<()> + Send + Sync + 'a,
+    ) -> Self {
+        let name = unique(
+            "worker",
+            name.into(),
+            self.workers.iter().map(|task| &task.name),
+        );
+        self.workers.push(Task::new(name, work));
+        self
+    }
+
+    /// Makes `/readyz` fail while `check` does. It runs once a second, with a deadline of two.
+    ///
+    /// # Panics
+    ///
+    /// If another check has this name.
+    #[track_caller]
+    pub fn check(
+        mut self,
+        name: impl Into<String>,
+        check: impl Fn() -> anyhow::Result<()> + Send + Sync + 'a,
+    ) -> Self {
+        let name = unique(
+            "check",
+            name.into(),
+            self.checks.iter().map(|task| &task.name),
+        );
+        self.checks.push(Task::new(name, check));
+        self
+    }
+
+    /// Shows a pool in `/metrics` and on the console. The admin port calls `usage`, which must not park or block.
+    ///
+    /// [`PoolUsage`] has an example.
+    ///
+    /// # Panics
+    ///
+    /// If another pool has this name.
+    #[track_caller]
+    pub fn pool(
+        self,
+        name: impl Into<String>,
+        usage: impl Fn() -> PoolUsage + Send + Sync + 'static,
+    ) -> Self {
+        let mut pools = self.shell.state.pools.lock();
+        let name = unique("pool", name.into(), pools.iter().map(|(name, _)| name));
+        pools.push((name, Arc::new(usage)));
+        drop(pools);
+        self
+    }
+
+    /// Calls `hook` once requests are being served, on a thread of its own, so it may make some.
+    /// Like a worker, it is cancelled once they have drained. A panic in it ends the service.
+    pub fn on_listening(mut self, hook: impl FnOnce(&Bound) + Send + 'a) -> Self {
+        self.hooks.push(Box::new(hook));
+        self
+    }
+
+    /// Turns a handler's error into a problem, where the router's own `map_error` does not.
+    /// The last one added is asked first.
+    pub fn map_error(
+        mut self,
+        map: impl Fn(&anyhow::Error) -> Option<Problem> + Send + Sync + 'a,
+    ) -> Self {
+        self.error_maps.push(Box::new(map));
+        self
+    }
+
+    /// A handle that stops this service.
+    pub fn stopper(&self) -> Stopper {
+        Stopper(self.shell.events.clone())
+    }
+
+    /// Where the application adds its own metrics.
+    pub fn metrics(&self) -> &Metrics {
+        &self.shell.state.metrics
+    }
+
+    /// Listens, starts the workers and serves `router`. It parks until the service has been stopped and has drained.
+    pub fn serve(self, router: Router<'a>) -> anyhow::Result<()> {
+        let Self {
+            shell,
+            workers,
+            checks,
+            hooks,
+            error_maps,
+        } = self;
+        let state = &*shell.state;
+        let listener = TcpListener::bind(shell.listen)
+            .with_context(|| format!("cannot listen on {} (setting `listen`)", shell.listen))?;
+        let bound = &Bound {
+            addr: listener.local_addr()?,
+            admin_addr: shell.admin_addr,
+            tls: shell.tls,
+        };
+        let observer = Observer {
+            routes: &state.routes,
+            log: shell.request_log,
+            traced: shell.traced,
+        };
+        let router = Router::new()
+            .middleware(move |request, next| Ok(observer.observe(request, next)))
+            .map_error(move |error| error_maps.iter().rev().find_map(|map| map(error)))
+            .merge(router);
+
+        *state.workers.lock() = workers.iter().map(WorkerReport::new).collect();
+        *state.checks.lock() = checks.iter().map(CheckReport::new).collect();
+        // The first answer from `/readyz` that follows the hooks is then a real one.
+        thread::scope(|scope| {
+            let mut numbered = checks.iter().enumerate();
+            numbered.try_for_each(|(index, check)| {
+                shell.fork(scope, format!("check {}", check.name), move || {
+                    health::run(state, index, check)
+                })
+            })
+        })?;
+        {
+            let mut phase = state.phase.lock();
+            if *phase == Phase::Draining {
+                return Ok(());
+            }
+            *phase = Phase::Serving;
+        }
+        let stats = state.runtime.stats();
+        tracing::info!(
+            target: "selvage::service",
+            service = state.name,
+            addr = %bound.addr,
+            admin_addr = bound.admin_addr.map(tracing::field::display),
+            tls = bound.tls,
+            carriers = stats.carriers.len(),
+            driver = %stats.driver,
+            "listening"
+        );
+
+        ScopeBuilder::new().name("service").run(|scope| {
+            let served = (|| {
+                for (index, task) in workers.iter().enumerate() {
+                    let restart = &shell.restart;
+                    shell.fork(scope, format!("worker {}", task.name), move || {
+                        worker::supervise(state, index, task, restart)
+                    })?;
+                }
+                for (index, check) in checks.iter().enumerate() {
+                    shell.fork(scope, format!("check {}", check.name), move || {
+                        health::poll(state, index, check)
+                    })?;
+                }
+                for hook in hooks {
+                    shell.fork(scope, "on_listening".to_owned(), move || hook(bound))?;
+                }
+                state
+                    .server
+                    .serve(listener, &router)
+                    .context("the server failed")
+            })();
+            // After a failure, this is what bounds the wait for the workers.
+            if served.is_err() {
+                let _ = shell.events.send(Event::Stop);
+            }
+            shell.background.cancel(Reason::Shutdown);
+            served
+        })
+    }
+}
+
+impl Shell {
+    fn fork<'scope>(
+        &'scope self,
+        scope: &'scope Scope<'scope, '_>,
+        name: String,
+        body: impl FnOnce() + Send + 'scope,
+    ) -> anyhow::Result<()> {
+        thread::Builder::new()
+            .name(name)
+            .spread()
+            .spawn_scoped(scope, || self.background.run(body))?;
+        Ok(())
+    }
+}
+
+impl fmt::Debug for Service<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Service")
+            .field("name", &self.shell.state.name)
+            .finish_non_exhaustive()
+    }
+}
+
+/// Names label metrics, and a scrape that repeats a series is refused whole.
+#[track_caller]
+fn unique<'a>(kind: &str, name: String, mut taken: impl Iterator<Item = &'a String>) -> String {
+    assert!(
+        !taken.any(|other| *other == name),
+        "the service already has a {kind} named {name:?}"
+    );
+    name
+}
+
+/// The addresses that a service is listening on, with any port 0 replaced by the real one.
+#[derive(Clone, Copy, Debug)]
+pub struct Bound {
+    addr: SocketAddr,
+    admin_addr: Option<SocketAddr>,
+    tls: bool,
+}
+
+impl Bound {
+    /// Where requests are served.
+    pub fn addr(&self) -> SocketAddr {
+        self.addr
+    }
+
+    /// Where the admin port is, unless it is off.
+    pub fn admin_addr(&self) -> Option<SocketAddr> {
+        self.admin_addr
+    }
+
+    /// A URL that reaches the service from this host, with no final slash: `http://127.0.0.1:8080`.
+    pub fn url(&self) -> String {
+        let mut addr = self.addr;
+        if addr.ip().is_unspecified() {
+            addr.set_ip(if addr.is_ipv4() {
+                Ipv4Addr::LOCALHOST.into()
+            } else {
+                std::net::Ipv6Addr::LOCALHOST.into()
+            });
+        }
+        format!("{}://{addr}", if self.tls { "https" } else { "http" })
+    }
+}

@@ -1,0 +1,154 @@
+//! Background workers, restarted with backoff.
+
+use std::{
+    panic::{AssertUnwindSafe, catch_unwind},
+    time::Duration,
+};
+
+use selvage_runtime::{Cancelled, cancel, time};
+use serde::Serialize;
+
+use crate::{log::WORKER_SPAN, settings::Restart, state::State};
+
+const TARGET: &str = "selvage::worker";
+
+/// A named closure of the application's: a worker or a check.
+pub(crate) struct Task<'a> {
+    pub(crate) name: String,
+    body: Box<dyn Fn() -> anyhow::Result<()> + Send + Sync + 'a>,
+}
+
+impl<'a> Task<'a> {
+    pub(crate) fn new(
+        name: String,
+        body: impl Fn() -> anyhow::Result<()> + Send + Sync + 'a,
+    ) -> Self {
+        Self {
+            name,
+            body: Box::new(body),
+        }
+    }
+
+    /// Runs it once. A panic becomes an error.
+    pub(crate) fn attempt(&self) -> anyhow::Result<()> {
+        catch_unwind(AssertUnwindSafe(&self.body)).unwrap_or_else(|panic| {
+            let owned = panic.downcast_ref::<String>().map(String::as_str);
+            let message = owned
+                .or(panic.downcast_ref::<&str>().copied())
+                .unwrap_or("(no message)");
+            Err(anyhow::anyhow!("panicked: {message}"))
+        })
+    }
+}
+
+#[derive(Clone, Serialize)]
+pub(crate) struct WorkerReport {
+    pub(crate) name: String,
+    pub(crate) state: WorkerState,
+    pub(crate) failures: u64,
+    last_error: Option<String>,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum WorkerState {
+    Running,
+    Restarting,
+    Finished,
+}
+
+impl WorkerReport {
+    pub(crate) fn new(task: &Task) -> Self {
+        Self {
+            name: task.name.clone(),
+            state: WorkerState::Running,
+            failures: 0,
+            last_error: None,
+        }
+    }
+}
+
+/// Runs `task` until it returns `Ok` or is cancelled.
+pub(crate) fn supervise(state: &State, index: usize, task: &Task, restart: &Restart) {
+    let _span = tracing::error_span!(target: WORKER_SPAN, "worker", worker = task.name).entered();
+    let mut backoff = Backoff::new(restart);
+    loop {
+        let began = time::now();
+        let Err(error) = task.attempt() else { break };
+        let stopping = cancel::check().is_err();
+        // Before shutdown, a `Cancelled` comes from a timeout of the worker's own, and is a failure like any other.
+        if stopping && Cancelled::find(error.as_ref()).is_some() {
+            break;
+        }
+        let error = format!("{error:#}");
+        let delay = backoff.after(time::now() - began);
+        let restart_in_ms = (!stopping).then_some(delay.as_millis() as u64);
+        tracing::error!(target: TARGET, error, restart_in_ms, "worker failed");
+        {
+            let report = &mut state.workers.lock()[index];
+            report.state = WorkerState::Restarting;
+            report.failures += 1;
+            report.last_error = Some(error);
+        }
+        if time::sleep(delay).is_err() {
+            break;
+        }
+        state.workers.lock()[index].state = WorkerState::Running;
+    }
+    state.workers.lock()[index].state = WorkerState::Finished;
+    tracing::debug!(target: TARGET, "worker finished");
+}
+
+struct Backoff<'a> {
+    limits: &'a Restart,
+    next: Duration,
+}
+
+impl<'a> Backoff<'a> {
+    fn new(limits: &'a Restart) -> Self {
+        Self {
+            limits,
+            next: limits.min_delay,
+        }
+    }
+
+    /// The wait after a run that failed, having lasted `ran`.
+    fn after(&mut self, ran: Duration) -> Duration {
+        if ran >= self.limits.max_delay {
+            self.next = self.limits.min_delay;
+        }
+        let delay = self.next.min(self.limits.max_delay);
+        self.next = delay.saturating_mul(2);
+        // Up to a quarter less, so that replicas that failed together do not return together.
+        delay.mul_f64(1.0 - fastrand::f64() / 4.0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn backoff_doubles_to_its_limit_and_starts_afresh_after_a_long_run() {
+        let limits = Restart {
+            min_delay: Duration::from_secs(1),
+            max_delay: Duration::from_secs(5),
+        };
+        let mut backoff = Backoff::new(&limits);
+        for (ran, expected) in [
+            (0, 1.0),
+            (0, 2.0),
+            (4, 4.0),
+            (0, 5.0),
+            (0, 5.0),
+            (5, 1.0),
+            (0, 2.0),
+        ] {
+            let delay = backoff.after(Duration::from_secs(ran)).as_secs_f64();
+            assert!(
+                (0.75 * expected..=expected).contains(&delay),
+                "{delay} is not about {expected}"
+            );
+        }
+    }
+}
