@@ -158,7 +158,8 @@ fn kernel_address(path: &Path) -> io::Result<SocketAddrUnix> {
 
 fn unix_address(address: Option<SocketAddrAny>) -> io::Result<SocketAddr> {
     let address = address.map_or(Ok(SocketAddrUnix::new_unnamed()), TryInto::try_into)?;
-    match address.abstract_name() {
+    // rustix reads an unnamed address as an empty abstract name.
+    match address.abstract_name().filter(|name| !name.is_empty()) {
         Some(name) => SocketAddr::from_abstract_name(name),
         // The empty path is the unnamed address.
         None => SocketAddr::from_pathname(OsStr::from_bytes(address.path_bytes().unwrap_or(b""))),

@@ -15,6 +15,10 @@ use crate::blocking::on_pool;
 use crate::fs;
 
 /// The cryptography behind every configuration made here, for building others.
+///
+/// It is `ring`, which has no post-quantum key exchange. For that, build the configuration with
+/// another provider: [`TlsStream`](super::TlsStream) takes any.
+#[allow(deprecated, reason = "for the lack documented above")]
 pub fn provider() -> Arc<CryptoProvider> {
     static RING: LazyLock<Arc<CryptoProvider>> =
         LazyLock::new(|| Arc::new(rustls::crypto::ring::default_provider()));

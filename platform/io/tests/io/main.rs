@@ -1,0 +1,104 @@
+//! Sockets, TLS, files and processes, on the driver that `SELVAGE_DRIVER` selects.
+
+mod datagram;
+mod fairness;
+mod fs;
+mod process;
+mod races;
+mod resolve;
+mod stdio;
+mod stream;
+#[cfg(feature = "tls")]
+mod tls;
+
+use std::fmt::Debug;
+use std::io;
+use std::time::Duration;
+
+use selvage_io::net::{TcpListener, TcpStream};
+use selvage_runtime::cancel::{self, Reason, Token};
+use selvage_runtime::{Cancelled, Runtime};
+
+type Result<T = ()> = anyhow::Result<T>;
+
+const BRIEF: Duration = Duration::from_millis(10);
+
+/// Runs `body` on a single carrier, where a call that blocked it would stop the test.
+fn on_one_carrier(body: impl FnOnce() -> Result + Send) -> Result {
+    let runtime = Runtime::builder().carriers(1).build()?;
+    runtime.run(|| cancel::with_timeout(Duration::from_secs(120), body))
+}
+
+/// Runs `body` on a virtual thread and then on a plain OS thread.
+fn on_both_kinds_of_thread(body: impl Fn() -> Result + Sync) -> Result {
+    on_one_carrier(&body)?;
+    body()
+}
+
+fn tcp_pair() -> io::Result<(TcpStream, TcpStream)> {
+    let listener = TcpListener::bind("127.0.0.1:0")?;
+    Ok((
+        TcpStream::connect(listener.local_addr()?)?,
+        listener.accept()?.0,
+    ))
+}
+
+fn noise(length: usize) -> Vec<u8> {
+    let mut bytes = vec![0; length];
+    fastrand::Rng::with_seed(length as u64).fill(&mut bytes);
+    bytes
+}
+
+#[track_caller]
+fn kind<T: Debug>(result: io::Result<T>) -> io::ErrorKind {
+    result.unwrap_err().kind()
+}
+
+/// Asserts that `call` is still waiting when a short deadline passes, and says so.
+#[track_caller]
+fn assert_waits<T: Debug>(call: impl FnOnce() -> io::Result<T>) {
+    let error = cancel::with_timeout(BRIEF, call).unwrap_err();
+    assert_eq!(
+        Cancelled::find(&error),
+        Some(Cancelled::new(Reason::Deadline)),
+        "{error}"
+    );
+}
+
+/// Asserts that `call` fails in a scope that is cancelled already.
+#[track_caller]
+fn assert_cancels<T: Debug>(call: impl FnOnce() -> io::Result<T>) {
+    let token = Token::new();
+    token.cancel(Reason::Explicit);
+    let error = token.run(call).unwrap_err();
+    assert_eq!(
+        Cancelled::find(&error),
+        Some(Cancelled::new(Reason::Explicit)),
+        "{error}"
+    );
+}
+
+/// In the test runner, a command that runs the calling test again, alone. In that run, `None`.
+fn rerun() -> Option<std::process::Command> {
+    const MARK: &str = "SELVAGE_TEST_RERUN";
+    std::env::var_os(MARK).is_none().then(|| {
+        let mut command = std::process::Command::new(std::env::current_exe().unwrap());
+        let test = std::thread::current().name().unwrap().to_owned();
+        command
+            .args([&test, "--exact", "--nocapture"])
+            .env(MARK, "1");
+        command
+    })
+}
+
+/// Runs the calling test's `body` in a process that no other test shares.
+fn in_own_process(body: impl FnOnce() -> Result) -> Result {
+    rerun().map_or_else(body, assert_passes)
+}
+
+fn assert_passes(mut rerun: std::process::Command) -> Result {
+    let output = rerun.output()?;
+    let report = String::from_utf8([output.stdout, output.stderr].concat())?;
+    assert!(report.contains("1 passed"), "{report}");
+    Ok(())
+}

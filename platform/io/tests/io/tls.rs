@@ -1,0 +1,318 @@
+use std::io::{self, ErrorKind, Read, Write};
+use std::sync::Arc;
+
+use selvage_io::net::TcpStream;
+use selvage_io::tls::rustls::{self, CertificateError};
+use selvage_io::tls::{self, ClientConfig, Identity, ServerConfig, TlsStream};
+use selvage_runtime::thread;
+
+use crate::*;
+
+struct Pem {
+    certificate: String,
+    key: String,
+}
+
+impl Pem {
+    fn new() -> Self {
+        let names = ["localhost".to_owned(), "::1".to_owned()];
+        let issued = rcgen::generate_simple_self_signed(names).unwrap();
+        Self {
+            certificate: issued.cert.pem(),
+            key: issued.signing_key.serialize_pem(),
+        }
+    }
+
+    fn server(&self) -> ServerConfig {
+        let identity = Identity::from_pem(self.certificate.as_bytes(), self.key.as_bytes());
+        tls::server_config(identity.unwrap()).unwrap()
+    }
+
+    fn client(&self) -> ClientConfig {
+        tls::client_config(tls::roots_from_pem(self.certificate.as_bytes()).unwrap())
+    }
+}
+
+type Handshake = io::Result<TlsStream>;
+
+fn handshake(
+    client: ClientConfig,
+    name: &str,
+    server: ServerConfig,
+) -> Result<(Handshake, Handshake)> {
+    let (near, far) = tcp_pair()?;
+    let server = thread::spawn(|| TlsStream::accept(Arc::new(server), far));
+    Ok((
+        TlsStream::connect(Arc::new(client), name, near),
+        server.join()?,
+    ))
+}
+
+fn tls_pair() -> Result<(TlsStream, TlsStream)> {
+    let pem = Pem::new();
+    let (client, server) = handshake(pem.client(), "localhost", pem.server())?;
+    Ok((client?, server?))
+}
+
+fn cause(handshake: Handshake) -> rustls::Error {
+    handshake.unwrap_err().downcast().unwrap()
+}
+
+#[test]
+fn both_versions_agree_a_protocol_and_close_cleanly() -> Result {
+    on_both_kinds_of_thread(|| {
+        for version in [&rustls::version::TLS12, &rustls::version::TLS13] {
+            let pem = Pem::new();
+            let mut client = ClientConfig::builder_with_provider(tls::provider())
+                .with_protocol_versions(&[version])?
+                .with_root_certificates(tls::roots_from_pem(pem.certificate.as_bytes())?)
+                .with_no_client_auth();
+            let mut server = pem.server();
+            client.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
+            server.alpn_protocols = vec![b"http/1.1".to_vec()];
+            let (client, server) = handshake(client, "localhost", server)?;
+            let (mut client, mut server) = (client?, server?);
+            assert_eq!(
+                [client.alpn_protocol(), server.alpn_protocol()],
+                [Some(&b"http/1.1"[..]); 2]
+            );
+            assert_eq!(
+                (
+                    server.server_name(),
+                    client.peer_certificates().map(<[_]>::len)
+                ),
+                (Some("localhost"), Some(1))
+            );
+
+            client.write_all(b"ask")?;
+            client.close()?;
+            assert!(!server.has_buffered());
+            server.read_exact(&mut [0])?;
+            assert!(server.has_buffered());
+            assert_eq!(io::read_to_string(&mut server)?, "sk");
+            server.write_all(b"answer")?;
+            server.close()?;
+            assert_eq!(io::read_to_string(client)?, "answer");
+        }
+        Ok(())
+    })
+}
+
+#[test]
+fn the_server_must_prove_its_name() -> Result {
+    on_one_carrier(|| {
+        let pem = Pem::new();
+        handshake(pem.client(), "[::1]", pem.server())?.0?;
+
+        let (client, server) = handshake(pem.client(), "127.0.0.1", pem.server())?;
+        let wrong_name = |error| matches!(error, CertificateError::NotValidForNameContext { .. });
+        assert!(
+            matches!(cause(client), rustls::Error::InvalidCertificate(error) if wrong_name(error.clone()))
+        );
+        assert!(matches!(cause(server), rustls::Error::AlertReceived(_)));
+
+        let (client, _) = handshake(Pem::new().client(), "localhost", pem.server())?;
+        assert!(matches!(
+            cause(client),
+            rustls::Error::InvalidCertificate(_)
+        ));
+        let (client, server) = handshake(pem.client(), "not a name", pem.server())?;
+        assert_eq!(
+            (kind(client), kind(server)),
+            (ErrorKind::InvalidInput, ErrorKind::UnexpectedEof)
+        );
+        Ok(())
+    })
+}
+
+#[test]
+fn a_handshake_fails_on_plain_text_silence_or_no_common_protocol() -> Result {
+    on_one_carrier(|| {
+        let pem = Pem::new();
+        let accept = |stream: TcpStream| TlsStream::accept(Arc::new(pem.server()), stream);
+        let (mut near, far) = tcp_pair()?;
+        assert_waits(|| accept(far.try_clone()?));
+        near.write_all(b"GET / HTTP/1.1\r\n\r\n")?;
+        assert_eq!(kind(accept(far)), ErrorKind::InvalidData);
+
+        let (mut client, mut server) = (pem.client(), pem.server());
+        (client.alpn_protocols, server.alpn_protocols) = (vec![b"a".to_vec()], vec![b"b".to_vec()]);
+        assert_eq!(
+            cause(handshake(client, "localhost", server)?.1),
+            rustls::Error::NoApplicationProtocol
+        );
+        Ok(())
+    })
+}
+
+#[test]
+fn a_disconnect_without_a_close_is_not_an_end_of_file() -> Result {
+    on_one_carrier(|| {
+        let (mut client, mut server) = tls_pair()?;
+        server.write_all(b"half")?;
+        server.flush()?;
+        drop(server);
+        let mut text = Vec::new();
+        assert_eq!(
+            (kind(client.read_to_end(&mut text)), &text[..]),
+            (ErrorKind::UnexpectedEof, &b"half"[..])
+        );
+        Ok(())
+    })
+}
+
+/// Writes until the socket is full and a write times out, then lets `reader` catch up.
+fn assert_survives_timeouts<W: Write>(
+    mut writer: W,
+    socket: TcpStream,
+    close: fn(&mut W) -> io::Result<()>,
+    mut reader: impl Read + Send + 'static,
+) -> Result {
+    let (data, mut sent) = (noise(16 << 20), 0);
+    assert_waits(|| reader.read(&mut [0]));
+    assert_cancels(|| writer.write(b"lost"));
+    socket.set_write_timeout(Some(BRIEF))?;
+    while let Ok(written) = writer.write(&data[sent..]) {
+        sent += written;
+        assert!(sent < data.len());
+    }
+    socket.set_write_timeout(None)?;
+    let reader = thread::spawn(move || {
+        let mut received = Vec::new();
+        reader.read_to_end(&mut received).map(|_| received)
+    });
+    writer.write_all(&data[sent..sent + 1000])?;
+    close(&mut writer)?;
+    assert!(reader.join()?? == data[..sent + 1000]);
+    Ok(())
+}
+
+#[test]
+fn timeouts_lose_and_repeat_nothing() -> Result {
+    on_one_carrier(|| {
+        let (client, server) = tls_pair()?;
+        let socket = client.get_ref().try_clone()?;
+        assert_survives_timeouts(client, socket, TlsStream::close, server)?;
+
+        let (client, server) = tls_pair()?;
+        let socket = client.get_ref().try_clone()?;
+        assert_survives_timeouts(
+            client.split().1,
+            socket,
+            tls::TlsWriter::close,
+            server.split().0,
+        )
+    })
+}
+
+#[test]
+fn split_halves_work_at_once() -> Result {
+    on_one_carrier(|| {
+        let (client, server) = tls_pair()?;
+        let ((mut reader, mut writer), (mut from, mut to)) = (client.split(), server.split());
+        thread::spawn(move || io::copy(&mut from, &mut to).and_then(|_| to.close()));
+        thread::spawn(move || {
+            writer
+                .write_all(&noise(12 << 20))
+                .and_then(|()| writer.close())
+        });
+        let mut received = Vec::new();
+        reader.read_to_end(&mut received)?;
+        assert!(received == noise(12 << 20));
+        Ok(())
+    })
+}
+
+#[test]
+fn pem_is_read_as_people_save_it() -> Result {
+    let (pem, other) = (Pem::new(), Pem::new());
+    let clean = format!("{}{}{}", pem.certificate, other.certificate, pem.key);
+    let expected = Identity::from_pem(clean.as_bytes(), clean.as_bytes())?;
+    assert_eq!(expected.chain.len(), 2);
+    for saved in [
+        clean.replace('\n', "\r\n"),
+        clean.replace('\n', "\r"),
+        clean.replace('\n', " \n\n    "),
+        clean.replace("-----BEGIN", "\u{feff}-----BEGIN"),
+        clean.replace("-----BEGIN", "subject=CN = localhost\n-----BEGIN"),
+        clean.replace("-----\n-----", "----------"),
+        clean.trim_end().to_owned(),
+    ] {
+        let identity = Identity::from_pem(saved.as_bytes(), saved.as_bytes())?;
+        assert_eq!(
+            (&identity.chain, &identity.key),
+            (&expected.chain, &expected.key),
+            "{saved}"
+        );
+    }
+    Ok(())
+}
+
+#[test]
+fn unusable_pem_is_explained() -> Result {
+    let (pem, directory) = (Pem::new(), tempfile::tempdir()?);
+    let (chain, key) = (
+        directory.path().join("chain.pem"),
+        directory.path().join("key.pem"),
+    );
+    let encrypted = pem.key.replace("PRIVATE", "ENCRYPTED PRIVATE");
+    for (chain_text, key_text, expected) in [
+        (
+            &*pem.key,
+            &*pem.certificate,
+            "chain.pem: found no -----BEGIN CERTIFICATE-----",
+        ),
+        (
+            &pem.certificate,
+            "",
+            "key.pem: found no -----BEGIN PRIVATE KEY-----",
+        ),
+        (
+            &pem.certificate[..100],
+            &pem.key,
+            "chain.pem: a PEM section has no -----END",
+        ),
+        (
+            &pem.certificate,
+            &encrypted,
+            "key.pem: the private key is encrypted",
+        ),
+        (
+            &pem.certificate,
+            &Pem::new().key,
+            "does not belong to the first certificate",
+        ),
+    ] {
+        std::fs::write(&chain, chain_text)?;
+        std::fs::write(&key, key_text)?;
+        let error = Identity::from_pem_files(&chain, &key)
+            .and_then(tls::server_config)
+            .unwrap_err();
+        assert!(error.to_string().contains(expected), "{error}");
+    }
+    let error = tls::roots_from_pem_file(directory.path().join("absent.pem")).unwrap_err();
+    assert!(error.kind() == ErrorKind::NotFound && error.to_string().contains("absent.pem"));
+    Ok(())
+}
+
+#[test]
+fn native_roots_come_from_the_environment_and_none_is_an_error() -> Result {
+    let Some(mut command) = rerun() else {
+        return on_one_carrier(|| {
+            assert!(
+                tls::native_roots()
+                    .unwrap_err()
+                    .to_string()
+                    .contains("SSL_CERT_FILE")
+            );
+            std::fs::write(std::env::var("SSL_CERT_FILE")?, Pem::new().certificate)?;
+            assert_eq!(tls::native_roots()?.len(), 1);
+            Ok(())
+        });
+    };
+    let file = tempfile::NamedTempFile::new()?;
+    command
+        .env("SSL_CERT_FILE", file.path())
+        .env_remove("SSL_CERT_DIR");
+    assert_passes(command)
+}
