@@ -1,0 +1,156 @@
+//! A connection on loan from a pool.
+
+use std::fmt;
+use std::sync::Arc;
+
+use crate::pool::{Member, Shared};
+use crate::request::{Output, Statement};
+use crate::session::Session;
+use crate::{Batch, Engine, Params, Record, Result, Results, Row, Rows, row};
+
+/// A connection from [`Pool::acquire`](crate::Pool::acquire). Dropping it gives it back.
+///
+/// Placeholders are `$1`, `$2`, … on both engines. Every statement runs to its end, however few
+/// of its rows are read.
+pub struct Connection {
+    pub(crate) pool: Arc<Shared>,
+    /// Taken only by `drop`.
+    member: Option<Box<Member>>,
+}
+
+impl Connection {
+    pub(crate) fn new(pool: Arc<Shared>, member: Box<Member>) -> Self {
+        Self {
+            pool,
+            member: Some(member),
+        }
+    }
+
+    /// The engine at the other end.
+    pub fn engine(&self) -> Engine {
+        self.pool.target.engine()
+    }
+
+    /// Runs one statement and returns the number of rows that it affected.
+    pub fn execute(&mut self, sql: &str, params: impl Params) -> Result<u64> {
+        self.query(sql, params, 0, |affected, _| Ok(affected))
+    }
+
+    /// Runs one statement and returns its first row, which must exist.
+    pub fn fetch_one<T: Record>(&mut self, sql: &str, params: impl Params) -> Result<T> {
+        self.query(sql, params, 1, |_, rows| row::one(rows))
+    }
+
+    /// Runs one statement and returns its first row, if any.
+    pub fn fetch_optional<T: Record>(
+        &mut self,
+        sql: &str,
+        params: impl Params,
+    ) -> Result<Option<T>> {
+        self.query(sql, params, 1, |_, rows| row::optional(rows))
+    }
+
+    /// Runs one statement and returns all of its rows.
+    pub fn fetch_all<T: Record>(&mut self, sql: &str, params: impl Params) -> Result<Vec<T>> {
+        self.query(sql, params, usize::MAX, |_, rows| row::all(rows))
+    }
+
+    /// Runs one statement and reads its rows as they arrive, in constant memory.
+    ///
+    /// A statement that writes takes effect even if the stream is dropped early.
+    ///
+    /// ```
+    /// # let pool = selvage_db::Pool::connect("sqlite::memory:")?;
+    /// let mut connection = pool.acquire()?;
+    /// let mut total = 0;
+    /// for units in connection.stream::<i64>("VALUES (1), (2), (3)", ())? {
+    ///     total += units?;
+    /// }
+    /// assert_eq!(total, 6);
+    /// # anyhow::Ok(())
+    /// ```
+    pub fn stream<T: Record>(&mut self, sql: &str, params: impl Params) -> Result<Rows<'_, T>> {
+        let Member {
+            session, arguments, ..
+        } = self.member();
+        arguments.clear();
+        let statement = Statement {
+            sql,
+            arguments: arguments.append(params),
+            keep: usize::MAX,
+        };
+        let (cursor, transaction) = session.stream(statement, arguments)?;
+        Ok(Rows::new(cursor, transaction))
+    }
+
+    /// Runs statements separated by semicolons, without parameters. Unless they control
+    /// transactions themselves, they succeed or fail together.
+    pub fn script(&mut self, sql: &str) -> Result<()> {
+        self.session().script(sql)
+    }
+
+    /// Runs a batch. If one statement fails, that is the error and none takes effect.
+    ///
+    /// Its statements are prepared before any runs, so use [`script`](Self::script) to create a
+    /// table and fill it.
+    pub fn run(&mut self, batch: Batch<'_>) -> Result<Results> {
+        let mut output = Output::default();
+        self.session()
+            .run(&batch.statements, &batch.arguments, &mut output)?;
+        Ok(batch.results(output))
+    }
+
+    pub(crate) fn session(&mut self) -> &mut Session {
+        &mut self.member().session
+    }
+
+    fn member(&mut self) -> &mut Member {
+        self.member.as_mut().expect("present until dropped")
+    }
+
+    fn query<T>(
+        &mut self,
+        sql: &str,
+        params: impl Params,
+        keep: usize,
+        read: impl FnOnce(u64, &[Row]) -> Result<T>,
+    ) -> Result<T> {
+        let Member {
+            session,
+            arguments,
+            output,
+            ..
+        } = self.member();
+        // A panic in a user's `Encode` or `Decode` may have left something in them.
+        arguments.clear();
+        output.clear();
+        let statement = Statement {
+            sql,
+            arguments: arguments.append(params),
+            keep,
+        };
+        let result = session.run(&[statement], arguments, output).and_then(|()| {
+            let (affected, rows) = output.get(0);
+            read(affected, rows)
+        });
+        arguments.clear();
+        output.clear();
+        result
+    }
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        if let Some(member) = self.member.take() {
+            self.pool.release(member);
+        }
+    }
+}
+
+impl fmt::Debug for Connection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Connection")
+            .field("engine", &self.engine())
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,214 @@
+//! The crate's one error type.
+
+use std::fmt;
+use std::sync::Arc;
+
+use selvage_runtime::Cancelled;
+
+/// The result of a database call.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a database call failed. The message includes its cause, and never a password.
+///
+/// ```
+/// # use selvage_db::{ErrorKind, Pool};
+/// # let pool = Pool::connect("sqlite::memory:")?;
+/// pool.script("CREATE TABLE users (name TEXT UNIQUE); INSERT INTO users VALUES ('ada')")?;
+/// let error = pool.execute("INSERT INTO users VALUES ($1)", ("ada",)).unwrap_err();
+/// assert_eq!(error.kind(), ErrorKind::UniqueViolation);
+/// assert_eq!(error.sqlstate(), Some("23505"));
+/// # anyhow::Ok(())
+/// ```
+#[derive(Clone)]
+pub struct Error(Arc<Inner>);
+
+#[derive(Clone)]
+struct Inner {
+    kind: ErrorKind,
+    message: String,
+    report: Report,
+    cancelled: Option<Cancelled>,
+    stale: bool,
+}
+
+/// What the database said besides its message.
+#[derive(Clone, Default)]
+pub(crate) struct Report {
+    pub(crate) sqlstate: Option<String>,
+    pub(crate) constraint: Option<String>,
+    pub(crate) detail: Option<String>,
+}
+
+/// The kinds of [`Error`], by what a caller can do next.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The thread was cancelled or its deadline passed.
+    Cancelled,
+    /// No connection came free within the acquire timeout.
+    PoolTimeout,
+    /// The pool's queue is full.
+    Overloaded,
+    /// The pool is closed.
+    Closed,
+    /// This thread or an ancestor already holds a connection from this pool.
+    NestedAcquire,
+    /// A connection could not be opened.
+    Connect,
+    /// The connection was lost. Its transaction is rolled back, but a statement outside a
+    /// transaction may have taken effect.
+    Disconnected,
+    /// COMMIT was sent and no answer came. The transaction may or may not have committed.
+    CommitUnknown,
+    /// The transaction had already failed or ended.
+    Aborted,
+    /// SQLite's write lock did not come free within the acquire timeout.
+    Busy,
+    /// A unique constraint or primary key refused a row.
+    UniqueViolation,
+    /// A foreign key refused a change.
+    ForeignKeyViolation,
+    /// A check constraint refused a row.
+    CheckViolation,
+    /// A column refused a null.
+    NotNullViolation,
+    /// The transaction conflicted with another (SQLSTATE 40001).
+    SerializationFailure,
+    /// The server broke a deadlock by failing this transaction (SQLSTATE 40P01).
+    Deadlock,
+    /// The database refused the statement for another reason.
+    Database,
+    /// A row was required and there was none.
+    RowNotFound,
+    /// The arguments do not fit the statement's parameters.
+    Encode,
+    /// A column is missing or does not fit the Rust type.
+    Decode,
+    /// A URL, variable or pool setting is wrong.
+    Config,
+    /// The migrations are malformed or disagree with the database's record of them.
+    Migration,
+    /// The engine or this driver lacks the feature.
+    Unsupported,
+}
+
+impl Error {
+    /// What kind of failure this is.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// PostgreSQL's five-character code. SQLite's constraint failures get the same codes.
+    pub fn sqlstate(&self) -> Option<&str> {
+        self.0.report.sqlstate.as_deref()
+    }
+
+    /// The constraint that failed. For a unique constraint SQLite gives the columns instead.
+    pub fn constraint(&self) -> Option<&str> {
+        self.0.report.constraint.as_deref()
+    }
+
+    /// PostgreSQL's detail line. It can quote row data, so the message leaves it out.
+    pub fn detail(&self) -> Option<&str> {
+        self.0.report.detail.as_deref()
+    }
+
+    /// The cancellation behind an error of kind [`ErrorKind::Cancelled`].
+    pub fn cancelled(&self) -> Option<Cancelled> {
+        self.0.cancelled
+    }
+
+    /// Whether load or an outage caused it, so that an idempotent request is worth repeating.
+    pub fn is_transient(&self) -> bool {
+        use ErrorKind::*;
+        let pool = matches!(self.kind(), PoolTimeout | Overloaded | Closed);
+        let network = matches!(self.kind(), Connect | Disconnected | CommitUnknown);
+        pool || network || self.kind() == Busy || self.calls_for_rerun()
+    }
+
+    pub(crate) fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
+        Self::reported(kind, message, Report::default())
+    }
+
+    pub(crate) fn reported(kind: ErrorKind, message: impl fmt::Display, report: Report) -> Self {
+        let message = message.to_string();
+        Self(Arc::new(Inner {
+            kind,
+            message,
+            report,
+            cancelled: None,
+            stale: false,
+        }))
+    }
+
+    /// An error of `kind` with `cause` behind it, unless the cause is a cancellation.
+    pub(crate) fn caused(
+        kind: ErrorKind,
+        context: impl fmt::Display,
+        cause: &(dyn std::error::Error + 'static),
+    ) -> Self {
+        match Cancelled::find(cause) {
+            Some(cancelled) => cancelled.into(),
+            None => Self::new(kind, format_args!("{context}: {cause}")),
+        }
+    }
+
+    /// An error of `kind` that quotes this one and keeps its codes.
+    pub(crate) fn wrap(&self, kind: ErrorKind, context: impl fmt::Display) -> Self {
+        Self::reported(
+            kind,
+            format_args!("{context}: {self}"),
+            self.0.report.clone(),
+        )
+    }
+
+    /// Puts `context` before the message and keeps all else.
+    pub(crate) fn context(mut self, context: impl fmt::Display) -> Self {
+        Arc::make_mut(&mut self.0).message = format!("{context}: {self}");
+        self
+    }
+
+    /// Marks a failure that came from a cached statement which the schema has outgrown.
+    pub(crate) fn into_stale(mut self) -> Self {
+        Arc::make_mut(&mut self.0).stale = true;
+        self
+    }
+
+    pub(crate) fn calls_for_rerun(&self) -> bool {
+        self.0.stale
+            || matches!(
+                self.kind(),
+                ErrorKind::SerializationFailure | ErrorKind::Deadlock
+            )
+    }
+
+    pub(crate) fn from_sqlx(error: sqlx_core::Error) -> Self {
+        Self::new(ErrorKind::Decode, error)
+    }
+}
+
+impl From<Cancelled> for Error {
+    fn from(cancelled: Cancelled) -> Self {
+        let mut error = Self::new(ErrorKind::Cancelled, "the database call was cancelled");
+        Arc::make_mut(&mut error.0).cancelled = Some(cancelled);
+        error
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.message)
+    }
+}
+
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}({:?})", self.kind(), self.0.message)
+    }
+}
+
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        self.0.cancelled.as_ref().map(|cancelled| cancelled as _)
+    }
+}

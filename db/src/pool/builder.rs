@@ -1,0 +1,172 @@
+//! A pool's settings.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::{Owner, Pool, Shared};
+use crate::target::Target;
+use crate::{Error, ErrorKind, Result};
+
+/// Settings for a [`Pool`]. `Duration::MAX` turns any limit off.
+///
+/// ```
+/// # use selvage_db::Pool;
+/// # use std::time::Duration;
+/// let pool = Pool::builder()
+///     .acquire_timeout(Duration::from_secs(1))
+///     .setup_sql("PRAGMA cache_size = 500")
+///     .connect("sqlite::memory:")?;
+/// assert_eq!(pool.fetch_one::<i64>("PRAGMA cache_size", ())?, 500);
+/// # anyhow::Ok(())
+/// ```
+#[derive(Clone)]
+#[must_use]
+pub struct PoolBuilder(Settings);
+
+#[derive(Clone)]
+pub(crate) struct Settings {
+    pub(crate) max_size: usize,
+    pub(crate) min_size: usize,
+    pub(crate) max_waiters: usize,
+    pub(crate) acquire_timeout: Duration,
+    pub(crate) connect_timeout: Duration,
+    pub(crate) idle_timeout: Duration,
+    pub(crate) max_lifetime: Duration,
+    pub(crate) keepalive: Duration,
+    pub(crate) check_after: Duration,
+    pub(crate) check_timeout: Duration,
+    pub(crate) commit_timeout: Duration,
+    pub(crate) leak_threshold: Duration,
+    pub(crate) statement_cache: usize,
+    pub(crate) setup_sql: Vec<String>,
+}
+
+impl Default for PoolBuilder {
+    fn default() -> Self {
+        Self(Settings {
+            max_size: 10,
+            min_size: 0,
+            max_waiters: 16_384,
+            acquire_timeout: Duration::from_secs(5),
+            connect_timeout: Duration::from_secs(10),
+            idle_timeout: Duration::from_mins(10),
+            max_lifetime: Duration::from_mins(30),
+            keepalive: Duration::from_mins(2),
+            check_after: Duration::from_millis(500),
+            check_timeout: Duration::from_secs(2),
+            commit_timeout: Duration::from_secs(30),
+            leak_threshold: Duration::from_mins(1),
+            statement_cache: 256,
+            setup_sql: Vec::new(),
+        })
+    }
+}
+
+macro_rules! setters {
+    ($($(#[$doc:meta])+ $name:ident($value:ident: $ty:ty);)+) => {$(
+        $(#[$doc])+
+        pub fn $name(mut self, $value: $ty) -> Self {
+            self.0.$name = $value;
+            self
+        }
+    )+};
+}
+
+impl PoolBuilder {
+    setters! {
+        /// The most connections that the server ever sees from this pool. The default is 10.
+        max_size(connections: usize);
+        /// How many connections stay open when idle. The default is 0.
+        min_size(connections: usize);
+        /// The longest queue. Beyond it, acquiring fails at once. The default is 16,384.
+        max_waiters(threads: usize);
+        /// The longest wait for a connection, and for SQLite's write lock. The default is 5 s.
+        acquire_timeout(limit: Duration);
+        /// The limit on one attempt to connect, unless the URL sets it. The default is 10 s.
+        connect_timeout(limit: Duration);
+        /// When to close an unused connection above the minimum. The default is 10 minutes.
+        idle_timeout(limit: Duration);
+        /// When to replace a connection, less up to a tenth so that they do not all go at once.
+        /// One in use is never taken away. The default is 30 minutes.
+        max_lifetime(limit: Duration);
+        /// How often to ping an idle connection. The default is 2 minutes.
+        keepalive(interval: Duration);
+        /// How long a connection may be silent and still be lent without a ping. The default is
+        /// 500 ms.
+        check_after(silence: Duration);
+        /// The limit on a ping, a rollback or a close. The default is 2 s.
+        check_timeout(limit: Duration);
+        /// How long a commit is shielded from cancellation. The default is 30 s.
+        commit_timeout(limit: Duration);
+        /// When to log a warning that names a connection's holder. The default is 1 minute.
+        leak_threshold(limit: Duration);
+        /// How many prepared statements each connection keeps. The default is 256. With 0 it
+        /// keeps none on the server, as PgBouncer's transaction mode needs.
+        statement_cache(statements: usize);
+    }
+
+    /// Adds a script to run on each new connection.
+    pub fn setup_sql(mut self, sql: impl Into<String>) -> Self {
+        self.0.setup_sql.push(sql.into());
+        self
+    }
+
+    /// Creates the pool and parks while its first connection opens, so that a wrong URL or
+    /// password fails here.
+    ///
+    /// `url` is `postgres://user:password@host:port/database?parameters`, `sqlite://path` or
+    /// `sqlite::memory:`. A database in memory has exactly one connection.
+    pub fn connect(self, url: &str) -> Result<Pool> {
+        let pool = self.build(url)?;
+        pool.shared().open_first()?;
+        pool.shared().start_upkeep();
+        Ok(pool)
+    }
+
+    /// Creates the pool without waiting for the database, which may be down for now.
+    pub fn connect_lazy(self, url: &str) -> Result<Pool> {
+        let pool = self.build(url)?;
+        pool.shared().start_upkeep();
+        Ok(pool)
+    }
+
+    fn build(self, url: &str) -> Result<Pool> {
+        let (mut settings, target) = (self.0, Target::parse(url)?);
+        let Settings {
+            min_size, max_size, ..
+        } = settings;
+        if max_size == 0 || min_size > max_size {
+            let message = format!(
+                "max_size ({max_size}) must be at least 1 and at least min_size ({min_size})"
+            );
+            return Err(Error::new(ErrorKind::Config, message));
+        }
+        if settings.keepalive.is_zero() || settings.max_lifetime.is_zero() {
+            let message = "keepalive and max_lifetime cannot be zero; Duration::MAX turns them off";
+            return Err(Error::new(ErrorKind::Config, message));
+        }
+        if let Target::Postgres(config) = &target {
+            settings.connect_timeout = config.connect_timeout.unwrap_or(settings.connect_timeout);
+        }
+        if target.is_in_memory() {
+            (settings.min_size, settings.max_size) = (1, 1);
+            (settings.max_lifetime, settings.check_timeout) = (Duration::MAX, Duration::MAX);
+        }
+        if let Target::Sqlite(_) = target {
+            // A file does not hang up.
+            (settings.check_after, settings.keepalive) = (Duration::MAX, Duration::MAX);
+        }
+        Ok(Pool(Arc::new(Owner(Arc::new(Shared::new(
+            target, settings,
+        ))))))
+    }
+}
+
+impl fmt::Debug for PoolBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("PoolBuilder")
+            .field("max_size", &self.0.max_size)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,187 @@
+//! The connection pool: `builder` holds its settings, `lending` its queue, and `upkeep` the
+//! threads that open, check and close connections so that no borrower has to.
+
+mod builder;
+mod lending;
+mod stats;
+mod upkeep;
+
+use std::fmt;
+use std::panic::Location;
+use std::sync::Arc;
+
+pub use builder::PoolBuilder;
+pub(crate) use builder::Settings;
+pub(crate) use lending::{Member, Shared};
+pub use stats::PoolStats;
+pub(crate) use upkeep::within;
+
+use self::lending::Nesting;
+use crate::target::Target;
+use crate::{
+    Batch, Connection, Engine, Error, ErrorKind, Listener, Params, Record, Result, Results,
+    Transaction, TransactionOptions,
+};
+
+/// A bounded set of connections that threads queue for, in order.
+///
+/// Clones share the connections. Its query methods acquire a connection for one call.
+///
+/// ```
+/// # mod selvage { pub use selvage_db as db; }
+/// let pool = selvage::db::Pool::connect("sqlite::memory:")?;
+/// let (sum, word): (i64, String) = pool.fetch_one("SELECT 1 + $1, upper($2)", (2, "tea"))?;
+/// assert_eq!((sum, word.as_str()), (3, "TEA"));
+/// # anyhow::Ok(())
+/// ```
+#[derive(Clone)]
+pub struct Pool(Arc<Owner>);
+
+/// Closes the pool when the last `Pool` goes, though upkeep threads and loans still share it.
+struct Owner(Arc<Shared>);
+
+impl Pool {
+    /// A pool with the default settings. See [`PoolBuilder::connect`].
+    pub fn connect(url: &str) -> Result<Self> {
+        Self::builder().connect(url)
+    }
+
+    /// The default settings, to change before connecting.
+    pub fn builder() -> PoolBuilder {
+        PoolBuilder::default()
+    }
+
+    /// Parks until a connection is free. A cancelled or timed-out wait takes nothing.
+    ///
+    /// Threads that each hold one connection and wait for another can deadlock a pool, so this
+    /// fails with [`ErrorKind::NestedAcquire`] if this thread, or one that forked it, holds one.
+    #[track_caller]
+    pub fn acquire(&self) -> Result<Connection> {
+        self.shared().acquire(Nesting::Refuse, Location::caller())
+    }
+
+    /// Like [`acquire`](Self::acquire), for a caller that holds a connection and knows that the
+    /// pool is large enough for all who do so at once.
+    #[track_caller]
+    pub fn acquire_nested(&self) -> Result<Connection> {
+        self.shared().acquire(Nesting::Allow, Location::caller())
+    }
+
+    /// See [`Connection::execute`].
+    #[track_caller]
+    pub fn execute(&self, sql: &str, params: impl Params) -> Result<u64> {
+        self.acquire()?.execute(sql, params)
+    }
+
+    /// See [`Connection::fetch_one`].
+    #[track_caller]
+    pub fn fetch_one<T: Record>(&self, sql: &str, params: impl Params) -> Result<T> {
+        self.acquire()?.fetch_one(sql, params)
+    }
+
+    /// See [`Connection::fetch_optional`].
+    #[track_caller]
+    pub fn fetch_optional<T: Record>(&self, sql: &str, params: impl Params) -> Result<Option<T>> {
+        self.acquire()?.fetch_optional(sql, params)
+    }
+
+    /// See [`Connection::fetch_all`].
+    #[track_caller]
+    pub fn fetch_all<T: Record>(&self, sql: &str, params: impl Params) -> Result<Vec<T>> {
+        self.acquire()?.fetch_all(sql, params)
+    }
+
+    /// See [`Connection::script`].
+    #[track_caller]
+    pub fn script(&self, sql: &str) -> Result<()> {
+        self.acquire()?.script(sql)
+    }
+
+    /// See [`Connection::run`].
+    #[track_caller]
+    pub fn run(&self, batch: Batch<'_>) -> Result<Results> {
+        self.acquire()?.run(batch)
+    }
+
+    /// See [`Connection::transaction`].
+    #[track_caller]
+    pub fn transaction<T>(
+        &self,
+        body: impl FnMut(&mut Transaction<'_>) -> anyhow::Result<T>,
+    ) -> anyhow::Result<T> {
+        self.acquire()?.transaction(body)
+    }
+
+    /// See [`Connection::transaction_with`].
+    #[track_caller]
+    pub fn transaction_with<T, E: From<Error>>(
+        &self,
+        options: TransactionOptions,
+        body: impl FnMut(&mut Transaction<'_>) -> Result<T, E>,
+    ) -> Result<T, E> {
+        self.acquire()?.transaction_with(options, body)
+    }
+
+    /// Checks that a connection can be had and that the database answers.
+    #[track_caller]
+    pub fn ping(&self) -> Result<()> {
+        self.acquire()?.session().ping()
+    }
+
+    /// Listens to PostgreSQL channels, on a new connection that does not count towards the pool.
+    ///
+    /// ```
+    /// # let database = selvage_testkit::Database::new();
+    /// # let pool = selvage_db::Pool::connect(database.url())?;
+    /// let mut listener = pool.listen(&["orders"])?;
+    /// pool.execute("SELECT pg_notify($1, $2)", ("orders", "17"))?;
+    /// assert_eq!(listener.recv()?.payload, "17");
+    /// # anyhow::Ok(())
+    /// ```
+    pub fn listen(&self, channels: &[&str]) -> Result<Listener> {
+        let Target::Postgres(config) = &self.shared().target else {
+            return Err(Error::new(
+                ErrorKind::Unsupported,
+                "only PostgreSQL has LISTEN",
+            ));
+        };
+        Listener::new(config.clone(), self.shared().settings.clone(), channels)
+    }
+
+    /// The engine that the URL named.
+    pub fn engine(&self) -> Engine {
+        self.shared().target.engine()
+    }
+
+    /// The pool's state and counters. Never parks.
+    pub fn stats(&self) -> PoolStats {
+        self.shared().stats()
+    }
+
+    /// Refuses present and future waiters, and parks while the idle connections close. Those in
+    /// use go on working, and close when they are dropped.
+    pub fn close(&self) {
+        for member in self.shared().shut() {
+            self.shared().dismiss(member);
+        }
+    }
+
+    pub(crate) fn shared(&self) -> &Arc<Shared> {
+        &self.0.0
+    }
+}
+
+impl Drop for Owner {
+    fn drop(&mut self) {
+        drop(self.0.shut());
+    }
+}
+
+impl fmt::Debug for Pool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Pool")
+            .field("engine", &self.engine())
+            .field("stats", &self.stats())
+            .finish()
+    }
+}

@@ -1,0 +1,21 @@
+//! PostgreSQL over Selvage's sockets, from the socket up: `wire` frames messages, `startup`
+//! logs in, `link` keeps the conversation in step and stops cancelled statements, and `client`
+//! runs requests.
+
+mod client;
+mod config;
+mod cursor;
+mod encode;
+mod link;
+mod listener;
+mod prepare;
+mod reply;
+mod startup;
+mod tls;
+mod wire;
+
+pub(crate) use client::Client;
+pub(crate) use config::Config;
+pub(crate) use cursor::Cursor;
+pub(crate) use encode::narrow;
+pub use listener::{Listener, Notification};

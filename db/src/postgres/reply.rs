@@ -1,0 +1,81 @@
+//! Reading the bodies of the server's messages.
+
+use std::io;
+use std::sync::Arc;
+
+use fallible_iterator::FallibleIterator;
+use postgres_protocol::message::backend::{DataRowBody, ErrorResponseBody};
+use sqlx_core::SmallVec;
+
+use crate::driver::Column;
+use crate::error::Report;
+use crate::row::{Field, Tag};
+use crate::{Error, ErrorKind, Row};
+
+/// The server's error. One that ends the session is of kind `Disconnected`.
+pub(super) fn error(body: &ErrorResponseBody) -> Error {
+    let (mut message, mut report, mut fatal) = (String::new(), Report::default(), false);
+    let mut fields = body.fields();
+    while let Ok(Some(field)) = fields.next() {
+        let value = String::from_utf8_lossy(field.value_bytes()).into_owned();
+        match field.type_() {
+            b'S' | b'V' => fatal |= value == "FATAL" || value == "PANIC",
+            b'M' => message = value,
+            b'C' => report.sqlstate = Some(value),
+            b'n' => report.constraint = Some(value),
+            b'D' => report.detail = Some(value),
+            _ => {}
+        }
+    }
+    let code = report.sqlstate.as_deref().unwrap_or("unknown");
+    let kind = match code {
+        _ if fatal => ErrorKind::Disconnected,
+        "23502" => ErrorKind::NotNullViolation,
+        "23001" | "23503" => ErrorKind::ForeignKeyViolation,
+        "23505" => ErrorKind::UniqueViolation,
+        "23514" => ErrorKind::CheckViolation,
+        "25P02" => ErrorKind::Aborted,
+        "40001" => ErrorKind::SerializationFailure,
+        "40P01" => ErrorKind::Deadlock,
+        _ => ErrorKind::Database,
+    };
+    Error::reported(kind, format!("{message} (SQLSTATE {code})"), report)
+}
+
+pub(super) fn row(body: &DataRowBody, columns: &Arc<[Column]>) -> io::Result<Row> {
+    let mut fields = SmallVec::with_capacity(columns.len());
+    let mut ranges = body.ranges();
+    while let Some(range) = ranges.next()? {
+        fields.push(match range {
+            Some(range) => Field {
+                start: range.start as u32,
+                end: range.end as u32,
+                tag: Tag::Postgres,
+            },
+            None => Field {
+                start: 0,
+                end: 0,
+                tag: Tag::Null,
+            },
+        });
+    }
+    if fields.len() != columns.len() {
+        return Err(io::Error::other("a row does not match its description"));
+    }
+    Ok(Row {
+        columns: columns.clone(),
+        data: body.buffer_bytes().clone(),
+        fields,
+    })
+}
+
+/// The count that ends a command tag such as `INSERT 0 3`.
+pub(super) fn affected(tag: &str) -> u64 {
+    tag.rsplit_once(' ')
+        .and_then(|(_, count)| count.parse().ok())
+        .unwrap_or(0)
+}
+
+pub(super) fn out_of_turn() -> io::Error {
+    io::Error::other("the server sent a message out of turn")
+}

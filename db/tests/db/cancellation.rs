@@ -1,0 +1,187 @@
+//! Cancellation and lost replies on PostgreSQL.
+
+use anyhow::Result;
+use selvage_db::{Error, ErrorKind, Pool, TransactionOptions};
+use selvage_runtime::cancel::{self, Reason, Token};
+use selvage_runtime::thread;
+
+use crate::proxy::Proxy;
+use crate::support::*;
+
+pub(crate) fn sleepers(pool: &Pool) -> i64 {
+    let sql = "SELECT count(*) FROM pg_stat_activity \
+               WHERE datname = current_database() AND wait_event = 'PgSleep'";
+    pool.fetch_one(sql, ()).unwrap()
+}
+
+/// Cancels a scope while its child sleeps on the server.
+pub(crate) fn cancel_a_sleep(pool: &Pool) -> Result<()> {
+    let result = std::sync::OnceLock::new();
+    thread::scope(|scope| {
+        scope
+            .spawn(|| result.set(pool.execute("SELECT pg_sleep(600)", ())))
+            .unwrap();
+        eventually(|| sleepers(pool) == 1);
+        scope.cancel(Reason::Explicit);
+    });
+    fails(result.into_inner().unwrap(), ErrorKind::Cancelled, &[]);
+    eventually(|| sleepers(pool) == 0);
+    Ok(())
+}
+
+#[test]
+fn cancelling_a_scope_stops_the_statement_on_the_server() {
+    on_postgres(|pool, _| cancel_a_sleep(pool));
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Reply {
+    Prompt,
+    AfterTheCancelRequest,
+    Never,
+}
+
+/// Cancels a transaction when `step` messages have passed. Returns `None` if it had fewer.
+fn cancel_at(
+    local: &Local,
+    admin: &Pool,
+    step: usize,
+    reply: Reply,
+) -> Result<Option<Result<u64, Error>>> {
+    let proxy = Proxy::new(local.port);
+    let builder = patient()
+        .max_size(1)
+        .check_after(PATIENT)
+        .commit_timeout(ms(1000));
+    let pool = builder.connect(&local.url_through(proxy.port))?;
+    let id = (step * 3 + reply as usize) as i64;
+    let token = Token::new();
+    proxy.with(|state| state.allowance = Some(step));
+    let insert =
+        || pool.transaction_with(TransactionOptions::new(), |tx| tx.execute(INSERT, (id,)));
+    let (struck, result) = thread::scope(|scope| {
+        let worker = scope.spawn(|| token.run(insert)).unwrap();
+        eventually(|| worker.is_finished() || proxy.with(|state| state.holding));
+        let struck = !worker.is_finished();
+        token.cancel(Reason::Explicit);
+        eventually(|| match reply {
+            Reply::Prompt => true,
+            Reply::AfterTheCancelRequest if proxy.with(|state| state.cancel_requests > 0) => true,
+            _ => worker.is_finished(),
+        });
+        proxy.with(|state| state.allowance = None);
+        (struck, worker.join().unwrap())
+    });
+
+    // In a transaction left over from before, the two times would differ.
+    let fresh = "DO $$ BEGIN ASSERT now() = statement_timestamp(); END $$";
+    pool.script(fresh)?;
+    assert_eq!(pool.fetch_one::<i64>("SELECT $1::int8", (id,))?, id);
+    let stored: bool = admin.fetch_one("SELECT count(*) = 1 FROM t WHERE n = $1", (id,))?;
+    match result.as_ref().map_err(Error::kind) {
+        Ok(_) => assert!(stored, "step {step}, {reply:?}"),
+        Err(ErrorKind::Cancelled) => assert!(!stored, "step {step}, {reply:?}"),
+        Err(kind) => assert_eq!(kind, ErrorKind::CommitUnknown, "step {step}, {reply:?}"),
+    }
+    Ok(struck.then_some(result))
+}
+
+#[test]
+fn cancelling_at_any_protocol_step_leaves_the_next_borrower_an_idle_session() {
+    let local = Local::new(-1);
+    run(|| {
+        let admin = patient().max_size(2).connect(&local.url())?;
+        admin.script(TABLE)?;
+        for reply in [Reply::Prompt, Reply::AfterTheCancelRequest, Reply::Never] {
+            let outcomes = together(30, |step| cancel_at(&local, &admin, step, reply).unwrap());
+            assert!(outcomes[29].is_none(), "every step is covered");
+            let kinds: Vec<_> = outcomes
+                .iter()
+                .flatten()
+                .map(|r| r.as_ref().err().map(Error::kind))
+                .collect();
+            assert_eq!(kinds[0], Some(ErrorKind::Cancelled));
+            if reply == Reply::Never {
+                assert_eq!(kinds.last(), Some(&Some(ErrorKind::CommitUnknown)));
+            }
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_commit_whose_answer_is_lost_is_unknown_and_not_retried() {
+    let local = Local::new(-1);
+    let proxy = Proxy::new(local.port);
+    run(|| {
+        let pool = patient().connect(&local.url_through(proxy.port))?;
+        pool.script(TABLE)?;
+        proxy.with(|state| state.cut_at_commit = true);
+        let result = pool.transaction_with(TransactionOptions::new(), |tx| {
+            let conflict = "DO $$ BEGIN RAISE SQLSTATE '40001'; END $$";
+            assert!(tx.savepoint(|tx| tx.script(conflict)).is_err());
+            tx.execute(INSERT, (1,))
+        });
+        assert!(fails(result, ErrorKind::CommitUnknown, &[]).is_transient());
+        assert_eq!((numbers(&pool)?, pool.stats().retries), (vec![1], 0));
+        Ok(())
+    });
+}
+
+#[test]
+fn a_late_cancel_request_never_hits_the_next_borrower() {
+    let local = Local::new(-1);
+    let proxy = Proxy::new(local.port);
+    run(|| {
+        let admin = patient().connect(&local.url())?;
+        let pool = patient()
+            .max_size(1)
+            .connect(&local.url_through(proxy.port))?;
+        let blocked = "SELECT pg_advisory_xact_lock(1)";
+        pool.execute(blocked, ())?;
+        proxy.with(|state| state.hold_cancel_requests = true);
+        thread::scope(|scope| {
+            let mut gate = admin.acquire()?;
+            let waiting = "SELECT count(*) = 1 FROM pg_locks l JOIN pg_database d ON d.oid = l.database \
+                           WHERE NOT granted AND datname = current_database()";
+
+            gate.execute("SELECT pg_advisory_lock(1)", ())?;
+            let first = scope.spawn(|| pool.execute(blocked, ()))?;
+            eventually(|| gate.fetch_one(waiting, ()).unwrap());
+            first.cancel();
+            eventually(|| proxy.with(|state| state.cancel_requests > 0));
+            gate.execute("SELECT pg_advisory_unlock(1)", ())?;
+            let _ = first.join()?;
+
+            gate.execute("SELECT pg_advisory_lock(1)", ())?;
+            let second = scope.spawn(|| pool.execute(blocked, ()))?;
+            eventually(|| gate.fetch_one(waiting, ()).unwrap());
+            proxy.with(|state| state.hold_cancel_requests = false);
+            eventually(|| {
+                proxy.with(|state| state.cancel_requests_delivered == state.cancel_requests)
+            });
+            gate.execute("SELECT pg_advisory_unlock(1)", ())?;
+            assert_eq!(second.join()??, 1);
+            assert_eq!(pool.stats().opened, 2);
+            Ok(())
+        })
+    });
+}
+
+#[test]
+fn a_call_that_is_cancelled_beforehand_sends_nothing() {
+    on_postgres(|pool, _| {
+        pool.script(TABLE)?;
+        let mut connection = pool.acquire()?;
+        fails(
+            cancel::with_timeout(ms(0), || connection.execute(INSERT, (1,))),
+            ErrorKind::Cancelled,
+            &[],
+        );
+        assert_eq!(
+            connection.fetch_one::<i64>("SELECT count(*) FROM t", ())?,
+            0
+        );
+        Ok(())
+    });
+}

@@ -1,0 +1,145 @@
+//! Migrations, on both engines.
+
+use std::fs;
+
+use anyhow::Result;
+use selvage_db::{Engine, ErrorKind, Migrations, Pool};
+
+use crate::support::*;
+
+on_both_engines!(
+    apply_in_order_and_once,
+    edits_and_removals_are_refused,
+    a_failure_keeps_earlier_steps_only,
+    replicas_start_together,
+    an_interrupted_step_outside_a_transaction_is_flagged,
+    files_load_as_people_save_them,
+);
+
+const CREATE: (&str, &str) = (
+    "1_create.sql",
+    "CREATE TABLE t (n BIGINT PRIMARY KEY);\n-- end\n",
+);
+const FILL: (&str, &str) = (
+    "10_fill.up.sql",
+    "INSERT INTO t VALUES (1); INSERT INTO t VALUES (2);",
+);
+
+fn both(files: &'static [(&'static str, &'static str)]) -> Migrations {
+    Migrations::new().postgres(files).sqlite(files)
+}
+
+fn apply_in_order_and_once(pool: &Pool, _: &str) -> Result<()> {
+    assert_eq!(pool.migrate(&both(&[CREATE]))?, 1);
+    let all = both(&[
+        FILL,
+        ("10_fill.down.sql", "DROP TABLE t"),
+        ("2_empty.sql", ""),
+        CREATE,
+    ]);
+    assert_eq!((pool.migrate(&all)?, pool.migrate(&all)?), (2, 0));
+    assert_eq!(numbers(pool)?, [1, 2]);
+    let sql = "SELECT description, success, checksum FROM _sqlx_migrations WHERE version = 2";
+    let (description, success, checksum): (String, bool, Vec<u8>) = pool.fetch_one(sql, ())?;
+    // The SHA-384 of nothing.
+    assert_eq!(
+        (&*description, success, &checksum[..3]),
+        ("empty", true, &[0x38, 0xb0, 0x60][..])
+    );
+    Ok(())
+}
+
+fn edits_and_removals_are_refused(pool: &Pool, _: &str) -> Result<()> {
+    pool.migrate(&both(&[CREATE, FILL]))?;
+    let refused = |migrations, words| fails(pool.migrate(&migrations), ErrorKind::Migration, words);
+    refused(
+        both(&[CREATE, ("10_fill.sql", "SELECT 1")]),
+        &["10", "edited"],
+    );
+    refused(both(&[CREATE]), &["10", "not among"]);
+    refused(both(&[FILL]).allow_newer(), &["1", "not among"]);
+    refused(both(&[CREATE, ("01_again.sql", "")]), &["two migrations"]);
+    refused(both(&[("schema.sql", "")]), &["schema.sql"]);
+    refused(Migrations::new(), &["no migrations"]);
+    assert_eq!(pool.migrate(&both(&[CREATE]).allow_newer())?, 0);
+    Ok(())
+}
+
+fn a_failure_keeps_earlier_steps_only(pool: &Pool, _: &str) -> Result<()> {
+    let broken = both(&[CREATE, ("10_fill.sql", "INSERT INTO t VALUES (7); SELEKT")]);
+    fails(
+        pool.migrate(&broken),
+        ErrorKind::Database,
+        &["migration 10 (fill)", "SELEKT"],
+    );
+    assert_eq!(pool.migrate(&both(&[CREATE, FILL]))?, 1);
+    assert_eq!(numbers(pool)?, [1, 2]);
+    Ok(())
+}
+
+fn replicas_start_together(pool: &Pool, url: &str) -> Result<()> {
+    let concurrently = Migrations::new()
+        .postgres(&[
+            CREATE,
+            FILL,
+            (
+                "11_i.sql",
+                "-- no-transaction\nCREATE INDEX CONCURRENTLY ON t (n)",
+            ),
+        ])
+        .sqlite(&[CREATE, FILL, ("11_i.sql", "-- no-transaction\nVACUUM")]);
+    for (migrations, expected) in [(both(&[CREATE, FILL]), 2), (concurrently, 1)] {
+        let applied = together(6, |_| {
+            let replica = patient().connect(url).unwrap();
+            let applied = replica.migrate(&migrations).unwrap();
+            assert_eq!(numbers(&replica).unwrap(), [1, 2]);
+            applied
+        });
+        assert_eq!(applied.iter().sum::<usize>(), expected);
+    }
+    assert_eq!(
+        pool.fetch_one::<i64>("SELECT count(*) FROM _sqlx_migrations WHERE success", ())?,
+        3
+    );
+    Ok(())
+}
+
+fn an_interrupted_step_outside_a_transaction_is_flagged(pool: &Pool, _: &str) -> Result<()> {
+    let broken = both(&[("1_a.sql", "-- no-transaction\nSELEKT")]);
+    fails(pool.migrate(&broken), ErrorKind::Database, &["migration 1"]);
+    fails(
+        pool.migrate(&broken),
+        ErrorKind::Migration,
+        &["partly applied"],
+    );
+    Ok(())
+}
+
+fn files_load_as_people_save_them(pool: &Pool, _: &str) -> Result<()> {
+    let root = tempfile::tempdir()?;
+    fails(
+        Migrations::from_dir(root.path()),
+        ErrorKind::Migration,
+        &["no .sql files"],
+    );
+    let folder = root.path().join(if pool.engine() == Engine::Postgres {
+        "postgres"
+    } else {
+        "sqlite"
+    });
+    fs::create_dir(&folder)?;
+    pool.migrate(&both(&[CREATE]))?;
+    fs::write(folder.join(CREATE.0), CREATE.1.replace('\n', "\r\n"))?;
+    fs::write(folder.join("10_Fill.SQL"), format!("\u{feff}{}", FILL.1))?;
+    fs::write(folder.join("README.md"), "Not a migration")?;
+    fs::write(folder.join("._10_Fill.sql"), [0xff])?;
+    assert_eq!(pool.migrate(&Migrations::from_dir(root.path())?)?, 1);
+    assert_eq!(numbers(pool)?, [1, 2]);
+    fs::write(folder.join("11_wide.sql"), b"\xff\xfeS\0")?;
+    fails(
+        Migrations::from_dir(root.path()),
+        ErrorKind::Migration,
+        &["11_wide.sql", "UTF-8"],
+    );
+    Ok(())
+}

@@ -1,0 +1,88 @@
+//! What a thread that uses the database can do to its carrier's other threads.
+
+use std::io::{BufWriter, Read, Write};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use selvage_io::net::UnixStream;
+use selvage_runtime::{Runtime, sync, thread};
+use selvage_testkit::Database;
+
+use crate::support::*;
+
+#[test]
+fn a_neighbour_never_sees_a_panic_that_holds_a_transaction_and_a_socket() {
+    let database = Database::new();
+    run_on(1, || {
+        let pool = patient().max_size(1).connect(database.url())?;
+        pool.script(TABLE)?;
+        let (done, bystander) = (AtomicBool::new(false), std::sync::Mutex::new(()));
+        together(2, |role| {
+            while role == 0 && !done.load(Relaxed) {
+                let _guard = bystander.lock().unwrap();
+                assert!(!std::thread::panicking());
+                drop(_guard);
+                thread::yield_now();
+            }
+            if role == 0 {
+                return;
+            }
+            let (socket, mut peer) = UnixStream::pair().unwrap();
+            let doomed = || {
+                pool.transaction::<()>(|tx| {
+                    tx.execute(INSERT, (1,))?;
+                    let _rows = tx.stream::<i64>(&format!("{ENDLESS} SELECT n FROM c"), ())?;
+                    // More than the socket holds, so flushing it on the way out would park.
+                    let mut writer = BufWriter::with_capacity(8 << 20, &socket);
+                    writer.write_all(&vec![0; 4 << 20])?;
+                    panic!("on purpose")
+                })
+            };
+            let scoped = || thread::scope(|scope| drop(scope.spawn(doomed)));
+            assert!(catch_unwind(AssertUnwindSafe(scoped)).is_err());
+            drop(socket);
+            assert!(peer.read_to_end(&mut Vec::new()).unwrap() < 4 << 20);
+            assert!(numbers(&pool).unwrap().is_empty());
+            done.store(true, Relaxed);
+        });
+        assert_eq!(pool.stats().opened, 1);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_std_mutex_across_a_query_is_reported_and_ours_works() {
+    const SLOW: &str = "SELECT pg_sleep(0.01)";
+    let database = Database::new();
+    run_on(1, || {
+        let (pool, mutex) = (patient().connect(database.url())?, sync::Mutex::new(0));
+        together(4, |_| {
+            let mut count = mutex.lock();
+            *count += pool.execute(SLOW, ()).unwrap();
+        });
+        assert_eq!(mutex.into_inner(), 4);
+        Ok(())
+    });
+
+    // This runtime deadlocks for good, so it gets an OS thread that nobody joins.
+    let runtime = Runtime::builder().carriers(1).build().unwrap();
+    let (handle, url) = (runtime.handle(), database.url().to_owned());
+    std::thread::spawn(move || {
+        runtime.run(|| {
+            let (pool, mutex) = (patient().connect(&url)?, std::sync::Mutex::new(()));
+            thread::scope(|scope| {
+                let _held = mutex.lock();
+                thread::Builder::new()
+                    .name("second-locker")
+                    .spawn_scoped(scope, || drop(mutex.lock()))?;
+                Ok(pool.execute(SLOW, ())?)
+            })
+        })
+    });
+    eventually(|| {
+        handle
+            .recent_pinning()
+            .iter()
+            .any(|report| report.name == "second-locker")
+    });
+}

@@ -1,0 +1,257 @@
+//! Pipelining, the statement cache, retries and notifications.
+
+use anyhow::Result;
+use selvage_db::{Batch, Error, ErrorKind, Isolation, Pool, Row, TransactionOptions};
+use selvage_runtime::cancel;
+
+use crate::proxy::Proxy;
+use crate::support::*;
+
+#[test]
+fn begin_batches_and_commit_share_round_trips() {
+    let local = Local::new(-1);
+    let proxy = Proxy::new(local.port);
+    run(|| {
+        for cache in [256, 0] {
+            let builder = patient().statement_cache(cache).check_after(PATIENT);
+            let pool = builder.connect(&local.url_through(proxy.port))?;
+            pool.script("CREATE TEMP TABLE t (n BIGINT)")?;
+            let batch = || {
+                let mut batch = Batch::new();
+                for n in 0..20 {
+                    batch.execute(INSERT, (n,));
+                    batch.fetch_one::<i64>("SELECT count(*) FROM t", ());
+                }
+                batch
+            };
+            let trips = |work: &dyn Fn() -> Result<()>| {
+                let (trips, result) = proxy.round_trips(work);
+                result.map(|()| trips)
+            };
+            let order = || {
+                pool.transaction(|tx| {
+                    tx.run(batch())?;
+                    Ok(tx.commit_with(batch()).map(drop)?)
+                })
+            };
+            assert_eq!(trips(&order)?, 3, "one more, to prepare");
+            assert_eq!(trips(&order)?, 2);
+            assert_eq!(trips(&|| Ok(pool.run(batch()).map(drop)?))?, 1);
+            assert_eq!(
+                trips(&|| pool.transaction(|tx| Ok(tx.execute(INSERT, (1,)).map(drop)?)))?,
+                2
+            );
+            assert_eq!(trips(&|| pool.transaction(|_| Ok(())))?, 0);
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn the_cache_is_bounded_and_can_be_off() {
+    on_postgres(|_, url| {
+        for capacity in [0, 1, 4] {
+            let pool = patient().statement_cache(capacity).connect(url)?;
+            let sql: Vec<_> = (0..10).map(|n| format!("SELECT {n} + $1")).collect();
+            for _ in 0..2 {
+                let mut batch = Batch::new();
+                let sums: Vec<_> = sql
+                    .iter()
+                    .map(|sql| batch.fetch_one::<i32>(sql, (1,)))
+                    .collect();
+                let results = pool.run(batch)?;
+                assert!(
+                    sums.into_iter()
+                        .map(|sum| results.take(sum).unwrap())
+                        .eq(1..=10)
+                );
+            }
+            let mut broken = Batch::new();
+            broken.execute("SELECT 'prepared'", ());
+            broken.execute("SELEKT", ());
+            assert!(pool.run(broken).is_err());
+            let count =
+                || pool.fetch_one::<usize>("SELECT count(*) FROM pg_prepared_statements", ());
+            count()?;
+            assert_eq!(count()?, capacity);
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn the_cache_recovers_from_schema_changes() {
+    on_postgres(|admin, url| {
+        for capacity in [256, 0] {
+            let pool = patient()
+                .max_size(1)
+                .statement_cache(capacity)
+                .connect(url)?;
+            admin.script(
+                "DROP TABLE IF EXISTS t; CREATE TABLE t (n int4); INSERT INTO t VALUES (1)",
+            )?;
+            let width = |row: Row| row.names().len();
+            let all = "SELECT * FROM t";
+            assert_eq!(width(pool.fetch_one(all, ())?), 1);
+
+            admin.script("ALTER TABLE t ADD a int")?;
+            assert_eq!(width(pool.acquire()?.stream(all, ())?.next().unwrap()?), 2);
+            admin.script("ALTER TABLE t ADD b int")?;
+            assert_eq!(width(pool.acquire()?.begin()?.fetch_one(all, ())?), 3);
+            admin.script("ALTER TABLE t ADD c int")?;
+            let late = pool.transaction(|tx| {
+                tx.execute("INSERT INTO t (n) VALUES (2)", ())?;
+                Ok(tx.fetch_one(all, ())?)
+            })?;
+            assert_eq!((width(late), numbers(&pool)?), (4, vec![1, 2]));
+
+            let set = "UPDATE t SET n = $1";
+            pool.execute(set, (3,))?;
+            admin.script("ALTER TABLE t ALTER n TYPE int8")?;
+            pool.execute(set, (i64::MAX,))?;
+            admin.script("ALTER TABLE t ALTER n TYPE text")?;
+            pool.execute(set, ("three",))?;
+            admin.script("ALTER TABLE t ALTER n TYPE inet USING NULL")?;
+            pool.execute(set, ("192.0.2.1",))?;
+            pool.script("DISCARD ALL")?;
+            assert_eq!(pool.execute(set, ("192.0.2.2",))?, 2);
+            admin.script("DROP TABLE t")?;
+            fails(
+                pool.execute(set, ("192.0.2.3",)),
+                ErrorKind::Database,
+                &["42P01"],
+            );
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn isolation_levels_reach_the_server() {
+    on_postgres(|pool, _| {
+        for (isolation, name) in [
+            (Isolation::ReadCommitted, "read committed"),
+            (Isolation::RepeatableRead, "repeatable read"),
+            (Isolation::Serializable, "serializable"),
+        ] {
+            let options = TransactionOptions::new().isolation(isolation);
+            let sql = "SHOW transaction_isolation";
+            assert_eq!(
+                pool.transaction_with(options, |tx| tx.fetch_one::<String>(sql, ()))?,
+                name
+            );
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn retries_are_bounded_and_only_for_conflicts() {
+    on_postgres(|pool, _| {
+        for (code, kind, expected) in [
+            ("40001", ErrorKind::SerializationFailure, 3),
+            ("40P01", ErrorKind::Deadlock, 3),
+            ("23505", ErrorKind::UniqueViolation, 1),
+        ] {
+            let raise = format!("DO $$ BEGIN RAISE SQLSTATE '{code}'; END $$");
+            let mut runs = 0;
+            let result = pool.transaction_with(TransactionOptions::new().attempts(3), |tx| {
+                runs += 1;
+                tx.savepoint(|tx| tx.execute(&raise, ()))
+            });
+            fails(result, kind, &[code]);
+            assert_eq!(runs, expected);
+        }
+        assert_eq!(pool.stats().retries, 4);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_failure_in_unread_rows_fails_the_commit() {
+    on_postgres(|pool, _| {
+        pool.script(TABLE)?;
+        let result = pool.transaction_with(TransactionOptions::new(), |tx| {
+            tx.execute(INSERT, (1,))?;
+            tx.stream::<i32>("SELECT 1 / (5 - n) FROM generate_series(1, 9) n", ())?
+                .next();
+            Ok::<_, Error>(())
+        });
+        fails(result, ErrorKind::Aborted, &["rolled"]);
+        assert!(numbers(pool)?.is_empty());
+        Ok(())
+    });
+}
+
+#[test]
+fn copy_is_refused_without_hanging() {
+    on_postgres(|pool, _| {
+        pool.script(TABLE)?;
+        fails(
+            pool.execute("COPY t FROM STDIN", ()),
+            ErrorKind::Unsupported,
+            &["COPY"],
+        );
+        fails(
+            pool.script("COPY t TO STDOUT"),
+            ErrorKind::Unsupported,
+            &["COPY"],
+        );
+        Ok(pool.ping()?)
+    });
+}
+
+fn notify(pool: &Pool, channel: &str, payload: &str) -> Result<u64> {
+    Ok(pool.execute("SELECT pg_notify($1, $2)", (channel, payload))?)
+}
+
+#[test]
+fn a_listener_hears_in_order_and_reports_gaps() {
+    on_postgres(|pool, url| {
+        let odd = "Odd \"name\"; --";
+        let mut listener = patient()
+            .keepalive(ms(5))
+            .connect(url)?
+            .listen(&["orders", odd])?;
+        fails(
+            cancel::with_timeout(ms(1), || listener.recv()),
+            ErrorKind::Cancelled,
+            &[],
+        );
+        for (channel, payload) in [("orders", "1"), ("other", "2"), (odd, "é")] {
+            notify(pool, channel, payload)?;
+        }
+        assert_eq!(listener.recv()?.payload, "1");
+        let second = listener.recv()?;
+        assert_eq!((&*second.channel, &*second.payload), (odd, "é"));
+
+        pool.script(
+            "SELECT pg_terminate_backend(pid) FROM pg_stat_activity \
+             WHERE datname = current_database() AND query LIKE 'LISTEN%'",
+        )?;
+        fails(listener.recv(), ErrorKind::Disconnected, &[]);
+        listener.reconnect()?;
+        notify(pool, "orders", "3")?;
+        assert_eq!(listener.recv()?.payload, "3");
+        Ok(())
+    });
+}
+
+#[test]
+fn a_listener_notices_a_silent_network() {
+    let local = Local::new(-1);
+    let proxy = Proxy::new(local.port);
+    run(|| {
+        let builder = patient().keepalive(ms(20)).check_timeout(ms(20));
+        let mut listener = builder
+            .connect_lazy(&local.url_through(proxy.port))?
+            .listen(&["a"])?;
+        proxy.with(|state| state.silent_below = usize::MAX);
+        fails(
+            listener.recv(),
+            ErrorKind::Disconnected,
+            &["did not answer"],
+        );
+        Ok(())
+    });
+}

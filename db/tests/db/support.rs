@@ -1,0 +1,143 @@
+//! Databases for tests to run against.
+
+use std::fmt::Debug;
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::Duration;
+
+use anyhow::Result;
+use selvage_db::{Error, ErrorKind, Pool, PoolBuilder};
+use selvage_runtime::{Runtime, thread, time};
+use selvage_testkit::{Cluster, Database};
+
+/// A limit that only a hang reaches.
+pub(crate) const PATIENT: Duration = Duration::from_secs(120);
+
+/// Runs each `fn(&Pool, &str) -> Result<()>` on both engines, given a pool and its URL.
+macro_rules! on_both_engines {
+    ($($name:ident),+ $(,)?) => {
+        mod on_postgres {
+            $(#[test] fn $name() { crate::support::on_postgres(super::$name) })+
+        }
+        mod on_sqlite {
+            $(#[test] fn $name() { crate::support::on_sqlite(super::$name) })+
+        }
+    };
+}
+
+pub(crate) const fn ms(milliseconds: u64) -> Duration {
+    Duration::from_millis(milliseconds)
+}
+
+/// Settings under which a loaded machine trips no limit.
+pub(crate) fn patient() -> PoolBuilder {
+    let builder = Pool::builder()
+        .acquire_timeout(PATIENT)
+        .connect_timeout(PATIENT);
+    builder.check_timeout(PATIENT).commit_timeout(PATIENT)
+}
+
+pub(crate) fn run_on(carriers: usize, test: impl FnOnce() -> Result<()> + Send) {
+    Runtime::builder()
+        .carriers(carriers)
+        .build()
+        .unwrap()
+        .run(test)
+        .unwrap();
+}
+
+pub(crate) fn run(test: impl FnOnce() -> Result<()> + Send) {
+    run_on(2, test);
+}
+
+pub(crate) fn on_postgres(test: impl FnOnce(&Pool, &str) -> Result<()> + Send) {
+    let database = Database::new();
+    run(|| test(&patient().connect(database.url())?, database.url()));
+}
+
+pub(crate) fn on_sqlite(test: impl FnOnce(&Pool, &str) -> Result<()> + Send) {
+    let directory = tempfile::tempdir().unwrap();
+    let url = format!("sqlite://{}/test.db", directory.path().display());
+    run(|| test(&patient().connect(&url)?, &url));
+}
+
+/// A database on a loopback server of our own, for tests that stand between it and the pool.
+pub(crate) struct Local {
+    pub(crate) name: String,
+    pub(crate) port: u16,
+}
+
+impl Local {
+    /// The database and its owner, who is no superuser, share a name.
+    pub(crate) fn new(connection_limit: i32) -> Self {
+        static CLUSTER: LazyLock<Cluster> = LazyLock::new(Cluster::start);
+        static COUNT: AtomicU32 = AtomicU32::new(0);
+        let name = format!("local_{}", COUNT.fetch_add(1, Ordering::Relaxed));
+        CLUSTER.psql(&format!(
+            "CREATE ROLE {name} LOGIN CONNECTION LIMIT {connection_limit}"
+        ));
+        CLUSTER.psql(&format!("CREATE DATABASE {name} OWNER {name}"));
+        Self {
+            name,
+            port: CLUSTER.port(),
+        }
+    }
+
+    pub(crate) fn url(&self) -> String {
+        self.url_through(self.port)
+    }
+
+    pub(crate) fn url_through(&self, port: u16) -> String {
+        format!(
+            "postgres://{0}@127.0.0.1:{port}/{0}?sslmode=disable",
+            self.name
+        )
+    }
+}
+
+/// Parks until `condition` holds.
+#[track_caller]
+pub(crate) fn eventually(mut condition: impl FnMut() -> bool) {
+    let give_up = time::after(PATIENT);
+    while !condition() {
+        assert!(time::now() < give_up, "the condition never held");
+        time::sleep(ms(2)).unwrap();
+    }
+}
+
+/// Runs `task` on `count` threads at once.
+pub(crate) fn together<T: Send>(count: usize, task: impl Fn(usize) -> T + Sync) -> Vec<T> {
+    let task = &task;
+    thread::scope(|scope| {
+        let threads: Vec<_> = (0..count)
+            .map(|n| scope.spawn(move || task(n)).unwrap())
+            .collect();
+        threads
+            .into_iter()
+            .map(|thread| thread.join().unwrap())
+            .collect()
+    })
+}
+
+/// Asserts the kind of a failure and some words of its message.
+#[track_caller]
+pub(crate) fn fails<T: Debug>(result: Result<T, Error>, kind: ErrorKind, words: &[&str]) -> Error {
+    let error = result.unwrap_err();
+    assert_eq!(error.kind(), kind, "{error}");
+    for word in words {
+        assert!(
+            error.to_string().contains(word),
+            "{word:?} is not in: {error}"
+        );
+    }
+    error
+}
+
+pub(crate) fn numbers(pool: &Pool) -> Result<Vec<i64>> {
+    Ok(pool.fetch_all("SELECT n FROM t ORDER BY n", ())?)
+}
+
+pub(crate) const TABLE: &str = "CREATE TABLE t (n BIGINT PRIMARY KEY)";
+pub(crate) const INSERT: &str = "INSERT INTO t VALUES ($1)";
+/// Counts from 1 without end, on either engine.
+pub(crate) const ENDLESS: &str = "WITH RECURSIVE c(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM c)";
