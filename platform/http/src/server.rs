@@ -13,7 +13,7 @@ use std::{fmt, io};
 
 use rustix::io::Errno;
 use selvage_io::net::{TcpListener, TcpStream, ToSocketAddrs};
-use selvage_runtime::cancel::{Cancelled, Reason, Token};
+use selvage_runtime::cancel::{self, Cancelled, Reason, Token};
 use selvage_runtime::thread::{self, Scope, ScopeBuilder};
 use selvage_runtime::time;
 
@@ -29,8 +29,8 @@ use crate::{Problem, Response, Router};
 const FIRST_BACKOFF: Duration = Duration::from_millis(5);
 const LONGEST_BACKOFF: Duration = Duration::from_millis(250);
 const DRAIN_TICK: Duration = Duration::from_millis(5);
-/// How many connections already in the kernel's queue are still taken once shutdown has begun.
-const LAST_ACCEPTS: usize = 4096;
+/// How long the kernel's queue of connections may take to empty once shutdown has begun.
+const LAST_ACCEPTS: Duration = Duration::from_millis(250);
 
 /// Binds `address` and serves `router` with the default limits, until the caller is cancelled.
 ///
@@ -159,6 +159,11 @@ impl Server {
             let result = server
                 .stop
                 .run(|| server.accept_all(&listener, &watch, scope));
+            // Closing the listener would reset the clients that the kernel has already let in.
+            cancel::with_timeout(LAST_ACCEPTS, || {
+                while has_queued(&listener) && server.accept_one(&listener, &watch, scope).is_ok() {
+                }
+            });
             drop(listener);
 
             watch.close_idle();
@@ -229,18 +234,10 @@ impl Shared {
     ) -> io::Result<()> {
         let mut backoff = FIRST_BACKOFF;
         let mut warned_at = None;
-        let mut last_accepts = 0;
-        while last_accepts < LAST_ACCEPTS {
-            last_accepts += usize::from(selvage_runtime::cancel::check().is_err());
-            let error = match listener.accept() {
-                Ok((socket, address)) => {
+        loop {
+            let error = match self.accept_one(listener, watch, scope) {
+                Ok(()) => {
                     backoff = FIRST_BACKOFF;
-                    let take =
-                        || Slot::take(&self.counters.connections, self.limits.max_connections);
-                    match take().or_else(|| watch.evict().then(take)?) {
-                        Some(slot) => watch.adopt(socket, address, slot, scope),
-                        None => self.refuse(&socket),
-                    }
                     continue;
                 }
                 Err(error) if Cancelled::find(&error).is_some() => break,
@@ -264,6 +261,21 @@ impl Shared {
                 break;
             }
             backoff = LONGEST_BACKOFF.min(backoff * 2);
+        }
+        Ok(())
+    }
+
+    fn accept_one<'scope, 's>(
+        &'s self,
+        listener: &TcpListener,
+        watch: &'scope Watch<'s>,
+        scope: &'scope Scope<'scope, '_>,
+    ) -> io::Result<()> {
+        let (socket, address) = listener.accept()?;
+        let take = || Slot::take(&self.counters.connections, self.limits.max_connections);
+        match take().or_else(|| watch.evict().then(take)?) {
+            Some(slot) => watch.adopt(socket, address, slot, scope),
+            None => self.refuse(&socket),
         }
         Ok(())
     }

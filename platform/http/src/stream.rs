@@ -225,8 +225,7 @@ impl Write for BodyWriter<'_, '_> {
     }
 
     fn flush(&mut self) -> io::Result<()> {
-        // A send that need not wait succeeds even when cancelled, so a fast reader could otherwise
-        // keep an endless stream going past its deadline.
+        // Checked first, so that a head that was never sent can still give way to the 503.
         cancel::check()?;
         self.stage();
         self.request.wire.flush(time::now()).inspect_err(|error| {

@@ -1,5 +1,6 @@
 //! Stopping without losing an answer.
 
+use std::io::Write;
 use std::net::TcpStream;
 
 use selvage_http::Server;
@@ -73,8 +74,11 @@ fn serving_ends_after_an_early_shutdown_or_with_its_caller() -> anyhow::Result<(
 
         let listener = TcpListener::bind("127.0.0.1:0")?;
         let address = listener.local_addr()?;
+        let mut queued = selvage_io::net::TcpStream::connect(address)?;
+        queued.write_all(b"GET / HTTP/1.1\r\nHost: a\r\n\r\n")?;
         server.shutdown(HOUR);
         server.serve(listener, &basics())?;
+        assert!(std::io::read_to_string(queued)?.ends_with("home"));
         assert!(selvage_io::net::TcpStream::connect(address).is_err());
         Ok(())
     })
