@@ -1,0 +1,276 @@
+//! Measures a server, in a child process on loopback, under a crowd and under overload.
+//!
+//!     cargo run --release -p selvage --example http_load [crowd | overload]
+//!
+//! `crowd` needs `ulimit -n` of at least 12,000.
+
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::SocketAddr;
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use selvage::http::{Router, Server};
+use selvage::net::{TcpListener, TcpStream};
+use selvage::structured::parallel_map;
+use selvage::sync::Semaphore;
+use selvage::{Runtime, scope, time};
+
+const IDLE: usize = 10_000;
+const DRIPPING: usize = 1_000;
+const MAX_IN_FLIGHT: usize = 32;
+/// An answer that takes longer than this is not counted as goodput.
+const TOO_LATE: Duration = Duration::from_millis(250);
+const SECOND: Duration = Duration::from_secs(1);
+
+fn main() -> Result<()> {
+    match std::env::args().nth(1).as_deref() {
+        Some("serve") => serve(),
+        Some("crowd") => one_carrier(crowd),
+        Some("overload") => one_carrier(overload),
+        None => one_carrier(|| crowd().and_then(|()| overload())),
+        Some(other) => bail!("unknown measurement `{other}`; choose crowd or overload"),
+    }
+}
+
+/// The server and its load get a carrier each, so that they do not compete for a core.
+fn one_carrier(work: impl FnOnce() -> Result<()> + Send) -> Result<()> {
+    Runtime::builder().carriers(1).build()?.run(work)
+}
+
+fn serve() -> Result<()> {
+    let pool = Semaphore::new(8);
+    let router = Router::new()
+        .get("/", |_| Ok("Hello, World!"))
+        .get("/pool", |_| {
+            let _connection = pool.acquire()?;
+            Ok(time::sleep(Duration::from_millis(8))?)
+        })
+        .get("/compute", |_| {
+            let start = Instant::now();
+            while start.elapsed() < Duration::from_millis(1) {}
+            Ok(())
+        });
+    // The head timeout is lifted so that the dripping clients stay for the whole measurement.
+    let server = Server::builder()
+        .max_in_flight(MAX_IN_FLIGHT)
+        .head_timeout(Duration::MAX);
+    one_carrier(|| {
+        let listener = TcpListener::bind("127.0.0.1:0")?;
+        println!("{}", listener.local_addr()?);
+        Ok(server.build().serve(listener, &router)?)
+    })
+}
+
+fn crowd() -> Result<()> {
+    let server = Subject::start()?;
+    let alone = normal_client(&server)?;
+    let before = server.memory_kib()?;
+    let per_connection = || anyhow::Ok((server.memory_kib()? - before) / IDLE as f64);
+
+    let mut idle = Vec::new();
+    for _ in 0..IDLE {
+        let mut connection = server.connect()?;
+        ensure!(connection.get("/")?, "a request was shed");
+        idle.push(connection);
+    }
+    let fresh = per_connection()?;
+    let mut dripping = (0..DRIPPING)
+        .map(|_| server.connect())
+        .collect::<Result<Vec<_>>>()?;
+    for connection in &mut dripping {
+        connection
+            .0
+            .write_all(b"GET / HTTP/1.1\r\nHost: a\r\nX: ")?;
+    }
+    time::sleep(3 * SECOND)?;
+    let settled = per_connection()?;
+
+    let crowded = scope(|scope| {
+        let normal = scope.fork(|| normal_client(&server));
+        scope.fork(|| {
+            // One byte a second from each, for as long as the normal client runs.
+            for turn in 0..3 * DRIPPING {
+                dripping[turn % DRIPPING].0.write_all(b"a")?;
+                time::sleep(SECOND / DRIPPING as u32)?;
+            }
+            Ok(())
+        });
+        Ok(scope.join()?.take(normal))
+    })?;
+    for connection in &mut idle {
+        ensure!(connection.get("/")?, "an idle connection was not served");
+    }
+
+    println!("normal client alone: {alone}");
+    println!("beside {IDLE} idle and {DRIPPING} dripping connections: {crowded}");
+    println!("KiB per idle connection: {fresh:.1} at once, {settled:.1} after 3 s with the drips");
+    ensure!(
+        settled <= 24.0,
+        "an idle connection costs over 24 KiB"
+    );
+    Ok(())
+}
+
+/// One request after another for three seconds.
+fn normal_client(server: &Subject) -> Result<String> {
+    let (mut connection, mut times) = (server.connect()?, Vec::new());
+    let end = time::after(3 * SECOND);
+    while let start = time::now()
+        && start < end
+    {
+        ensure!(connection.get("/")?, "a request was shed");
+        times.push(time::now() - start);
+    }
+    times.sort();
+    let [median, p99] = [50, 99].map(|percent| times[times.len() * percent / 100]);
+    Ok(format!(
+        "{} requests/s, median {median:.1?}, p99 {p99:.1?}",
+        times.len() / 3
+    ))
+}
+
+fn overload() -> Result<()> {
+    for path in ["/pool", "/compute"] {
+        let server = Subject::start()?;
+        let (peak, _) = offer(&server, path, MAX_IN_FLIGHT / 2, Duration::ZERO, 3 * SECOND)?;
+        // Each client sends on a timetable, so a slow server does not thin the load.
+        let period = 2 * TOO_LATE;
+        let clients = (3.0 * peak * period.as_secs_f64()) as usize;
+        let ((good, shed), memory) = scope(|scope| {
+            let load = scope.fork(|| offer(&server, path, clients, period, 10 * SECOND));
+            let memory = scope.fork(|| {
+                let sample = |_| {
+                    time::sleep(3 * SECOND)
+                        .map_err(Into::into)
+                        .and_then(|()| server.memory_kib())
+                };
+                (0..3).map(sample).collect::<Result<Vec<_>>>()
+            });
+            let joined = scope.join()?;
+            Ok((joined.take(load), joined.take(memory)))
+        })?;
+        println!(
+            "{path}: peak {peak:.0}/s; at three times that, {good:.0}/s good ({:.0}%) and \
+             {shed:.0}/s shed; KiB at 3, 6 and 9 s: {memory:.0?}",
+            100.0 * good / peak
+        );
+    }
+    Ok(())
+}
+
+/// Each client asks once a `period`, or without pause if that is zero. Returns the timely answers
+/// and the refusals, a second.
+fn offer(
+    server: &Subject,
+    path: &str,
+    clients: usize,
+    period: Duration,
+    length: Duration,
+) -> Result<(f64, f64)> {
+    let connections = (0..clients)
+        .map(|_| server.connect())
+        .collect::<Result<Vec<_>>>()?;
+    let start = time::now();
+    let counts = parallel_map(
+        connections.into_iter().enumerate(),
+        clients,
+        |(index, mut connection)| {
+            let mut due = start + period * index as u32 / clients as u32;
+            let (mut good, mut shed) = (0, 0);
+            while due.max(time::now()) < start + length {
+                time::sleep_until(due)?;
+                match connection.get(path)? {
+                    true => good += u32::from(time::now() - due < TOO_LATE),
+                    false => shed += 1,
+                }
+                due = if period.is_zero() {
+                    time::now()
+                } else {
+                    due + period
+                };
+            }
+            Ok([good, shed])
+        },
+    )?;
+    let rate = |kind: usize| {
+        counts
+            .iter()
+            .map(|count| f64::from(count[kind]))
+            .sum::<f64>()
+            / length.as_secs_f64()
+    };
+    Ok((rate(0), rate(1)))
+}
+
+/// The server's process.
+struct Subject {
+    process: Child,
+    address: SocketAddr,
+}
+
+impl Subject {
+    fn start() -> Result<Self> {
+        let mut process = Command::new(std::env::current_exe()?)
+            .arg("serve")
+            .stdout(Stdio::piped())
+            .spawn()?;
+        let mut address = String::new();
+        BufReader::new(process.stdout.take().context("no pipe")?).read_line(&mut address)?;
+        Ok(Self {
+            process,
+            address: address.trim().parse()?,
+        })
+    }
+
+    fn connect(&self) -> Result<Connection> {
+        Ok(Connection(
+            TcpStream::connect(self.address)
+                .context("cannot connect; is `ulimit -n` high enough?")?,
+        ))
+    }
+
+    /// Resident memory and page tables.
+    fn memory_kib(&self) -> Result<f64> {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.process.id()))?;
+        let lines = status
+            .lines()
+            .filter(|line| line.starts_with("VmRSS") || line.starts_with("VmPTE"));
+        lines
+            .map(|line| {
+                Ok(line
+                    .split_whitespace()
+                    .nth(1)
+                    .context("no figure")?
+                    .parse::<f64>()?)
+            })
+            .sum()
+    }
+}
+
+impl Drop for Subject {
+    fn drop(&mut self) {
+        let _ = self.process.kill();
+        let _ = self.process.wait();
+    }
+}
+
+struct Connection(TcpStream);
+
+impl Connection {
+    /// Returns whether the request was served rather than shed. Answers this small come whole.
+    fn get(&mut self, path: &str) -> Result<bool> {
+        self.0
+            .write_all(format!("GET {path} HTTP/1.1\r\nHost: a\r\n\r\n").as_bytes())?;
+        let mut answer = [0; 512];
+        let len = self.0.read(&mut answer)?;
+        match answer[..len].get(9..12) {
+            Some(b"200" | b"204") => Ok(true),
+            Some(b"503") => Ok(false),
+            _ => bail!(
+                "unexpected answer {:?}",
+                String::from_utf8_lossy(&answer[..len])
+            ),
+        }
+    }
+}
