@@ -5,7 +5,7 @@
 use std::any::Any;
 use std::cell::UnsafeCell;
 
-use super::{Task, TaskPtr};
+use super::{Task, TaskPtr, TaskRef};
 use crate::cancel::{Node, Reason};
 use crate::primitive::atomic::Ordering::{Acquire, Release};
 use crate::thread::SpawnError;
@@ -165,8 +165,22 @@ impl Task {
         for child in family.children() {
             // SAFETY: a listed child cannot finish while the lock is held.
             if unsafe { child.scope() }.is_some_and(|scope| scope.depth >= depth) {
-                child.interrupt(0);
+                child.interrupt_subtree();
             }
+        }
+    }
+
+    /// Walks without recursion, since the tree may be deeper than the canceller's stack.
+    fn interrupt_subtree(&self) {
+        let mut later = Vec::new();
+        let visit = |task: &Task, later: &mut Vec<TaskRef>| {
+            task.interrupted.store(true, Release);
+            task.wake();
+            later.extend(task.family.lock().children().map(|child| child.retain()));
+        };
+        visit(self, &mut later);
+        while let Some(task) = later.pop() {
+            visit(&task, &mut later);
         }
     }
 }

@@ -20,6 +20,8 @@ mod executor;
 mod handle;
 mod identity;
 mod local;
+#[cfg(all(test, selvage_loom))]
+mod models;
 mod scope;
 
 use std::time::Duration;

@@ -1,0 +1,57 @@
+//! Choosing a driver, and falling back.
+
+#[path = "../../examples/refuse_io_uring/filter.rs"]
+mod filter;
+
+use selvage_runtime::runtime::Driver;
+use selvage_runtime::{Runtime, thread};
+
+use crate::support::{assert_has, assert_says, isolated, socket_pair};
+
+#[test]
+fn a_refused_ring_falls_back_and_says_why_unless_it_was_demanded() {
+    let output = isolated(&[], || {
+        tracing_subscriber::fmt()
+            .with_writer(std::io::stderr)
+            .init();
+        for errno in [libc::EPERM, libc::ENOSYS, libc::ENOMEM] {
+            // Filters stack, and the newest one's error wins.
+            filter::refuse_io_uring(errno).unwrap();
+            let demanded = Runtime::builder()
+                .driver(Driver::IoUring)
+                .build()
+                .unwrap_err();
+            assert_has(
+                &demanded.to_string(),
+                &["io_uring is unavailable", &format!("os error {errno}")],
+            );
+
+            let runtime = Runtime::builder().driver(Driver::Auto).build().unwrap();
+            assert_eq!(runtime.handle().stats().driver, Driver::Epoll);
+            let echoed = runtime.run(|| {
+                let (left, right) = socket_pair();
+                thread::spawn(move || left.send(b"ok", None));
+                Ok(right.recv(&mut [0; 8], None)?)
+            });
+            assert_eq!(echoed.unwrap(), 2);
+        }
+    });
+    assert_says(
+        &output,
+        &[
+            "using epoll",
+            "os error 1)",
+            "os error 38)",
+            "os error 12)",
+            "body returned",
+        ],
+    );
+}
+
+#[test]
+fn a_misspelt_driver_variable_is_named() {
+    let output = isolated(&[("SELVAGE_DRIVER", "uring")], || {
+        eprintln!("{}", Runtime::builder().build().unwrap_err())
+    });
+    assert_says(&output, &["SELVAGE_DRIVER: unknown driver \"uring\""]);
+}

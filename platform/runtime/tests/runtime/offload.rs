@@ -1,0 +1,88 @@
+//! Work on the pool of OS threads.
+
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+
+use selvage_runtime::cancel::{self, Reason};
+use selvage_runtime::runtime::Handle;
+use selvage_runtime::{Runtime, offload, thread, time};
+
+use crate::support::{Counted, FOREVER, ms, on, until};
+
+#[test]
+fn the_carrier_goes_on_while_offloaded_work_blocks() {
+    on(1, || {
+        let (send, receive) = std::sync::mpsc::channel();
+        thread::spawn(move || time::sleep(ms(5)).map(|()| send.send(7)));
+        assert_eq!(
+            offload(move || (thread::is_virtual(), receive.recv()))?,
+            (false, Ok(7))
+        );
+        Ok(())
+    });
+}
+
+#[test]
+fn started_work_is_awaited_and_queued_work_is_withdrawn() {
+    let runtime = Runtime::builder()
+        .carriers(1)
+        .offload_threads(1)
+        .build()
+        .unwrap();
+    let (started, drops) = (AtomicBool::new(false), AtomicUsize::new(0));
+    let body = || {
+        thread::scope(|scope| {
+            let running = scope.spawn(|| {
+                offload(|| {
+                    started.store(true, SeqCst);
+                    time::sleep(FOREVER).unwrap_err().reason()
+                })
+            })?;
+            until(|| started.load(SeqCst));
+            let counted = Counted(&drops);
+            let queued = scope.spawn(|| offload(move || unreachable!("{:?}", drop(counted))))?;
+            until(|| Handle::current().stats().offload_queued == 1);
+            queued.cancel();
+            assert!(queued.join()?.is_err());
+            assert_eq!(drops.load(SeqCst), 1);
+            running.cancel();
+            assert_eq!(running.join()?, Ok(Reason::Explicit));
+            Ok(())
+        })
+    };
+    runtime.run(body).unwrap();
+}
+
+#[test]
+fn nested_work_runs_in_place_and_can_fork_back() {
+    let runtime = Runtime::builder().offload_threads(1).build().unwrap();
+    let body = || {
+        let me = thread::current().id();
+        let fork = || {
+            thread::scope(|scope| {
+                scope
+                    .spawn(|| thread::descends_from(me))
+                    .unwrap()
+                    .join()
+                    .unwrap()
+            })
+        };
+        let deadline = time::after(ms(100_000));
+        let seen = cancel::with_deadline(deadline, || {
+            offload(|| offload(|| (fork(), cancel::deadline())))
+        })??;
+        assert_eq!(seen, (true, Some(deadline)));
+        Ok(())
+    };
+    runtime.run(body).unwrap();
+}
+
+#[test]
+fn a_panic_resumes_on_the_caller() {
+    let caller = thread::spawn(|| offload(|| panic!("snapped")));
+    assert_eq!(
+        caller.join().unwrap_err().to_string(),
+        "the thread panicked: snapped"
+    );
+    assert_eq!(offload(|| 1), Ok(1));
+}

@@ -1,0 +1,104 @@
+//! What the tests share.
+
+use std::process::{Command, Output};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::{Duration, Instant};
+
+use selvage_runtime::sys::Fd;
+use selvage_runtime::{Runtime, thread};
+
+pub(crate) const FOREVER: Duration = Duration::MAX;
+/// Only a hang takes this long.
+pub(crate) const PATIENCE: Duration = Duration::from_secs(60);
+
+pub(crate) fn ms(count: u64) -> Duration {
+    Duration::from_millis(count)
+}
+
+pub(crate) fn on<T: Send>(carriers: usize, f: impl FnOnce() -> anyhow::Result<T> + Send) -> T {
+    Runtime::builder()
+        .carriers(carriers)
+        .build()
+        .unwrap()
+        .run(f)
+        .unwrap()
+}
+
+/// Waits for something that another thread is bound to do.
+#[track_caller]
+pub(crate) fn until(mut condition: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !condition() {
+        assert!(start.elapsed() < PATIENCE, "it never happened");
+        selvage_runtime::cancel::shield(PATIENCE, || thread::sleep(ms(1))).unwrap();
+    }
+}
+
+/// Counts its drops.
+pub(crate) struct Counted<'a>(pub(crate) &'a AtomicUsize);
+
+impl Drop for Counted<'_> {
+    fn drop(&mut self) {
+        self.0.fetch_add(1, SeqCst);
+    }
+}
+
+pub(crate) fn socket_pair() -> (Fd, Fd) {
+    let (left, right) = std::os::unix::net::UnixStream::pair().unwrap();
+    let [left, right] = [left, right].map(|end| {
+        end.set_nonblocking(true).unwrap();
+        Fd::new(end.into())
+    });
+    (left, right)
+}
+
+/// Runs `body` in a process of its own, by running the calling test again, and returns its output.
+pub(crate) fn isolated(environment: &[(&str, &str)], body: impl FnOnce()) -> Output {
+    if std::env::var_os("SELVAGE_TEST_CHILD").is_some() {
+        let no_cores = rustix::process::Rlimit {
+            current: Some(0),
+            maximum: Some(0),
+        };
+        rustix::process::setrlimit(rustix::process::Resource::Core, no_cores).unwrap();
+        body();
+        eprintln!("body returned");
+        std::process::exit(0);
+    }
+    let test = std::thread::current().name().unwrap().to_owned();
+    Command::new(std::env::current_exe().unwrap())
+        .args(["--exact", &test, "--nocapture"])
+        .env("SELVAGE_TEST_CHILD", "1")
+        .envs(environment.iter().copied())
+        .output()
+        .unwrap()
+}
+
+/// [`isolated`], for a body that must succeed.
+pub(crate) fn alone(environment: &[(&str, &str)], body: impl FnOnce()) {
+    assert_says(&isolated(environment, body), &["body returned"]);
+}
+
+#[track_caller]
+pub(crate) fn assert_says(output: &Output, parts: &[&str]) {
+    assert_has(&String::from_utf8_lossy(&output.stderr), parts);
+}
+
+#[track_caller]
+pub(crate) fn assert_has(text: &str, parts: &[&str]) {
+    for part in parts {
+        assert!(text.contains(part), "{part:?} is missing from:\n{text}");
+    }
+}
+
+/// A figure in KiB from `/proc/self/status`.
+pub(crate) fn memory(field: &str) -> usize {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap();
+    let line = status
+        .lines()
+        .find_map(|line| line.strip_prefix(field))
+        .unwrap();
+    line.trim_matches(|letter: char| !letter.is_ascii_digit())
+        .parse()
+        .unwrap()
+}
