@@ -17,7 +17,7 @@
 //! # anyhow::Ok(())
 //! ```
 //!
-//! Time waits for offloaded calls, but only briefly for sockets and not at all for other OS
+//! Time waits for offloaded calls that are running, but only briefly for sockets and not at all for other OS
 //! threads. Test against real peers on a real runtime.
 
 use std::sync::atomic::AtomicU64;
@@ -28,7 +28,9 @@ use std::time::Duration;
 use crate::inspect;
 use crate::primitive::lock;
 use crate::runtime::{Runtime, Shared};
+use crate::task::{Task, TaskRef};
 use crate::time::Nanos;
+use crate::wait::Blocked;
 
 /// [`run_seeded`] with the seed in `SELVAGE_SEED`, or 0.
 #[track_caller]
@@ -73,6 +75,8 @@ pub(crate) struct Simulation {
     seed: u64,
     clock: AtomicU64,
     random: Mutex<fastrand::Rng>,
+    /// Offloaded calls that are waiting, and until when.
+    blocked: Mutex<Vec<(TaskRef, Nanos, Blocked)>>,
     deadlock: Mutex<Option<String>>,
     reporter: Mutex<Option<std::thread::JoinHandle<()>>>,
 }
@@ -88,6 +92,7 @@ impl Simulation {
             seed,
             clock: Nanos::real().0.into(),
             random: Mutex::new(fastrand::Rng::with_seed(seed)),
+            blocked: Mutex::default(),
             deadlock: Mutex::default(),
             reporter: Mutex::default(),
         }
@@ -98,8 +103,45 @@ impl Simulation {
         Nanos(self.clock.load(Relaxed))
     }
 
-    pub(crate) fn advance_to(&self, time: Nanos) {
-        self.clock.fetch_max(time.0, Relaxed);
+    /// Moves the clock on to the first timer, counting those of offloaded calls, if there is one.
+    pub(crate) fn jump(&self, carriers_first: Nanos) -> bool {
+        let blocked = lock(&self.blocked);
+        let next = blocked
+            .iter()
+            .map(|call| call.1)
+            .fold(carriers_first, Nanos::min);
+        if next == Nanos::NEVER {
+            return false;
+        }
+        self.clock.fetch_max(next.0, Relaxed);
+        blocked
+            .iter()
+            .filter(|call| call.1 <= next)
+            .for_each(|call| call.0.wake());
+        true
+    }
+
+    /// Lets time pass while an offloaded call waits in `sleep`.
+    pub(crate) fn while_blocked(
+        &self,
+        task: &Task,
+        until: Nanos,
+        how: Blocked,
+        sleep: impl FnOnce(),
+    ) {
+        lock(&self.blocked).push((task.retain(), until, how));
+        sleep();
+        lock(&self.blocked).retain(|call| call.0.id != task.id);
+    }
+
+    /// How many offloaded calls are parked, and whether any waits for I/O.
+    pub(crate) fn blocked_calls(&self) -> (usize, bool) {
+        let blocked = lock(&self.blocked);
+        let parked = blocked
+            .iter()
+            .filter(|call| call.0.signal.is_parked())
+            .count();
+        (parked, blocked.iter().any(|call| call.2 == Blocked::InPoll))
     }
 
     /// Picks one of `count` threads.

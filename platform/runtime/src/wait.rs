@@ -164,7 +164,7 @@ pub(crate) enum Woken {
 pub(crate) fn block(current: &Task, on: &On<'_>, until: Nanos) -> Woken {
     match context::virtual_carrier() {
         Some(carrier) => carrier.park(current, on, until),
-        None => block_os_thread(current, until, |left| {
+        None => block_os_thread(current, until, Blocked::Parked, |left| {
             #[cfg(not(all(test, selvage_loom)))]
             if let Some(left) = left {
                 return std::thread::park_timeout(left);
@@ -180,23 +180,27 @@ pub(crate) fn block(current: &Task, on: &On<'_>, until: Nanos) -> Woken {
 pub(crate) fn block_os_thread(
     current: &Task,
     until: Nanos,
+    blocked: Blocked,
     sleep: impl FnOnce(Option<Duration>),
 ) -> Woken {
     let left = until.left(Nanos::now());
-    if left == Some(Duration::ZERO) {
-        return Woken::OnTime;
-    }
-    let start = Instant::now();
-    if current.signal.park() {
-        sleep(left);
+    if left != Some(Duration::ZERO) && current.signal.park() {
+        match context::runtime().and_then(|runtime| runtime.simulation.as_ref()) {
+            Some(simulation) => simulation.while_blocked(current, until, blocked, || sleep(None)),
+            None => sleep(left),
+        }
         current.signal.resume();
     }
-    if left.is_none_or(|left| start.elapsed() < left) {
-        return Woken::Early;
+    if left.is_some() && until <= Nanos::now() {
+        Woken::OnTime
+    } else {
+        Woken::Early
     }
-    // Virtual time stands still while an offloaded call runs, so that call moves it on.
-    if let Some(simulation) = context::runtime().and_then(|runtime| runtime.simulation.as_ref()) {
-        simulation.advance_to(until);
-    }
-    Woken::OnTime
+}
+
+/// What else, besides a wake, can end an OS thread's wait.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Blocked {
+    Parked,
+    InPoll,
 }

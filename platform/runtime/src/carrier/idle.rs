@@ -229,41 +229,33 @@ impl Carrier {
 
     /// Idles on virtual time: once nothing outside can wake a thread, time jumps.
     fn idle_simulated(&self, simulation: &Simulation) {
-        let settled = |grace| {
-            // Read first: an offloaded call wakes its caller before it stops counting.
-            let offloading = self.runtime.is_offloading();
-            if self.runtime.stopped.load(Relaxed) {
-                return false;
-            }
-            self.sleep(Some(if offloading {
-                Duration::from_millis(1)
+        let mut quiet_since = Nanos::real();
+        while self.ready.borrow().is_empty() && !self.runtime.stopped.load(Relaxed) {
+            // Read before the inbox: an offloaded call wakes its caller before it stops counting.
+            let (parked, polling) = simulation.blocked_calls();
+            let computing = self.runtime.offloaded_calls() > parked;
+            let io = polling || self.reactor.has_waiters();
+            let outside = computing || io;
+            self.sleep(Some(if outside {
+                Simulation::IO_GRACE
             } else {
-                grace
+                Duration::ZERO
             }));
             self.gather();
-            !offloading && self.ready.borrow().is_empty()
-        };
-        let io = self.reactor.has_waiters();
-        if !settled(if io {
-            Simulation::IO_GRACE
-        } else {
-            Duration::ZERO
-        }) {
-            return;
-        }
-        let next = self.timers.borrow().earliest();
-        if next != Nanos::NEVER {
-            simulation.advance_to(next);
-            return self.gather();
-        }
-        let mut since = Nanos::real();
-        while settled(Simulation::DEADLOCK_GRACE) {
-            if !io
-                && self.remote.live() > 0
-                && Nanos::real().since(since) >= Simulation::DEADLOCK_GRACE
-            {
+            if !self.ready.borrow().is_empty() {
+                return;
+            }
+            if !computing && simulation.jump(self.timers.borrow().earliest()) {
+                return self.gather();
+            }
+            if outside || self.remote.live() == 0 {
+                quiet_since = Nanos::real();
+            } else if Nanos::real().since(quiet_since) >= Simulation::DEADLOCK_GRACE {
                 simulation.report_deadlock(&self.runtime);
-                since = Nanos::real();
+                quiet_since = Nanos::real();
+            }
+            if !outside {
+                self.sleep(Some(Simulation::IO_GRACE));
             }
         }
     }

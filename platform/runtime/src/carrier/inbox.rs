@@ -15,7 +15,7 @@ use super::Carrier;
 use crate::driver::Bell;
 use crate::primitive::SpinLock;
 use crate::primitive::atomic::AtomicBool;
-use crate::primitive::atomic::Ordering::Relaxed;
+use crate::primitive::atomic::Ordering::{Acquire, Relaxed};
 use crate::task::{Task, TaskPtr};
 
 pub(crate) type Job = Box<dyn FnOnce(&Carrier) + Send>;
@@ -106,12 +106,12 @@ impl Remote {
 
     /// Threads that were sent here and have yet to start.
     pub(crate) fn incoming(&self) -> usize {
-        let received = self.received.load(Relaxed);
+        let received = self.received.load(Acquire);
         self.placed.load(Relaxed).saturating_sub(received) as usize
     }
 
     pub(crate) fn load(&self) -> usize {
-        self.live() + self.incoming() + self.fresh.len()
+        self.incoming() + self.live() + self.fresh.len()
     }
 }
 

@@ -5,7 +5,7 @@ use std::cell::Cell;
 use std::mem::ManuallyDrop;
 use std::ptr;
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
-use std::sync::atomic::compiler_fence;
+use std::sync::atomic::{compiler_fence, fence};
 
 use corosensei::CoroutineResult;
 use selvage_scoped::raw;
@@ -76,8 +76,10 @@ impl Carrier {
 
     #[inline]
     fn start(&self, task: TaskPtr) -> bool {
-        bump(&self.remote.received, task.own.placed.get().into());
         bump(&self.remote.started, 1);
+        // Counted in this order, and read in the other, so that the load never misses it.
+        fence(Release);
+        bump(&self.remote.received, task.own.placed.get().into());
         let stack = self.stacks.borrow_mut().take(task.stack_size as usize);
         match stack {
             // SAFETY: this OS thread took the new task from its queue (task invariant 3).

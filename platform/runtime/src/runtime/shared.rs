@@ -63,11 +63,12 @@ impl Shared {
         &self.workers[pool as usize]
     }
 
-    pub(crate) fn is_offloading(&self) -> bool {
-        self.workers
-            .iter()
-            .map(Workers::counts)
-            .any(|(_, busy, queued)| busy + queued > 0)
+    /// How many offloaded calls have a thread, or are about to.
+    pub(crate) fn offloaded_calls(&self) -> usize {
+        let counts = self.workers.iter().map(Workers::counts);
+        counts
+            .map(|(threads, busy, queued)| threads.min(busy + queued))
+            .sum()
     }
 
     /// Counts a thread that is about to be made against the cap. [`Self::retire`] undoes it.

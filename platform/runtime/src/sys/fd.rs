@@ -179,7 +179,7 @@ impl Fd {
             }
         };
         Ok(wait::cancellable(current, until, |until| {
-            wait::block_os_thread(current, until, poll)
+            wait::block_os_thread(current, until, wait::Blocked::InPoll, poll)
         })?)
     }
 

@@ -75,7 +75,7 @@ fn a_dump_answers_when_every_carrier_is_stuck() {
             std::thread::sleep(ms(5))
         }
     };
-    let _hogs = [hog.spawn(block), hog.spawn(block)];
+    let _hogs = [0, 1].map(|_| hog.spawn(block));
     until(|| {
         runtime
             .handle()
