@@ -105,10 +105,7 @@ fn crowd() -> Result<()> {
     println!("normal client alone: {alone}");
     println!("beside {IDLE} idle and {DRIPPING} dripping connections: {crowded}");
     println!("KiB per idle connection: {fresh:.1} at once, {settled:.1} after 3 s with the drips");
-    ensure!(
-        settled <= 24.0,
-        "an idle connection costs over 24 KiB"
-    );
+    ensure!(settled <= 24.0, "an idle connection costs over 24 KiB");
     Ok(())
 }
 

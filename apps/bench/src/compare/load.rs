@@ -1,0 +1,151 @@
+//! Starting a server on loopback, and loading it with wrk.
+
+use std::net::{Ipv4Addr, TcpListener, TcpStream};
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::{Sample, output};
+use crate::workloads::peak_rss_kib;
+
+pub(super) fn free_port() -> Result<u16> {
+    Ok(TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?
+        .local_addr()?
+        .port())
+}
+
+/// A server process, killed when this is dropped.
+pub(super) struct Server {
+    process: Child,
+    port: u16,
+}
+
+impl Server {
+    pub(super) fn start(command: &mut Command, port: u16) -> Result<Self> {
+        let process = command.stdout(Stdio::null()).stderr(Stdio::null()).spawn();
+        let mut server = Self {
+            process: process.with_context(|| format!("cannot run {:?}", command.get_program()))?,
+            port,
+        };
+        let start = Instant::now();
+        while TcpStream::connect((Ipv4Addr::LOCALHOST, port)).is_err() {
+            if let Some(status) = server.process.try_wait()? {
+                bail!("the server ended at once: {status}");
+            }
+            ensure!(
+                start.elapsed() < Duration::from_secs(30),
+                "the server never listened"
+            );
+            std::thread::sleep(Duration::from_millis(20));
+        }
+        Ok(server)
+    }
+
+    pub(super) fn url(&self, path: &str) -> String {
+        format!("http://127.0.0.1:{}{path}", self.port)
+    }
+
+    /// Warms the server up and then measures it. Also returns how many requests it answered in all.
+    pub(super) fn load(
+        &self,
+        path: &str,
+        connections: u32,
+        script: Option<&Path>,
+        warm_up: u32,
+        seconds: u32,
+    ) -> Result<(Sample, u64)> {
+        let wrk = |seconds| {
+            let mut wrk = Command::new("wrk");
+            wrk.args([
+                "-t2",
+                &format!("-c{connections}"),
+                &format!("-d{seconds}s"),
+                "--latency",
+                "--timeout",
+                "10s",
+            ]);
+            if let Some(script) = script {
+                wrk.arg("-s").arg(script);
+            }
+            parse(&output(wrk.arg(self.url(path)))?)
+        };
+        let (warm, run) = (wrk(warm_up)?, wrk(seconds)?);
+        let peak_rss_kib = peak_rss_kib(self.process.id())?;
+        Ok((
+            Sample {
+                value: run.rate,
+                p99_ms: Some(run.p99_ms),
+                peak_rss_kib,
+            },
+            warm.requests + run.requests,
+        ))
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        let _ = self.process.kill();
+        let _ = self.process.wait();
+    }
+}
+
+#[derive(Debug, PartialEq)]
+struct Run {
+    rate: f64,
+    p99_ms: f64,
+    requests: u64,
+}
+
+/// Reads wrk's report. A run with any failed request does not count.
+fn parse(report: &str) -> Result<Run> {
+    ensure!(
+        !report.contains("Non-2xx") && !report.contains("Socket errors"),
+        "requests failed:\n{report}"
+    );
+    let missing = || format!("cannot read wrk's report:\n{report}");
+    let after = |label| {
+        report
+            .lines()
+            .find_map(|line| Some(line.trim().strip_prefix(label)?.trim()))
+            .with_context(missing)
+    };
+    let p99 = after("99%")?;
+    let units = [("us", 0.001), ("ms", 1.0), ("s", 1000.0)];
+    let (number, scale) = units
+        .iter()
+        .find_map(|(unit, scale)| Some((p99.strip_suffix(unit)?, scale)))
+        .with_context(missing)?;
+    let requests = report
+        .lines()
+        .find_map(|line| Some(line.split_once(" requests in")?.0.trim()));
+    Ok(Run {
+        rate: after("Requests/sec:")?.parse()?,
+        p99_ms: number.parse::<f64>()? * scale,
+        requests: requests.with_context(missing)?.parse()?,
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_report_gives_its_figures_unless_requests_failed() {
+        let report = "  Latency Distribution\n     99%  500.00us\n  1200 requests in 2.00s, 1MB read\nRequests/sec:  600.50\n";
+        assert_eq!(
+            parse(report).unwrap(),
+            Run {
+                rate: 600.5,
+                p99_ms: 0.5,
+                requests: 1200
+            }
+        );
+        assert_eq!(
+            parse(&report.replace("500.00us", "1.50s")).unwrap().p99_ms,
+            1500.0
+        );
+        assert!(parse(&format!("{report}  Non-2xx or 3xx responses: 3\n")).is_err());
+    }
+}
