@@ -21,3 +21,15 @@ need_pip() {
     "$venv/bin/pip" install --quiet --disable-pip-version-check "$@"
     export PATH=$venv/bin:$PATH
 }
+
+# need_conda NAME PACKAGE...: installs from conda-forge under target/ and puts it on the path.
+need_conda() {
+    local prefix=$PWD/target/conda/$1
+    shift
+    if ! command -v micromamba >/dev/null; then
+        echo "this step installs $* with micromamba; install that first" >&2
+        return 1
+    fi
+    [ -d "$prefix/bin" ] || micromamba create --yes --quiet --prefix "$prefix" --channel conda-forge "$@" >/dev/null
+    export PATH=$prefix/bin:$PATH
+}
