@@ -1,4 +1,32 @@
 //! Virtual threads, structured concurrency and scoped values for Rust services.
+//!
+//! Write plain blocking code with one cheap thread per request. [`run`] starts the runtime,
+//! [`scope()`] forks children that are cancelled when one fails, and a [`ScopedValue`] carries
+//! context down to them.
+//!
+//! ```
+//! let cart = [1200, 300];
+//! let total = selvage::run(|| {
+//!     selvage::scope(|scope| {
+//!         let goods = scope.fork(|| Ok(cart.iter().sum::<u64>()));
+//!         let shipping = scope.fork(|| Ok(499));
+//!         let joined = scope.join()?;
+//!         Ok(joined.take(goods) + joined.take(shipping))
+//!     })
+//! })?;
+//! assert_eq!(total, 1999);
+//! # anyhow::Ok(())
+//! ```
+//!
+//! With no features, the crate has threads, scopes, locks and channels.
+//!
+//! | Feature | Adds | Default |
+//! |---|---|---|
+//! | `io` | `net`, `tls`, `fs`, `process` and `stdio` | yes |
+//! | `http` | The HTTP server and client | yes |
+//! | `service` | Settings, shutdown, logs, metrics and the admin port | yes |
+//! | `db` | PostgreSQL, SQLite and the pool | yes |
+//! | `otlp` | Traces for an OpenTelemetry collector | no |
 #![forbid(unsafe_code)]
 
 #[cfg(feature = "db")]
