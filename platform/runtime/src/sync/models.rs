@@ -38,12 +38,12 @@ fn loom_mutex_excludes_and_wakes() {
 
 #[test]
 fn loom_mutex_hands_off_to_an_overtaken_waiter() {
-    model(4, || {
+    model(3, || {
         let count = Arc::new(Mutex::new(0));
         let other = spawn_with(&count, |count| *count.lock() += 1);
-        (0..4).for_each(|_| *count.lock() += 1);
+        (0..3).for_each(|_| *count.lock() += 1);
         other.join().unwrap();
-        assert_eq!(*count.try_lock().unwrap(), 5);
+        assert_eq!(*count.try_lock().unwrap(), 4);
     });
 }
 

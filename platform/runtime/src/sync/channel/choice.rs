@@ -4,12 +4,13 @@
 //! after its ticket is redeemed. A plain send or receive has no ticket and is always willing.
 //!
 //! Choices are locked inside a channel's lock, never the other way round, and two choices are locked
-//! in address order, so there is no cycle.
+//! in the order of their threads' ids, so there is no cycle.
 
 use std::sync::Arc;
 
 use crate::primitive::SpinLock;
 use crate::sync::queue::Verdict;
+use crate::wait;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Outcome {
@@ -18,20 +19,27 @@ enum Outcome {
     Abandoned,
 }
 
-pub(super) struct Choice(SpinLock<Outcome>);
+pub(super) struct Choice {
+    /// The selecting thread, which is in one select at a time.
+    thread: u64,
+    outcome: SpinLock<Outcome>,
+}
 
 impl Choice {
     pub(super) fn new() -> Arc<Self> {
-        Arc::new(Self(SpinLock::new(Outcome::Open)))
+        Arc::new(Self {
+            thread: wait::current_id().as_u64(),
+            outcome: SpinLock::new(Outcome::Open),
+        })
     }
 
     pub(super) fn is_open(&self) -> bool {
-        *self.0.lock() == Outcome::Open
+        *self.outcome.lock() == Outcome::Open
     }
 
     /// Refuses any further ticket, and returns the arm that was chosen, if any.
     pub(super) fn close(&self) -> Option<usize> {
-        match std::mem::replace(&mut *self.0.lock(), Outcome::Abandoned) {
+        match std::mem::replace(&mut *self.outcome.lock(), Outcome::Abandoned) {
             Outcome::Chosen(arm) => Some(arm),
             Outcome::Open | Outcome::Abandoned => None,
         }
@@ -47,7 +55,7 @@ pub(super) struct Ticket {
 #[inline]
 pub(super) fn redeem(ticket: Option<&Ticket>) -> bool {
     ticket.is_none_or(|ticket| {
-        let mut outcome = ticket.choice.0.lock();
+        let mut outcome = ticket.choice.outcome.lock();
         let open = *outcome == Outcome::Open;
         if open {
             *outcome = Outcome::Chosen(ticket.arm);
@@ -69,12 +77,14 @@ pub(super) fn redeem_both(caller: Option<&Ticket>, peer: Option<&Ticket>) -> Ver
 
 fn redeem_selects(caller: &Ticket, peer: &Ticket) -> Verdict {
     let (mut ours, mut theirs);
-    match Arc::as_ptr(&caller.choice).cmp(&Arc::as_ptr(&peer.choice)) {
+    match caller.choice.thread.cmp(&peer.choice.thread) {
         // Another arm of the same select.
         std::cmp::Ordering::Equal => return Verdict::Skip,
-        std::cmp::Ordering::Less => (ours, theirs) = (caller.choice.0.lock(), peer.choice.0.lock()),
+        std::cmp::Ordering::Less => {
+            (ours, theirs) = (caller.choice.outcome.lock(), peer.choice.outcome.lock())
+        }
         std::cmp::Ordering::Greater => {
-            (theirs, ours) = (peer.choice.0.lock(), caller.choice.0.lock());
+            (theirs, ours) = (peer.choice.outcome.lock(), caller.choice.outcome.lock());
         }
     }
     if *ours != Outcome::Open {
