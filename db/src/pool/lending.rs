@@ -75,6 +75,7 @@ pub(super) struct State {
 #[derive(Clone)]
 pub(super) struct Loan {
     number: u64,
+    purpose: Purpose,
     thread: Thread,
     place: &'static Location<'static>,
     pub(super) since: Instant,
@@ -82,9 +83,12 @@ pub(super) struct Loan {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Nesting {
-    Refuse,
-    Allow,
+pub(super) enum Purpose {
+    /// One call, during which the borrower cannot wait for the threads that it forked.
+    Call,
+    Hold,
+    /// To hold, even beside another connection.
+    HoldNested,
 }
 
 impl Shared {
@@ -102,24 +106,24 @@ impl Shared {
 
     pub(super) fn acquire(
         self: &Arc<Self>,
-        nesting: Nesting,
+        purpose: Purpose,
         place: &'static Location<'static>,
     ) -> Result<Connection> {
         cancel::check()?;
         let started = time::now();
         let loan = Loan {
             number: 0,
+            purpose,
             thread: thread::current(),
             place,
             since: started,
             reported: false,
         };
         let mut state = self.lock();
-        if nesting == Nesting::Refuse
-            && let Some(held) = state
-                .loans
-                .iter()
-                .find(|held| thread::descends_from(held.thread.id()))
+        if purpose != Purpose::HoldNested
+            && let Some(held) = state.loans.iter().find(|held| {
+                held.purpose != Purpose::Call && thread::descends_from(held.thread.id())
+            })
         {
             return Err(Error::new(
                 ErrorKind::NestedAcquire,

@@ -16,7 +16,7 @@ pub(crate) use lending::{Member, Shared};
 pub use stats::PoolStats;
 pub(crate) use upkeep::within;
 
-use self::lending::Nesting;
+use self::lending::Purpose;
 use crate::target::Target;
 use crate::{
     Batch, Connection, Engine, Error, ErrorKind, Listener, Params, Record, Result, Results,
@@ -25,7 +25,8 @@ use crate::{
 
 /// A bounded set of connections that threads queue for, in order.
 ///
-/// Clones share the connections. Its query methods acquire a connection for one call.
+/// Clones share the connections. Its query methods acquire a connection for one call, so a
+/// thread and those it forked can use them at the same time.
 ///
 /// ```
 /// # mod selvage { pub use selvage_db as db; }
@@ -57,50 +58,51 @@ impl Pool {
     /// fails with [`ErrorKind::NestedAcquire`] if this thread, or one that forked it, holds one.
     #[track_caller]
     pub fn acquire(&self) -> Result<Connection> {
-        self.shared().acquire(Nesting::Refuse, Location::caller())
+        self.shared().acquire(Purpose::Hold, Location::caller())
     }
 
     /// Like [`acquire`](Self::acquire), for a caller that holds a connection and knows that the
     /// pool is large enough for all who do so at once.
     #[track_caller]
     pub fn acquire_nested(&self) -> Result<Connection> {
-        self.shared().acquire(Nesting::Allow, Location::caller())
+        self.shared()
+            .acquire(Purpose::HoldNested, Location::caller())
     }
 
     /// See [`Connection::execute`].
     #[track_caller]
     pub fn execute(&self, sql: &str, params: impl Params) -> Result<u64> {
-        self.acquire()?.execute(sql, params)
+        self.for_one_call()?.execute(sql, params)
     }
 
     /// See [`Connection::fetch_one`].
     #[track_caller]
     pub fn fetch_one<T: Record>(&self, sql: &str, params: impl Params) -> Result<T> {
-        self.acquire()?.fetch_one(sql, params)
+        self.for_one_call()?.fetch_one(sql, params)
     }
 
     /// See [`Connection::fetch_optional`].
     #[track_caller]
     pub fn fetch_optional<T: Record>(&self, sql: &str, params: impl Params) -> Result<Option<T>> {
-        self.acquire()?.fetch_optional(sql, params)
+        self.for_one_call()?.fetch_optional(sql, params)
     }
 
     /// See [`Connection::fetch_all`].
     #[track_caller]
     pub fn fetch_all<T: Record>(&self, sql: &str, params: impl Params) -> Result<Vec<T>> {
-        self.acquire()?.fetch_all(sql, params)
+        self.for_one_call()?.fetch_all(sql, params)
     }
 
     /// See [`Connection::script`].
     #[track_caller]
     pub fn script(&self, sql: &str) -> Result<()> {
-        self.acquire()?.script(sql)
+        self.for_one_call()?.script(sql)
     }
 
     /// See [`Connection::run`].
     #[track_caller]
     pub fn run(&self, batch: Batch<'_>) -> Result<Results> {
-        self.acquire()?.run(batch)
+        self.for_one_call()?.run(batch)
     }
 
     /// See [`Connection::transaction`].
@@ -125,7 +127,7 @@ impl Pool {
     /// Checks that a connection can be had and that the database answers.
     #[track_caller]
     pub fn ping(&self) -> Result<()> {
-        self.acquire()?.session().ping()
+        self.for_one_call()?.session().ping()
     }
 
     /// Listens to PostgreSQL channels, on a new connection that does not count towards the pool.
@@ -164,6 +166,11 @@ impl Pool {
         for member in self.shared().shut() {
             self.shared().dismiss(member);
         }
+    }
+
+    #[track_caller]
+    fn for_one_call(&self) -> Result<Connection> {
+        self.shared().acquire(Purpose::Call, Location::caller())
     }
 
     pub(crate) fn shared(&self) -> &Arc<Shared> {

@@ -23,6 +23,8 @@ pub(crate) struct Client {
     turn: Option<OwnedPermit>,
     in_transaction: bool,
     condemned: bool,
+    /// The schema that the cached statements were prepared under.
+    schema_version: Option<i64>,
     lock_timeout: Duration,
     commit_timeout: Duration,
 }
@@ -55,6 +57,7 @@ impl Client {
                 turn: None,
                 in_transaction: false,
                 condemned: false,
+                schema_version: None,
                 lock_timeout: settings.acquire_timeout,
                 commit_timeout: settings.commit_timeout,
             };
@@ -116,6 +119,7 @@ impl Client {
             false,
             &mut Output::default(),
         )?;
+        self.refresh_columns(&bound.parsed)?;
         Ok(Cursor(Source::Reading(
             self.worker.start(bound.parsed.sql, bound.arguments),
         )))
@@ -203,6 +207,7 @@ impl Client {
             }
             for bound in statements {
                 cancel::check()?;
+                self.refresh_columns(&bound.parsed)?;
                 let result = self.execute(&bound, output);
                 if bound.parsed.effect == Effect::Controls {
                     self.in_transaction = self.probe()?;
@@ -250,7 +255,7 @@ impl Client {
 
     fn commit(&mut self) -> Result<()> {
         match cancel::shield(self.commit_timeout, || self.command("COMMIT")) {
-            Ok(()) => {
+            Ok(_) => {
                 self.in_transaction = false;
                 Ok(())
             }
@@ -270,25 +275,46 @@ impl Client {
     /// Asks SQLite whether a transaction is open, by trying to begin one.
     fn probe(&mut self) -> Result<bool> {
         let open = cancel::shield(self.commit_timeout, || match self.command("BEGIN") {
-            Ok(()) => self.command("ROLLBACK").map(|()| false),
+            Ok(_) => self.command("ROLLBACK").map(|_| false),
             Err(error) if error.kind() == ErrorKind::Database => Ok(true),
             Err(error) => Err(error),
         });
         open.inspect_err(|_| self.condemned = true)
     }
 
-    fn command(&mut self, sql: &str) -> Result<()> {
+    /// `sqlx-sqlite` reads a statement's columns once, though SQLite recompiles it for a new schema.
+    fn refresh_columns(&mut self, parsed: &Parsed) -> Result<()> {
+        if parsed.effect == Effect::ChangesSchema {
+            self.schema_version = None;
+        } else if parsed.wildcard {
+            // Touching sqlite_schema makes this connection load what others have changed.
+            let sql =
+                "SELECT schema_version, (SELECT 1 FROM sqlite_schema) FROM pragma_schema_version";
+            let version = self
+                .command(sql)?
+                .first()
+                .map(|row| row.get(0))
+                .transpose()?;
+            if version != self.schema_version {
+                self.worker.forget_statements()?;
+                self.schema_version = version;
+            }
+        }
+        Ok(())
+    }
+
+    fn command(&mut self, sql: &str) -> Result<Vec<Row>> {
         let parsed = Parsed {
             sql,
-            effect: Effect::Controls,
-            parameters: 0,
+            ..Parsed::default()
         };
         let bound = Bound {
             parsed,
             arguments: SqliteArguments::default(),
-            keep: 0,
+            keep: 1,
         };
-        self.execute(&bound, &mut Output::default())
+        let mut output = Output::default();
+        self.execute(&bound, &mut output).map(|()| output.rows)
     }
 
     /// Runs a statement, again and again while another process holds the lock.
@@ -338,11 +364,7 @@ fn bind<'a>(statement: &Statement<'a>, arguments: &Arguments) -> Result<Bound<'a
             "this is several statements; run it as a script",
         ));
     }
-    let parsed = statements.pop().unwrap_or(Parsed {
-        sql: "",
-        effect: Effect::Reads,
-        parameters: 0,
-    });
+    let parsed = statements.pop().unwrap_or_default();
     check_count(parsed.parameters, statement.arguments.len())?;
     Ok(Bound {
         parsed,

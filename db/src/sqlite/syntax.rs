@@ -4,8 +4,9 @@
 
 use crate::{Error, ErrorKind, Result};
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(super) enum Effect {
+    #[default]
     Reads,
     /// Inserts, updates or deletes rows.
     ChangesRows,
@@ -16,11 +17,13 @@ pub(super) enum Effect {
     Administers,
 }
 
-#[derive(Debug, PartialEq)]
+#[derive(Debug, Default)]
 pub(super) struct Parsed<'a> {
     pub(super) sql: &'a str,
     pub(super) effect: Effect,
     pub(super) parameters: usize,
+    /// It selects `*`, so its columns depend on the schema.
+    pub(super) wildcard: bool,
 }
 
 impl Effect {
@@ -42,7 +45,7 @@ pub(super) fn split(sql: &str) -> Result<Vec<Parsed<'_>>> {
     loop {
         let start = rest;
         let (mut effect, mut parameters, mut depth, mut count) = (None, 0, 0, 0);
-        let (mut trigger, mut previous) = (false, ["", ""]);
+        let (mut trigger, mut wildcard, mut previous) = (false, false, ["", ""]);
         while let Some(token) = next_token(&mut rest) {
             let is = |word: &str| token.eq_ignore_ascii_case(word);
             // A trigger's body has semicolons of its own and ends with "; END".
@@ -51,6 +54,12 @@ pub(super) fn split(sql: &str) -> Result<Vec<Parsed<'_>>> {
                 b';' if !trigger || trigger_ended => break,
                 b'(' => depth += 1,
                 b')' => depth -= 1,
+                b'*' => {
+                    wildcard |= among(
+                        previous[1],
+                        &["SELECT", "DISTINCT", "ALL", "RETURNING", ",", "."],
+                    )
+                }
                 b'$' | b'?' | b':' | b'@' => parameters = parameters.max(placeholder(token)?),
                 _ if count < 3 && effect == Some(Effect::ChangesSchema) && is("TRIGGER") => {
                     trigger = !previous[1].eq_ignore_ascii_case("DROP");
@@ -73,8 +82,9 @@ pub(super) fn split(sql: &str) -> Result<Vec<Parsed<'_>>> {
             let sql = &start[..start.len() - rest.len()];
             statements.push(Parsed {
                 sql,
-                effect: effect.unwrap_or(Effect::Reads),
+                effect: effect.unwrap_or_default(),
                 parameters,
+                wildcard,
             });
         }
         if rest.is_empty() {
@@ -84,7 +94,7 @@ pub(super) fn split(sql: &str) -> Result<Vec<Parsed<'_>>> {
 }
 
 fn effect_of(verb: &str) -> Effect {
-    let among = |words: &[&str]| words.iter().any(|word| verb.eq_ignore_ascii_case(word));
+    let among = |words: &[&str]| among(verb, words);
     if among(&["INSERT", "UPDATE", "DELETE", "REPLACE"]) {
         Effect::ChangesRows
     } else if among(&["CREATE", "DROP", "ALTER", "ANALYZE", "REINDEX"]) {
@@ -96,6 +106,10 @@ fn effect_of(verb: &str) -> Effect {
     } else {
         Effect::Reads
     }
+}
+
+fn among(token: &str, words: &[&str]) -> bool {
+    words.iter().any(|word| token.eq_ignore_ascii_case(word))
 }
 
 fn placeholder(token: &str) -> Result<usize> {

@@ -90,6 +90,10 @@ impl Worker {
         Ok(())
     }
 
+    pub(super) fn forget_statements(&mut self) -> Result<()> {
+        block_on(self.connection.clear_cached_statements())?.map_err(|error| convert::error(&error))
+    }
+
     pub(super) fn close(self) {
         let _ = block_on(self.connection.close());
     }

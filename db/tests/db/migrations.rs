@@ -139,7 +139,7 @@ fn files_load_as_people_save_them(pool: &Pool, _: &str) -> Result<()> {
     fails(
         Migrations::from_dir(root.path()),
         ErrorKind::Migration,
-        &["11_wide.sql", "UTF-8"],
+        &["11_wide.sql", "utf-8"],
     );
     Ok(())
 }

@@ -14,6 +14,7 @@ use crate::support::*;
 
 on_both_engines!(
     a_second_connection_needs_opting_in,
+    parent_and_children_can_query_at_once,
     the_queue_is_bounded_in_length_and_time,
     closing_refuses_waiters_and_spares_loans,
     setup_sql_runs_on_each_connection,
@@ -36,6 +37,15 @@ fn a_second_connection_needs_opting_in(pool: &Pool, _: &str) -> Result<()> {
     thread::spawn(move || stranger.ping()).join()??;
     drop(held);
     Ok(pool.ping()?)
+}
+
+fn parent_and_children_can_query_at_once(pool: &Pool, _: &str) -> Result<()> {
+    let query = || (0..50).try_for_each(|_| pool.execute("SELECT 1", ()).map(drop));
+    thread::scope(|scope| {
+        let child = scope.spawn(query)?;
+        query()?;
+        Ok(child.join()??)
+    })
 }
 
 fn the_queue_is_bounded_in_length_and_time(_: &Pool, url: &str) -> Result<()> {

@@ -291,7 +291,8 @@ fn streams_end_with_their_failure(pool: &Pool, _: &str) -> Result<()> {
     Ok(())
 }
 
-fn a_changed_table_is_noticed(pool: &Pool, _: &str) -> Result<()> {
+fn a_changed_table_is_noticed(pool: &Pool, url: &str) -> Result<()> {
+    let other = patient().connect(url)?;
     pool.script("CREATE TABLE t (n INTEGER); INSERT INTO t VALUES (1)")?;
     assert_eq!(pool.fetch_one::<i64>("SELECT n FROM t", ())?, 1);
     pool.script("DROP TABLE t; CREATE TABLE t (n TEXT); INSERT INTO t VALUES ('one')")?;
@@ -305,9 +306,12 @@ fn a_changed_table_is_noticed(pool: &Pool, _: &str) -> Result<()> {
             .collect())
     };
     assert_eq!(names()?, ["n"]);
-    pool.script("ALTER TABLE t ADD COLUMN m BIGINT")?;
+    other.script("ALTER TABLE t ADD COLUMN m BIGINT")?;
     assert_eq!(names()?, ["n", "m"]);
-    pool.script("ALTER TABLE t DROP COLUMN n")?;
+    other.script("ALTER TABLE t DROP COLUMN n")?;
     assert_eq!(names()?, ["m"]);
+    pool.script("ALTER TABLE t RENAME m TO k")?;
+    assert_eq!(names()?, ["k"]);
+    assert_eq!(pool.stats().opened, 1);
     Ok(())
 }

@@ -226,7 +226,7 @@ fn postgres_has_arrays_enums_and_domains() {
             ErrorKind::Decode,
             &["text[]"],
         );
-        for beyond in ["'NaN'", "1e40"] {
+        for beyond in ["'NaN'", "9e28", "1e32", "1e36", "1e40"] {
             let read = pool.fetch_one::<Decimal>(&format!("SELECT {beyond}::numeric"), ());
             fails(read, ErrorKind::Decode, &[]);
         }

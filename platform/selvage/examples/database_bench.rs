@@ -1,0 +1,116 @@
+//! Measures the PostgreSQL driver and the pool against the server at `DATABASE_URL`.
+//!
+//! Arguments choose among `share`, `cancel` and `stream`; the default is all three.
+//! `--no-statement-cache` is for a URL that leads through PgBouncer.
+
+use std::fs;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use selvage::cancel::Reason;
+use selvage::db::{ErrorKind, Pool};
+use selvage::runtime::Handle;
+use selvage::{thread, time};
+
+const SESSIONS: &str = "SELECT count(*) FROM pg_stat_activity \
+                        WHERE datname = current_database() AND application_name = 'measured'";
+
+fn main() -> Result<()> {
+    let url = std::env::var("DATABASE_URL").context("set DATABASE_URL to a PostgreSQL URL")?;
+    let mut names: Vec<String> = std::env::args().skip(1).collect();
+    let cached = names.extract_if(.., |name| name == "--no-statement-cache").count() == 0;
+    if names.is_empty() {
+        names = ["stream", "share", "cancel"].map(String::from).into();
+    }
+    selvage::run(|| {
+        let builder = Pool::builder().acquire_timeout(Duration::from_secs(120));
+        let builder = if cached { builder } else { builder.statement_cache(0) };
+        let observer = builder.clone().connect(&url)?;
+        let pool = builder.setup_sql("SET application_name = measured").connect(&url)?;
+        names.iter().try_for_each(|name| match name.as_str() {
+            "share" => share(&pool, &observer),
+            "cancel" => cancel(&pool, &observer),
+            "stream" => stream(&pool),
+            _ => bail!("{name:?} is not share, cancel or stream"),
+        })
+    })
+}
+
+/// 10,000 threads each run ten statements on ten connections.
+fn share(pool: &Pool, observer: &Pool) -> Result<()> {
+    let (started, pinned) = (time::now(), Handle::current().stats().pinned);
+    let done = pool.stats().acquired + 100_000;
+    let mut most_sessions = 0;
+    selvage::scope(|scope| {
+        for id in 0..10_000_i64 {
+            scope.fork(move || {
+                for _ in 0..10 {
+                    ensure!(pool.fetch_one::<i64>("SELECT $1::int8", (id,))? == id);
+                }
+                Ok(())
+            });
+        }
+        while pool.stats().acquired < done && time::sleep(Duration::from_millis(20)).is_ok() {
+            most_sessions = observer.fetch_one::<u32>(SESSIONS, ()).unwrap_or(0).max(most_sessions);
+        }
+        scope.join()?;
+        Ok(())
+    })?;
+    let rate = 100_000.0 / (time::now() - started).as_secs_f64();
+    let pinned = Handle::current().stats().pinned - pinned;
+    println!("share: {rate:.0} statements/s; the server saw at most {most_sessions} sessions; carriers were pinned {pinned} times");
+    ensure!((1..=10).contains(&most_sessions));
+    Ok(())
+}
+
+/// The time from cancelling a scope until the server no longer runs its `pg_sleep(60)`.
+fn cancel(pool: &Pool, observer: &Pool) -> Result<()> {
+    let sql = format!("{SESSIONS} AND wait_event = 'PgSleep'");
+    let until_sleeping = |count: i64| -> Result<()> {
+        let give_up = time::after(Duration::from_secs(30));
+        while observer.fetch_one::<i64>(&sql, ())? != count {
+            ensure!(time::now() < give_up, "the server never had {count} sleepers");
+            time::sleep(Duration::from_millis(1))?;
+        }
+        Ok(())
+    };
+    let mut times = Vec::new();
+    for _ in 0..20 {
+        let mut result = Ok(0);
+        let cancelled_at = thread::scope(|scope| {
+            scope.spawn(|| result = pool.execute("SELECT pg_sleep(60)", ()))?;
+            until_sleeping(1)?;
+            scope.cancel(Reason::Explicit);
+            anyhow::Ok(time::now())
+        })?;
+        until_sleeping(0)?;
+        times.push(time::now() - cancelled_at);
+        ensure!(result.is_err_and(|error| error.kind() == ErrorKind::Cancelled));
+    }
+    times.sort();
+    println!("cancel: stopped on the server after {:.1?} (median of 20), {:.1?} (worst)", times[10], times[19]);
+    Ok(())
+}
+
+/// Resident memory while ten million rows go by.
+fn stream(pool: &Pool) -> Result<()> {
+    let resident = || -> Result<u64> {
+        let status = fs::read_to_string("/proc/self/status")?;
+        let line = status.lines().find_map(|line| line.strip_prefix("RssAnon:"));
+        Ok(line.context("no RssAnon")?.trim_end_matches("kB").trim().parse()?)
+    };
+    let (started, before) = (time::now(), resident()?);
+    let (mut rows, mut peak) = (0_u32, before);
+    let sql = "SELECT generate_series(1, 10000000), 'a line of an order'";
+    for row in pool.acquire()?.stream::<(u32, String)>(sql, ())? {
+        rows += 1;
+        ensure!(row?.0 == rows);
+        if rows.is_multiple_of(100_000) {
+            peak = peak.max(resident()?);
+        }
+    }
+    let (elapsed, growth) = (time::now() - started, peak - before);
+    println!("stream: {rows} rows in {elapsed:.1?}; resident memory grew by {growth} KiB");
+    ensure!(rows == 10_000_000 && growth < 4096);
+    Ok(())
+}
