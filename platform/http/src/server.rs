@@ -3,6 +3,7 @@
 mod builder;
 mod connection;
 mod rate;
+mod turn;
 mod watch;
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};

@@ -1,6 +1,5 @@
 //! One connection's life: wait, read a head, run the handler in its scope, answer, repeat.
 
-use std::cell::Cell;
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -9,10 +8,11 @@ use std::time::{Duration, Instant};
 
 use http::Method;
 use selvage_runtime::cancel::{Cancelled, Token};
-use selvage_runtime::thread::{self, ScopeBuilder};
+use selvage_runtime::thread::ScopeBuilder;
 use selvage_runtime::time;
 
 use super::rate::Bucket;
+use super::turn::Turn;
 use super::{Shared, Slot};
 use crate::router::Found;
 use crate::stream::Streamed;
@@ -25,13 +25,6 @@ use crate::{Problem, Request, Response, Router, later, trace};
 
 /// A connection that has been idle this long gives up its thread and buffers.
 pub(super) const DOZE_AFTER: Duration = Duration::from_secs(1);
-/// A handler that takes this long can make requests queue on its carrier.
-const SLOW: Duration = Duration::from_micros(100);
-
-thread_local! {
-    /// Whether the last handler to finish on this carrier was slow.
-    static WAS_SLOW: Cell<bool> = const { Cell::new(false) };
-}
 
 /// The client, and the ways that other threads reach its connection.
 pub(crate) struct Peer {
@@ -212,11 +205,7 @@ impl<'s> Connection<'s> {
             Err(problem) => problem.into(),
             Ok(slot) => {
                 request.slot = Some(slot);
-                // Handlers that compute never overlap on a carrier, so the cap would not see the
-                // requests queued behind them. Yielding lets those be counted, or shed, first.
-                if WAS_SLOW.get() {
-                    thread::yield_now();
-                }
+                let turn = Turn::take();
                 let scope = ScopeBuilder::new()
                     .name(pattern.unwrap_or("request"))
                     .deadline(later(*now, timeout.unwrap_or(limits.request_timeout)));
@@ -225,7 +214,7 @@ impl<'s> Connection<'s> {
                 });
                 request.slot = None;
                 *now = time::now();
-                WAS_SLOW.set(*now >= request.received_at + SLOW);
+                turn.end(request.received_at, *now);
                 response
             }
         };
