@@ -16,12 +16,14 @@ use crate::task::{self, Home, OsParker, Spec, Task, TaskPtr};
 #[cfg(not(all(test, selvage_loom)))]
 thread_local! {
     static TASK: Cell<Option<TaskPtr>> = const { Cell::new(None) };
-    static OS_TASK: OsTask = OsTask::new();
+    static OS_TASK: Cell<Option<TaskPtr>> = const { Cell::new(None) };
+    static OS_TASK_HOLDER: OsTask = OsTask::new();
 }
 #[cfg(all(test, selvage_loom))]
 loom::thread_local! {
     static TASK: Cell<Option<TaskPtr>> = Cell::new(None);
-    static OS_TASK: OsTask = OsTask::new();
+    static OS_TASK: Cell<Option<TaskPtr>> = Cell::new(None);
+    static OS_TASK_HOLDER: OsTask = OsTask::new();
 }
 
 thread_local! {
@@ -78,11 +80,15 @@ pub(crate) fn with_carrier(carrier: &Carrier, f: impl FnOnce()) {
     CARRIER.set(ptr::null());
 }
 
-#[cold]
+#[inline(never)]
 fn os_task() -> TaskPtr {
-    // Late in thread exit the holder is gone; a task that is never freed is still correct.
-    (OS_TASK.try_with(|task| task.0))
-        .unwrap_or_else(|_| std::mem::ManuallyDrop::new(OsTask::new()).0)
+    OS_TASK.with(Cell::get).unwrap_or_else(|| {
+        // Late in thread exit the holder is gone; a task that is never freed is still correct.
+        let held = OS_TASK_HOLDER.try_with(|holder| holder.0);
+        let task = held.unwrap_or_else(|_| std::mem::ManuallyDrop::new(OsTask::new()).0);
+        OS_TASK.with(|cached| cached.set(Some(task)));
+        task
+    })
 }
 
 struct OsTask(TaskPtr);
@@ -112,9 +118,11 @@ impl OsTask {
 
 impl Drop for OsTask {
     fn drop(&mut self) {
-        // SAFETY: the OS thread is ending, and `os_task` no longer returns this pointer.
+        // SAFETY: this is the task's OS thread. Running it drops its locals, whose destructors may
+        // still use it; after that `os_task` no longer returns it.
         unsafe {
-            self.0.run();
+            self.0.run(None);
+            let _ = OS_TASK.try_with(Cell::take);
             self.0.finish(Task::wake);
         }
     }

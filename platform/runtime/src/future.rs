@@ -2,6 +2,8 @@
 
 use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Release};
 use std::task::{Context, Poll, Wake};
 
 use crate::Cancelled;
@@ -18,7 +20,11 @@ use crate::wait::{self, On, WaitError, Waker};
 /// ```
 pub fn block_on<F: IntoFuture>(future: F) -> Result<F::Output, Cancelled> {
     let mut future = pin!(future.into_future());
-    let waker = Arc::new(Unpark(Waker::current())).into();
+    let unpark = Arc::new(Unpark {
+        thread: Waker::current(),
+        woken: AtomicBool::new(false),
+    });
+    let waker = unpark.clone().into();
     let mut context = Context::from_waker(&waker);
     let mut cancelled = None;
     loop {
@@ -28,22 +34,30 @@ pub fn block_on<F: IntoFuture>(future: F) -> Result<F::Output, Cancelled> {
         if let Some(cancelled) = cancelled {
             return Err(cancelled);
         }
-        // A future that wakes itself never really parks.
+        // A future that wakes itself never parks.
         crate::carrier::spend_budget();
-        if let Err(WaitError::Cancelled(why)) = wait::park(On::new("future"), None) {
-            cancelled = Some(why);
+        cancelled = crate::cancel::check().err();
+        while cancelled.is_none() && !unpark.woken.swap(false, Acquire) {
+            if let Err(WaitError::Cancelled(why)) = wait::park(On::new("future"), None) {
+                cancelled = Some(why);
+            }
         }
     }
 }
 
-struct Unpark(Waker);
+struct Unpark {
+    thread: Waker,
+    /// Outlasts any park inside `poll`, which would use up the thread's own wake.
+    woken: AtomicBool,
+}
 
 impl Wake for Unpark {
     fn wake(self: Arc<Self>) {
-        self.0.wake();
+        self.wake_by_ref();
     }
 
     fn wake_by_ref(self: &Arc<Self>) {
-        self.0.wake();
+        self.woken.store(true, Release);
+        self.thread.wake();
     }
 }

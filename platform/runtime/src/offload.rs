@@ -115,23 +115,48 @@ pub(crate) struct Workers {
 
 #[derive(Default)]
 struct State {
-    queue: VecDeque<TaskPtr>,
+    queue: VecDeque<Call>,
     threads: usize,
     busy: usize,
 }
 
+struct Call {
+    task: TaskPtr,
+    /// Set if the closure is only to be dropped.
+    abandoned: Option<SpawnError>,
+    /// A worker is waiting for this call, through a thread that it forked. Making it wait for a
+    /// worker in turn could deadlock the pool, so it goes first and may exceed the limit.
+    nested: bool,
+}
+
 impl Workers {
-    pub(crate) fn submit(&self, runtime: &Arc<Shared>, pool: Pool, task: TaskPtr) {
+    pub(crate) fn submit(
+        &self,
+        runtime: &Arc<Shared>,
+        pool: Pool,
+        task: TaskPtr,
+        abandoned: Option<SpawnError>,
+    ) {
+        let nested = task.root.ancestry().any(|node| node.owner.is_offloaded());
         let mut state = lock(&self.state);
-        state.queue.push_back(task);
-        if state.busy + state.queue.len() > state.threads && state.threads < pool.limit(runtime) {
+        let place = if nested { 0 } else { state.queue.len() };
+        state.queue.insert(
+            place,
+            Call {
+                task,
+                abandoned,
+                nested,
+            },
+        );
+        let all_taken = state.busy + state.queue.len() > state.threads;
+        if all_taken && (nested || state.threads < pool.limit(runtime)) {
             let runtime = runtime.clone();
             let thread = std::thread::Builder::new().name(format!("selvage-{}", pool.name()));
             match thread.spawn(move || runtime.workers(pool).work(&runtime, pool)) {
                 Ok(_) => state.threads += 1,
                 Err(_) if state.threads > 0 => {}
                 Err(error) => {
-                    state.queue.pop_back();
+                    state.queue.remove(place);
                     drop(state);
                     // SAFETY: the task is out of the queue again.
                     return unsafe { task.abandon(SpawnError::Resources(error)) };
@@ -145,7 +170,7 @@ impl Workers {
     /// Takes back a call that has not started.
     fn withdraw(&self, task: &Task, why: Cancelled) {
         let mut state = lock(&self.state);
-        if let Some(place) = state.queue.iter().position(|&queued| queued == task.ptr()) {
+        if let Some(place) = state.queue.iter().position(|call| call.task == task.ptr()) {
             state.queue.remove(place);
             drop(state);
             // SAFETY: the task is out of the queue.
@@ -164,7 +189,12 @@ impl Workers {
             let idle = |state: &mut State| state.queue.is_empty() && !runtime.stopped.load(Acquire);
             let waited = self.work.wait_timeout_while(state, KEEP_IDLE, idle);
             state = waited.unwrap_or_else(std::sync::PoisonError::into_inner).0;
-            let Some(task) = state.queue.pop_front() else {
+            let surplus = state.threads > pool.limit(runtime);
+            let next = state.queue.pop_front_if(|call| call.nested || !surplus);
+            let Some(Call {
+                task, abandoned, ..
+            }) = next
+            else {
                 break;
             };
             state.busy += 1;
@@ -175,7 +205,7 @@ impl Workers {
                 task.settle(Home::Os(parker.clone()), None);
                 context::replace(Some(task));
                 let outer = raw::replace(task.own.chain.get());
-                task.run();
+                task.run(abandoned);
                 raw::replace(outer);
                 context::replace(None);
                 task.finish(Task::wake);
@@ -184,6 +214,8 @@ impl Workers {
             state.busy -= 1;
         }
         state.threads -= 1;
+        // A surplus worker may have taken a wake that was meant for a call which it has left.
+        self.work.notify_one();
         WORKER.set(None);
     }
 

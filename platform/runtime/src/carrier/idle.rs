@@ -134,7 +134,8 @@ impl Carrier {
     /// Blocks in the driver for at most `limit`.
     fn sleep(&self, limit: Option<Duration>) {
         let watch = &self.runtime.watch;
-        if !self.remote.inbox.fall_asleep() {
+        // A poll since the last look at `stopped` may have used up the bell that announced it.
+        if self.runtime.stopped.load(SeqCst) || !self.remote.inbox.fall_asleep() {
             return self.reactor.poll(Some(Duration::ZERO));
         }
         watch.sleepers.fetch_add(1, SeqCst);
@@ -222,7 +223,7 @@ impl Carrier {
             self.fresh.push(task);
         }
         bump(&self.remote.steals, self.fresh.len() as u64);
-        self.gather();
+        self.poll();
         // After losing a race this comes straight back to try again.
         true
     }

@@ -13,6 +13,7 @@ use selvage_scoped::raw;
 use super::{BUDGET, Carrier, bump, spans};
 use crate::context;
 use crate::inspect::Sighting;
+use crate::offload::Pool;
 use crate::stack::Stack;
 use crate::task::{Home, Task, TaskPtr};
 use crate::thread::SpawnError;
@@ -52,7 +53,7 @@ fn virtual_thread_main(yielder: &Yielder, _: Resume) {
     task.own.yielder.set(yielder);
     set_in_user_code(true);
     // SAFETY: a coroutine is made once for each task, and `resume` has installed the task.
-    unsafe { task.ptr().run() };
+    unsafe { task.ptr().run(None) };
     set_in_user_code(false);
 }
 
@@ -100,16 +101,15 @@ impl Carrier {
     fn fail_to_start(&self, task: TaskPtr, error: std::io::Error) {
         bump(&self.remote.ended, 1);
         let error = SpawnError::Resources(error);
-        // The closure's destructors run on the carrier's own stack, as on a plain OS thread.
-        self.as_os_thread(|| {
-            self.runtime.events.spawn_failed(&error);
-            // SAFETY: this OS thread took the new task from its queue.
-            unsafe { task.abandon(error) }
-        });
+        self.runtime.events.spawn_failed(&error);
+        // The closure's destructors may wait for a thread of this carrier, so a worker drops it.
+        self.runtime
+            .workers(Pool::Files)
+            .submit(&self.runtime, Pool::Files, task, Some(error));
     }
 
     /// Runs foreign code that must not switch stacks.
-    pub(super) fn as_os_thread<T>(&self, f: impl FnOnce() -> T) -> T {
+    fn as_os_thread<T>(&self, f: impl FnOnce() -> T) -> T {
         struct Restore(Option<TaskPtr>);
         impl Drop for Restore {
             fn drop(&mut self) {

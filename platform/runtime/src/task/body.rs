@@ -80,6 +80,12 @@ impl<F: FnOnce() -> T, T> Block<F, T> {
                 drop(panicked(&task, payload));
             }
         }
+        // Observers, spans and the output's destructor may have made locals, which need not be `Send`.
+        while task.own.locals.borrow().is_some() {
+            if let Err(payload) = catch_unwind(AssertUnwindSafe(|| drop(task.own.locals.take()))) {
+                drop(panicked(&task, payload));
+            }
+        }
     }
 }
 

@@ -29,7 +29,7 @@ use std::sync::atomic::AtomicU16;
 use selvage_scoped::raw::Chain;
 
 pub(crate) use body::{Spare, create, take_output};
-pub(crate) use family::{Family, Links, Members, Roll};
+pub(crate) use family::{Family, Links, Members};
 pub(crate) use home::{Home, OsParker};
 pub(crate) use signal::Signal;
 
@@ -173,6 +173,11 @@ impl Task {
         self.carrier.load(Relaxed) != UNSTARTED
     }
 
+    /// Whether it is an offloaded call that has started.
+    pub(crate) fn is_offloaded(&self) -> bool {
+        self.carrier.load(Relaxed) == NO_CARRIER && !self.runtime.is_null()
+    }
+
     /// The index of the carrier that it started on.
     #[inline]
     pub(crate) fn carrier(&self) -> Option<usize> {
@@ -256,15 +261,16 @@ impl TaskPtr {
         self.0.as_ptr()
     }
 
-    /// Runs the task's closure here and stores its output.
+    /// Runs the task's closure here, or drops it for the reason given, and stores its output.
     ///
     /// # Safety
     ///
-    /// Called at most once, instead of [`Self::abandon`], with the task installed as current.
+    /// Called once, by the OS thread that holds the new task. To run the closure, it must first
+    /// install the task as current.
     #[inline]
-    pub(crate) unsafe fn run(self) {
+    pub(crate) unsafe fn run(self, abandoned: Option<SpawnError>) {
         // SAFETY: by the caller's promise.
-        unsafe { (self.vtable.run)(self, None) }
+        unsafe { (self.vtable.run)(self, abandoned) }
     }
 
     /// Drops the closure without running it, reports `why` to the handle and finishes the task.
@@ -275,7 +281,7 @@ impl TaskPtr {
     pub(crate) unsafe fn abandon(self, why: SpawnError) {
         // SAFETY: by the caller's promise nobody else will run or finish it.
         unsafe {
-            (self.vtable.run)(self, Some(why));
+            self.run(Some(why));
             self.finish(Task::wake);
         }
     }

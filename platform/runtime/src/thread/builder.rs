@@ -258,7 +258,7 @@ impl Builder {
     #[inline]
     fn dispatch(&self, runtime: &Arc<Shared>, task: TaskPtr, siblings: Option<usize>) {
         if let Destination::Offload(pool) = self.destination {
-            return runtime.workers(pool).submit(runtime, pool, task);
+            return runtime.workers(pool).submit(runtime, pool, task, None);
         }
         let here =
             context::virtual_carrier().filter(|carrier| Arc::ptr_eq(&carrier.runtime, runtime));

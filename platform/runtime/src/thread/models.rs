@@ -42,7 +42,7 @@ fn fork<'scope, T: Send>(
         loom::thread::spawn(move || {
             task.settle(Home::Os(OsParker::current()), None);
             context::replace(Some(task));
-            task.run();
+            task.run(None);
             context::replace(None);
             task.finish(Task::wake);
         });

@@ -1,5 +1,6 @@
 //! The bare scope: children borrow, share one cancellation, and are always awaited.
 
+use std::any::Any;
 use std::borrow::Cow;
 use std::fmt;
 use std::marker::PhantomData;
@@ -11,7 +12,7 @@ use selvage_scoped::raw::{self, Chain};
 use super::{Builder, ScopedJoinHandle, SpawnError};
 use crate::cancel::{Cancelled, Node, Reason};
 use crate::context;
-use crate::task::{Members, Roll};
+use crate::task::Members;
 use crate::time::Nanos;
 use crate::wait::{self, On};
 
@@ -19,7 +20,8 @@ use crate::wait::{self, On};
 ///
 /// This is the bare form that `selvage::scope` is built on: it knows nothing of errors. If `f`
 /// panics, the children are cancelled and awaited first. If a child panics, the scope is cancelled
-/// and the panic resumes here.
+/// and the panic resumes here. A child that gets no stack is an error from [`Scope::join`], or else
+/// a panic here.
 ///
 /// ```
 /// # use selvage_runtime as selvage;
@@ -91,16 +93,19 @@ impl ScopeBuilder {
         if result.is_err() {
             scope.cancel(Reason::Panicking);
         }
-        let childs_panic = scope.close(|roll| roll.panic.take());
-        match (result, childs_panic) {
-            (Ok(value), None) => value,
-            (_, Some(payload)) | (Err(payload), None) => resume(payload),
+        let (childs_panic, unstarted) = scope.close();
+        match (result, childs_panic, unstarted) {
+            (Ok(value), None, None) => value,
+            (_, Some(payload), _) | (Err(payload), None, _) => resume(payload),
+            (_, _, Some(error)) => {
+                panic!("{error}; call `join` on the scope to get this as an error")
+            }
         }
     }
 }
 
 #[cold]
-fn resume(payload: Box<dyn std::any::Any + Send>) -> ! {
+fn resume(payload: Box<dyn Any + Send>) -> ! {
     context::current().own.unwinding.set(true);
     resume_unwind(payload)
 }
@@ -126,7 +131,7 @@ impl<'scope> Scope<'scope, '_> {
     /// Starts a child, which inherits the scope's scoped values and the caller's `tracing` span.
     ///
     /// It never parks, but yields once in every 256 children. Once this has returned `Ok`, `f` runs
-    /// even if the scope is cancelled first.
+    /// even if the scope is cancelled first, unless no stack can be had for it.
     ///
     /// # Panics
     ///
@@ -183,7 +188,7 @@ impl<'scope> Scope<'scope, '_> {
             self.node.owner.id == wait::current_id(),
             "only the thread that opened a scope can join it"
         );
-        let (panic, unstarted) = self.close(|roll| (roll.panic.take(), roll.unstarted.take()));
+        let (panic, unstarted) = self.close();
         self.node.retire();
         if let Some(payload) = panic {
             resume(payload);
@@ -191,9 +196,9 @@ impl<'scope> Scope<'scope, '_> {
         unstarted.map_or(Ok(()), Err)
     }
 
-    /// For the owner: waits for the children, refuses new ones, and reads the result.
+    /// For the owner: waits for the children, refuses new ones, and takes what went wrong.
     #[inline]
-    fn close<R>(&self, read: impl FnOnce(&mut Roll) -> R) -> R {
+    fn close(&self) -> (Option<Box<dyn Any + Send>>, Option<SpawnError>) {
         let owner = self.node.owner;
         loop {
             let mut family = owner.family.lock();
@@ -201,7 +206,7 @@ impl<'scope> Scope<'scope, '_> {
             let roll = unsafe { self.node.members().roll(&mut family) };
             if roll.pending == 0 {
                 roll.closed = true;
-                return read(roll);
+                return (roll.panic.take(), roll.unstarted.take());
             }
             roll.awaited = true;
             drop(family);

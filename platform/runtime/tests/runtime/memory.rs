@@ -89,8 +89,22 @@ fn a_child_that_gets_no_stack_fails_its_scope() {
                 );
                 assert!(matches!(greedy.join(), Err(JoinError::NotStarted(_))));
                 assert_eq!(sibling.join()?.unwrap_err().reason(), Reason::SiblingFailed);
-                Ok(())
-            })
+                anyhow::Ok(())
+            })?;
+            let unjoined = || {
+                thread::scope(|scope| {
+                    drop(
+                        Builder::new()
+                            .stack_size(1 << 30)
+                            .spawn_scoped(scope, || ()),
+                    )
+                })
+            };
+            assert_has(
+                &thread::spawn(unjoined).join().unwrap_err().to_string(),
+                &["cannot map thread stacks"],
+            );
+            Ok(())
         });
     });
 }

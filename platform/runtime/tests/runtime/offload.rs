@@ -86,3 +86,11 @@ fn a_panic_resumes_on_the_caller() {
     );
     assert_eq!(offload(|| 1), Ok(1));
 }
+
+#[test]
+fn work_nested_through_a_fork_does_not_deadlock_a_full_pool() {
+    let runtime = Runtime::builder().offload_threads(1).build().unwrap();
+    let through_fork =
+        || thread::scope(|scope| anyhow::Ok(scope.spawn(|| offload(|| 7))?.join()??));
+    assert_eq!(runtime.run(|| offload(through_fork)?).unwrap(), 7);
+}

@@ -166,3 +166,41 @@ fn an_idle_runtime_never_wakes() {
         });
     });
 }
+
+#[test]
+fn a_runtime_stops_right_after_wakes_between_carriers() {
+    for _ in 0..200 {
+        let trips = on(2, || {
+            let (sender, receiver) = selvage_runtime::sync::bounded(0);
+            thread::spawn(move || (0..50).try_for_each(|trip| sender.send(trip)));
+            Ok(receiver.iter().count())
+        });
+        assert_eq!(trips, 50);
+    }
+}
+
+#[test]
+fn a_carrier_that_keeps_stealing_still_serves_its_sockets() {
+    let (left, right) = crate::support::socket_pair();
+    let ran = AtomicUsize::new(0);
+    let slow_fork = || {
+        if ran.fetch_add(1, SeqCst) == 0 {
+            rustix::io::write(&left, b"x").unwrap();
+        }
+        std::thread::sleep(ms(2));
+    };
+    let read = || right.recv(&mut [0], None).map(|_| ran.load(SeqCst));
+    on(2, || {
+        thread::scope(|scope| {
+            let reader = thread::Builder::new().spread().spawn_scoped(scope, read)?;
+            until(|| reader.thread().state() == thread::State::Parked);
+            (0..12).try_for_each(|_| scope.spawn(slow_fork).map(drop))?;
+            // This carrier stays blocked, so the reader's takes the forks one by one.
+            while ran.load(SeqCst) < 12 {
+                std::thread::sleep(ms(1));
+            }
+            assert!(reader.join()?? < 6);
+            Ok(())
+        })
+    });
+}

@@ -338,3 +338,56 @@ fn bad_settings_name_their_cause() {
         .unwrap_err();
     assert_has(&error.to_string(), &["kqueue", "epoll"]);
 }
+
+#[test]
+fn block_on_keeps_a_wake_that_arrives_while_poll_is_parked() {
+    testing::run(|| {
+        let mut polled = false;
+        Ok(block_on(std::future::poll_fn(|context| {
+            if std::mem::replace(&mut polled, true) {
+                return std::task::Poll::Ready(());
+            }
+            context.waker().wake_by_ref();
+            time::sleep(ms(1)).unwrap();
+            std::task::Poll::Pending
+        }))?)
+    })
+    .unwrap();
+}
+
+#[test]
+fn a_local_made_by_a_discarded_output_drops_on_its_own_thread() {
+    static DROPS: AtomicUsize = AtomicUsize::new(0);
+    static LATE: Local<Counted<'static>> = Local::new(|| Counted(&DROPS));
+    struct Output;
+    impl Drop for Output {
+        fn drop(&mut self) {
+            LATE.with(|_| ());
+        }
+    }
+    let _outlives_it = on(1, || Ok(thread::spawn(|| Output).thread().clone()));
+    assert_eq!(DROPS.load(SeqCst), 1);
+}
+
+#[test]
+fn destructors_can_wait_while_an_os_thread_exits() {
+    static DONE: AtomicUsize = AtomicUsize::new(0);
+    struct Waits;
+    impl Drop for Waits {
+        fn drop(&mut self) {
+            let (sender, receiver) = selvage_runtime::sync::bounded(0);
+            thread::spawn(move || time::sleep(ms(5)).map(|()| sender.send(1)));
+            DONE.fetch_add(
+                selvage_runtime::offload(|| 1).unwrap() * receiver.recv().unwrap(),
+                SeqCst,
+            );
+        }
+    }
+    static OURS: Local<Waits> = Local::new(|| Waits);
+    thread_local! {
+        static BEFORE: Waits = const { Waits };
+        static AFTER: Waits = const { Waits };
+    }
+    std::thread::spawn(|| (BEFORE.with(|_| ()), OURS.with(|_| ()), AFTER.with(|_| ())));
+    until(|| DONE.load(SeqCst) == 3);
+}
