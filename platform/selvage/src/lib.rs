@@ -41,6 +41,6 @@ pub use selvage_runtime::{
 pub use selvage_scoped as scoped;
 pub use selvage_scoped::ScopedValue;
 #[cfg(feature = "service")]
-pub use selvage_service as service;
+pub mod service;
 pub use selvage_structured as structured;
 pub use selvage_structured::scope;
