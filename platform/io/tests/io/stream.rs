@@ -129,11 +129,11 @@ macro_rules! suite {
                     parts.extend([IoSlice::new(b"ab"); 2000]);
                     assert_eq!(client.write_vectored(&parts)?, 2048);
                     let (mut head, mut tail) = ([0; 1], [0; 2]);
-                    server.read_vectored(&mut [
+                    let read = server.read_vectored(&mut [
                         IoSliceMut::new(&mut head),
                         IoSliceMut::new(&mut tail),
                     ])?;
-                    assert_eq!((&head, &tail), (b"a", b"ba"));
+                    assert_eq!((read, &head, &tail), (3, b"a", b"ba"));
                     Ok(())
                 })
             }
