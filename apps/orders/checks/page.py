@@ -1,0 +1,85 @@
+"""Uses the page in headless Chromium. With a folder as its argument, it saves screenshots there."""
+
+import shutil
+import sys
+
+from harness import serve
+from playwright.sync_api import Page, expect, sync_playwright
+
+MARKUP = '<img src=x onerror="document.title=1"><b>Bold</b> & co'
+KEY = "0123456789abcdef"
+
+
+def screenshot(page: Page, name: str) -> None:
+    if len(sys.argv) > 1:
+        page.screenshot(path=f"{sys.argv[1]}/{name}.png", full_page=True, animations="disabled")
+
+
+def shopping(page: Page) -> None:
+    with serve("--demo") as shop:
+        shop.stock("XSS", MARKUP, 199, 3)
+        page.goto(shop.url)
+        row = page.locator("#products tr", has_text="XSS")
+        expect(row).to_contain_text(MARKUP)
+        screenshot(page, "start")
+
+        row.get_by_role("button").click()
+        page.get_by_label("Customer").fill(MARKUP)
+        page.locator("#basket input").fill("4")
+        page.get_by_role("button", name="Place order").click()
+        expect(page.locator("#result")).to_have_text("Not enough stock of XSS")
+        expect(page.locator("#basket")).to_contain_text(MARKUP)
+        page.locator("#basket input").fill("3")
+        page.get_by_role("button", name="Place order").click()
+        expect(page.locator("#result")).to_have_text("Order for £5.97 confirmed")
+        expect(row).to_contain_text("sold out")
+        expect(page.locator("#orders")).to_contain_text(MARKUP)
+        expect(page.locator("main img, main b")).to_have_count(0)
+        expect(page).to_have_title("Orders")
+
+        page.locator("#orders").get_by_role("button").click()
+        expect(page.locator("#orders")).to_contain_text("cancelled")
+        expect(row.locator("td").nth(2)).to_have_text("3")
+
+        page.get_by_role("button", name="Start the sale").click()
+        expect(page.locator("#verdict")).to_have_text("100 orders for 100 units. The database has 0 left.")
+        expect(page.locator("#buyers .bought")).to_have_count(100)
+        expect(page.locator("#buyers .missed")).to_have_count(900)
+        assert len(shop.get("/v1/orders?status=confirmed&limit=1000")["items"]) == 100
+        shop.run("audit")
+
+        page.get_by_role("button", name="Add Enamel mug").click()
+        screenshot(page, "sale")
+        page.set_viewport_size({"width": 390, "height": 800})
+        page.emulate_media(color_scheme="dark")
+        screenshot(page, "phone")
+        assert page.evaluate("document.documentElement.scrollWidth") <= 390
+        page.goto("about:blank")
+
+
+def signing_in(page: Page) -> None:
+    with serve(keys_staff_secret=KEY, keys_staff_role="admin") as shop:
+        catalogue = shop.folder / "catalogue.csv"
+        catalogue.write_text("sku,name,price,stock\n" + "".join(f"S{n:02},Item,1,1\n" for n in range(10)))
+        shop.run("import", catalogue)
+        page.goto(shop.url)
+        page.get_by_label("Bearer key").fill("wrong")
+        page.get_by_role("button", name="Sign in").click()
+        expect(page.get_by_role("alert")).to_have_text("That key is not known here")
+        page.get_by_label("Bearer key").fill(KEY)
+        page.get_by_role("button", name="Sign in").click()
+        expect(page.locator("#products tr")).to_have_count(8)
+        page.get_by_role("button", name="Next").click()
+        expect(page.locator("#products tr")).to_have_count(2)
+        expect(page.locator("#sale")).to_be_hidden()
+
+
+with sync_playwright() as playwright:
+    browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+    tab = browser.new_page(locale="en-GB", viewport={"width": 1200, "height": 900})
+    errors: list[str] = []
+    tab.on("pageerror", lambda error: errors.append(error.message))
+    expect.set_options(timeout=60_000)
+    shopping(tab)
+    signing_in(tab)
+    assert not errors, errors

@@ -1,0 +1,227 @@
+//! Does the service slow down as it fills? Prints ratios for SQLite and PostgreSQL.
+//!
+//!     cargo run --release --example scale [STORED_ORDERS]
+//!
+//! A shop with 10,000 orders and one with 1,000,000 run side by side. Rounds alternate between
+//! them, so a noisy machine slows both.
+
+use std::{
+    env, fs,
+    io::{BufRead, BufReader},
+    path::Path,
+    process::{Child, Command, Stdio},
+    time::Instant,
+};
+
+use anyhow::{Context, Result, ensure};
+use clap::Parser;
+use selvage::{
+    db::{Engine, Pool},
+    http::Client,
+    structured::parallel_map,
+};
+use serde_json::{Value, json};
+
+const SMALL: u64 = 10_000;
+const ROUNDS: usize = 15;
+const REQUESTS: usize = 300;
+
+fn main() -> Result<()> {
+    // This program is also the `orders` command that it measures.
+    if env::var_os("ORDERS_DATABASE_URL").is_some() && env::args().len() > 1 {
+        return orders::Cli::parse().run();
+    }
+    let large = env::args().nth(1).map_or(Ok(1_000_000), |n| n.parse())?;
+    let folder = tempfile::tempdir()?;
+    let sqlite = |name: &str| format!("sqlite://{}/{name}.db", folder.path().display());
+    let cluster = selvage_testkit::Cluster::builder()
+        .setting("fsync", "on")
+        .start();
+    let postgres = |name: &str| {
+        cluster.psql(&format!("CREATE DATABASE {name}"));
+        format!("postgres://postgres@127.0.0.1:{}/{name}", cluster.port())
+    };
+    for (engine, database) in [
+        ("SQLite", &sqlite as &dyn Fn(&str) -> String),
+        ("PostgreSQL", &postgres),
+    ] {
+        println!("{engine}: time with {large} orders stored / time with {SMALL}");
+        let small = Shop::start(&database("small"), SMALL, folder.path())?;
+        compare([
+            small,
+            Shop::start(&database("large"), large, folder.path())?,
+        ])?;
+
+        let few = import(&database("few"), large / 10, folder.path())?;
+        let many = import(&database("many"), large, folder.path())?;
+        println!(
+            "  import {large} products / {}: {:.1}  ({many:.2} s, {few:.2} s)",
+            large / 10,
+            many / few
+        );
+    }
+    Ok(())
+}
+
+fn compare(shops: [Shop; 2]) -> Result<()> {
+    let client = Client::new();
+    for (name, query) in [
+        ("list the newest", Some("")),
+        ("list from the middle", Some("cursor={middle}")),
+        ("list a common status", Some("status=fulfilled")),
+        ("list a rare, old status", Some("status=cancelled")),
+        ("list a customer", Some("customer=c7")),
+        ("place", None),
+    ] {
+        let mut times = [Vec::new(), Vec::new()];
+        for side in (0..2 * ROUNDS).map(|turn| turn % 2) {
+            let (shop, start) = (&shops[side], Instant::now());
+            selvage::run(|| parallel_map(0..REQUESTS, 16, |_| shop.request(&client, query)))?;
+            times[side].push(start.elapsed().as_secs_f64());
+        }
+        let [small, large] = times.map(|mut times| {
+            times.sort_by(f64::total_cmp);
+            times[ROUNDS / 2] / REQUESTS as f64 * 1e6
+        });
+        println!(
+            "  {name}: {:.2}  ({large:.0} µs, {small:.0} µs)",
+            large / small
+        );
+    }
+    Ok(())
+}
+
+struct Shop {
+    process: Child,
+    url: String,
+    middle: String,
+}
+
+impl Shop {
+    fn start(database: &str, orders: u64, folder: &Path) -> Result<Self> {
+        import(database, 1000, folder)?;
+        let middle = fill(&Pool::connect(database)?, orders)?;
+        let mut serve = command(database, &["serve", "--listen", "127.0.0.1:0"])?;
+        serve.envs([
+            ("ORDERS_ADMIN_LISTEN", "off"),
+            ("ORDERS_LOG_FORMAT", "json"),
+        ]);
+        let mut shop = Self {
+            process: serve.stderr(Stdio::piped()).spawn()?,
+            url: String::new(),
+            middle,
+        };
+        let log = BufReader::new(shop.process.stderr.take().context("no log")?);
+        let mut lines = log.lines().map_while(Result::ok);
+        let address = lines.find_map(|line| {
+            Some(
+                serde_json::from_str::<Value>(&line).ok()?["addr"]
+                    .as_str()?
+                    .to_owned(),
+            )
+        });
+        shop.url = format!("http://{}/v1/orders", address.context("it did not start")?);
+        std::thread::spawn(|| lines.count());
+        Ok(shop)
+    }
+
+    /// Lists 50 orders by `query`, or with none places an order.
+    fn request(&self, client: &Client, query: Option<&str>) -> Result<()> {
+        let request = match query {
+            Some(query) => client.get(format!(
+                "{}?{}",
+                self.url,
+                query.replace("{middle}", &self.middle)
+            )),
+            None => {
+                let item = json!({"sku": sku(fastrand::u64(..1000)), "quantity": 1});
+                let customer = format!("c{}", fastrand::u32(..20_000));
+                (client
+                    .post(&self.url)
+                    .header("idempotency-key", format!("{:x}", fastrand::u128(..))))
+                .json(&json!({"customer": customer, "items": [item]}))
+            }
+        };
+        let reply = request.send()?.error_for_status()?;
+        ensure!(
+            query.is_none() || !reply.body().ends_with(b"null}"),
+            "a short page"
+        );
+        Ok(())
+    }
+}
+
+impl Drop for Shop {
+    fn drop(&mut self) {
+        let _ = self.process.kill();
+        let _ = self.process.wait();
+    }
+}
+
+/// Stores past orders with their keys and events, 100 for each customer. Returns a middle id.
+fn fill(pool: &Pool, count: u64) -> Result<String> {
+    let now = jiff::Timestamp::now();
+    let millis = format!("({} - {count} + n)", now.as_millisecond());
+    let (id, key) = match pool.engine() {
+        Engine::Postgres => (
+            format!("(lpad(to_hex({millis}), 12, '0') || '70008000000000000000')::uuid"),
+            "md5(id::text)",
+        ),
+        _ => (
+            format!("printf('%08x-%04x-7000-8000-000000000000', {millis} >> 16, {millis} & 65535)"),
+            "lower(hex(randomblob(16)))",
+        ),
+    };
+    let status = "CASE WHEN n <= 100 THEN 'cancelled' ELSE 'fulfilled' END";
+    pool.execute(
+        &format!(
+            r#"WITH RECURSIVE numbers(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM numbers WHERE n < {count})
+            INSERT INTO orders (id, placed_at, total_cents, status, customer, items, history)
+            SELECT {id}, $1, 255, {status}, 'c' || (n % {customers}),
+                '[{{"sku":"{sku}","quantity":1,"price_cents":255}}]', 'confirmed ' || {status}
+            FROM numbers"#,
+            customers = count / 100,
+            sku = sku(0),
+        ),
+        (now,),
+    )?;
+    pool.script(&format!(
+        "INSERT INTO order_keys (key, caller, order_id) SELECT {key}, '(open)', id FROM orders;
+         INSERT INTO events (order_id, status, happened_at) SELECT id, status, placed_at FROM orders"
+    ))?;
+    if pool.engine() == Engine::Postgres {
+        // What autovacuum and the checkpointer would have done while those orders came in.
+        pool.script("VACUUM ANALYZE")?;
+        pool.script("CHECKPOINT")?;
+    }
+    let middle = "SELECT CAST(id AS text) FROM orders ORDER BY orders.id LIMIT 1 OFFSET $1";
+    Ok(pool.fetch_one(middle, (count / 2,))?)
+}
+
+/// Imports a catalogue that is in no particular order, and returns the seconds taken.
+fn import(database: &str, products: u64, folder: &Path) -> Result<f64> {
+    let row = |n| format!("{},Product number {n},2.55,1000000\n", sku(n));
+    let file = folder.join("catalogue.csv");
+    fs::write(
+        &file,
+        "sku,name,price,stock\n".to_owned() + &(0..products).map(row).collect::<String>(),
+    )?;
+    let start = Instant::now();
+    let output = command(database, &["import"])?.arg(file).output()?;
+    ensure!(
+        output.status.success(),
+        "{}",
+        String::from_utf8_lossy(&output.stderr)
+    );
+    Ok(start.elapsed().as_secs_f64())
+}
+
+fn sku(number: u64) -> String {
+    format!("{:08X}", (number as u32).wrapping_mul(0x9E37_79B1))
+}
+
+fn command(database: &str, arguments: &[&str]) -> Result<Command> {
+    let mut command = Command::new(env::current_exe()?);
+    command.args(arguments).env("ORDERS_DATABASE_URL", database);
+    Ok(command)
+}

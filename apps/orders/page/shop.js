@@ -1,0 +1,352 @@
+// @ts-check
+// Text from the shop only ever becomes text nodes, never markup.
+
+/** @typedef {{sku: string, name: string, price_cents: number, available: number}} Product */
+/** @typedef {{sku: string, quantity: number}} Item */
+/** @typedef {{id: string, status: string, customer: string, items: Item[], total_cents: number, placed_at: string}} Order */
+/** @typedef {{currency: string, decimals: number, payments: boolean, flash_sale: boolean}} About */
+
+const BUYERS = 1000;
+const UNITS = 100;
+
+/** @type {About | undefined} */
+let about;
+/** @type {Map<string, {product: Product, quantity: number}>} */
+const basket = new Map();
+/** The cursor of each page of products up to the one shown. */
+const cursors = [""];
+/** @type {string | null} */
+let nextCursor = null;
+/** An order with no known outcome. Sending it again under the same key cannot place it twice. */
+let unsettled = { body: "", key: "" };
+/** @type {Map<string, string>} */
+const drawn = new Map();
+let refreshes = 0;
+
+/**
+ * @template {HTMLElement} T
+ * @param {string} id
+ * @param {new () => T} type
+ * @returns {T}
+ */
+function find(id, type) {
+  const element = document.getElementById(id);
+  if (!(element instanceof type)) throw new Error(`the page has no #${id}`);
+  return element;
+}
+
+/** @param {string} id */
+const part = (id) => find(id, HTMLElement);
+
+/**
+ * @template {keyof HTMLElementTagNameMap} K
+ * @param {K} tag
+ * @param {string} className
+ * @param {...(Node | string)} children
+ */
+function make(tag, className, ...children) {
+  const element = document.createElement(tag);
+  element.className = className;
+  element.append(...children);
+  return element;
+}
+
+/**
+ * @param {string} text
+ * @param {string} label
+ * @param {() => void} action
+ */
+function button(text, label, action) {
+  const element = make("button", "quiet", text);
+  element.type = "button";
+  element.setAttribute("aria-label", label);
+  element.addEventListener("click", action);
+  return element;
+}
+
+/** @param {number} cents */
+function money(cents) {
+  if (!about) return "";
+  const { currency, decimals } = about;
+  return (cents / 10 ** decimals).toLocaleString(undefined, {
+    style: "currency",
+    currency,
+    minimumFractionDigits: decimals,
+  });
+}
+
+class Problem extends Error {
+  /**
+   * @param {number} status
+   * @param {string} detail
+   */
+  constructor(status, detail) {
+    super(detail.charAt(0).toUpperCase() + detail.slice(1));
+    this.status = status;
+  }
+}
+
+/** @param {unknown} error */
+const explain = (error) => (error instanceof Problem ? error.message : "The shop cannot be reached");
+
+/**
+ * @param {string} path
+ * @param {RequestInit} [options]
+ */
+async function call(path, options = {}) {
+  const headers = new Headers(options.headers);
+  const key = sessionStorage.getItem("key");
+  if (key) headers.set("authorization", `Bearer ${key}`);
+  const response = await fetch(path, { ...options, headers });
+  if (response.ok) return response;
+  const problem = await response.json();
+  throw new Problem(response.status, problem.detail ?? problem.title);
+}
+
+/** @param {string} path */
+const get = async (path) => (await call(path)).json();
+
+/**
+ * Redraws a table only when its data has changed, so that focus and selection survive polling.
+ * @template T
+ * @param {string} id
+ * @param {T[]} items
+ * @param {(item: T) => HTMLElement} row
+ */
+function draw(id, items, row) {
+  const data = JSON.stringify(items);
+  if (drawn.get(id) === data) return;
+  drawn.set(id, data);
+  part(id).replaceChildren(...items.map(row));
+  part(`no-${id}`).hidden = items.length > 0;
+}
+
+/** @param {Product} product */
+function productRow(product) {
+  const add = button("Add", `Add ${product.name}`, () => {
+    basket.set(product.sku, { product, quantity: (basket.get(product.sku)?.quantity ?? 0) + 1 });
+    drawBasket();
+  });
+  add.disabled = product.available === 0;
+  return make(
+    "tr",
+    "",
+    make("td", "text", product.name, make("small", "", product.sku)),
+    make("td", "number", money(product.price_cents)),
+    product.available
+      ? make("td", "number", product.available.toLocaleString())
+      : make("td", "number bad", "sold out"),
+    make("td", "", add),
+  );
+}
+
+/** @param {Order} order */
+function orderRow(order) {
+  const lines = order.items.slice(0, 3).map((item) => `${item.quantity} × ${item.sku}`);
+  if (order.items.length > 3) lines.push(`${order.items.length - 3} more`);
+  const live = order.status === "confirmed" || order.status === "pending_payment";
+  const cancel = () =>
+    report(async () => {
+      await call(`/v1/orders/${order.id}/cancel`, { method: "POST" });
+      return "Order cancelled, and its stock returned";
+    });
+  return make(
+    "tr",
+    "",
+    make("td", "soft wide", new Date(order.placed_at).toLocaleString()),
+    make("td", "text", order.customer),
+    make("td", "text soft wide", lines.join(", ")),
+    make("td", "number", money(order.total_cents)),
+    make("td", "", make("span", `status ${order.status}`, order.status.replace("_", " "))),
+    make("td", "", live ? button("Cancel", `Cancel the order for ${order.customer}`, cancel) : ""),
+  );
+}
+
+function drawBasket() {
+  const rows = [...basket].map(([sku, line]) => {
+    const quantity = make("input", "");
+    Object.assign(quantity, { type: "number", min: "1", required: true, value: line.quantity });
+    quantity.setAttribute("aria-label", `Quantity of ${line.product.name}`);
+    quantity.addEventListener("input", () => {
+      line.quantity = Number(quantity.value);
+      drawTotal();
+    });
+    const remove = button("×", `Remove ${line.product.name}`, () => {
+      basket.delete(sku);
+      drawBasket();
+    });
+    return make("li", "", make("span", "", line.product.name), quantity, remove);
+  });
+  part("basket").replaceChildren(...rows);
+  part("no-basket").hidden = basket.size > 0;
+  find("place", HTMLButtonElement).disabled = basket.size === 0;
+  drawTotal();
+}
+
+function drawTotal() {
+  const lines = [...basket.values()].map((line) => line.quantity * line.product.price_cents);
+  part("total").textContent = money(lines.reduce((sum, cents) => sum + cents, 0));
+}
+
+async function refresh() {
+  const turn = ++refreshes;
+  try {
+    if (!about) openShop(await get("/v1/shop"));
+    const [products, orders] = await Promise.all([
+      get(`/v1/products?limit=8&cursor=${cursors[cursors.length - 1]}`),
+      get("/v1/orders?limit=10"),
+    ]);
+    if (turn !== refreshes) return;
+    draw("products", products.items, productRow);
+    draw("orders", orders.items, orderRow);
+    nextCursor = products.next_cursor;
+    find("previous", HTMLButtonElement).disabled = cursors.length === 1;
+    find("next", HTMLButtonElement).disabled = !nextCursor;
+    part("pager").hidden = cursors.length === 1 && !nextCursor;
+    part("connection").textContent = "";
+  } catch (error) {
+    if (error instanceof Problem && error.status === 401) askForKey();
+    else part("connection").textContent = explain(error);
+  }
+}
+
+async function poll() {
+  if (part("sign-in").hidden && !document.hidden) await refresh();
+  setTimeout(poll, 1500);
+}
+
+/** @param {About} shop */
+function openShop(shop) {
+  about = shop;
+  part("shop").hidden = false;
+  part("sign-in").hidden = true;
+  part("sale").hidden = !shop.flash_sale;
+  part("payment").hidden = !shop.payments;
+  find("payment-method", HTMLInputElement).required = shop.payments;
+  drawBasket();
+}
+
+function askForKey() {
+  about = undefined;
+  part("shop").hidden = true;
+  part("sign-in").hidden = false;
+  if (sessionStorage.getItem("key")) part("sign-in-error").textContent = "That key is not known here";
+  sessionStorage.removeItem("key");
+}
+
+/** @param {() => Promise<string>} action */
+async function report(action) {
+  const result = part("result");
+  result.textContent = "";
+  try {
+    result.textContent = await action();
+    result.className = "notice good";
+  } catch (error) {
+    result.textContent = explain(error);
+    result.className = "notice bad";
+  }
+  await refresh();
+}
+
+async function placeOrder() {
+  const body = JSON.stringify({
+    customer: find("customer", HTMLInputElement).value,
+    items: [...basket].map(([sku, { quantity }]) => ({ sku, quantity })),
+    payment_method: about?.payments ? find("payment-method", HTMLInputElement).value : undefined,
+  });
+  if (body !== unsettled.body) {
+    unsettled = { body, key: crypto.getRandomValues(new Uint32Array(4)).join("-") };
+  }
+  const headers = { "content-type": "application/json", "idempotency-key": unsettled.key };
+  const fields = find("order-fields", HTMLFieldSetElement);
+  fields.disabled = true;
+  try {
+    /** @type {Order} */
+    const order = await (await call("/v1/orders", { method: "POST", headers, body })).json();
+    unsettled.body = "";
+    basket.clear();
+    drawBasket();
+    const state = order.status === "confirmed" ? "confirmed" : "is awaiting payment";
+    return `Order for ${money(order.total_cents)} ${state}`;
+  } catch (error) {
+    if (error instanceof Problem && error.status < 500) unsettled.body = "";
+    throw error;
+  } finally {
+    fields.disabled = false;
+  }
+}
+
+/**
+ * Reads server-sent events from a POST, which EventSource cannot make.
+ * @param {Response} response
+ * @returns {AsyncGenerator<{outcomes?: [number, boolean][], product?: Product}>}
+ */
+async function* events(response) {
+  const reader = response.body?.pipeThrough(new TextDecoderStream()).getReader();
+  let rest = "";
+  while (reader) {
+    const { done, value } = await reader.read();
+    if (done) return;
+    const lines = (rest + value).split("\n");
+    rest = lines.pop() ?? "";
+    for (const line of lines) if (line.startsWith("data:")) yield JSON.parse(line.slice(5));
+  }
+}
+
+function lineUpBuyers() {
+  const squares = Array.from({ length: BUYERS }, () => make("i", ""));
+  part("buyers").replaceChildren(...squares);
+  return squares;
+}
+
+async function runSale() {
+  const [start, verdict, squares] = [find("start", HTMLButtonElement), part("verdict"), lineUpBuyers()];
+  const count = { bought: 0, missed: 0 };
+  start.disabled = true;
+  verdict.textContent = "";
+  try {
+    for await (const { outcomes = [], product } of events(await call("/demo/flash-sale", { method: "POST" }))) {
+      for (const [buyer, bought] of outcomes) {
+        const outcome = bought ? "bought" : "missed";
+        squares[buyer].className = outcome;
+        count[outcome] += 1;
+      }
+      part("sold").textContent = `${count.bought}`;
+      part("missed").textContent = `${count.missed}`;
+      part("left").textContent = `${product?.available ?? UNITS - count.bought}`;
+      if (product) {
+        verdict.textContent = `${count.bought} orders for ${UNITS} units. The database has ${product.available} left.`;
+      }
+    }
+    verdict.textContent ||= "The sale stopped early";
+  } catch (error) {
+    verdict.textContent = explain(error);
+  }
+  start.disabled = false;
+  start.textContent = "Run it again";
+  await refresh();
+}
+
+part("sign-in").addEventListener("submit", (event) => {
+  event.preventDefault();
+  // No key has other characters, and a header cannot carry them.
+  sessionStorage.setItem("key", find("key", HTMLInputElement).value.replace(/[^!-~]/g, ""));
+  refresh();
+});
+part("order").addEventListener("submit", (event) => {
+  event.preventDefault();
+  report(placeOrder);
+});
+part("previous").addEventListener("click", () => {
+  if (cursors.length > 1) cursors.pop();
+  refresh();
+});
+part("next").addEventListener("click", () => {
+  if (nextCursor) cursors.push(nextCursor);
+  nextCursor = null;
+  refresh();
+});
+part("start").addEventListener("click", runSale);
+
+lineUpBuyers();
+poll();

@@ -1,0 +1,70 @@
+//! The one place where errors become HTTP answers. Anything not named here is a blank 500.
+
+use std::time::Duration;
+
+use selvage::{
+    db,
+    http::{Problem, StatusCode},
+};
+
+use crate::domain::Refusal;
+
+const RETRY_AFTER: Duration = Duration::from_secs(1);
+
+pub(super) fn from_error(error: &anyhow::Error) -> Option<Problem> {
+    match error.downcast_ref() {
+        Some(refusal) => Some(from_refusal(refusal)),
+        None => from_database(error.downcast_ref()?),
+    }
+}
+
+fn from_refusal(refusal: &Refusal) -> Problem {
+    use Refusal::*;
+    const INVALID: StatusCode = StatusCode::UNPROCESSABLE_ENTITY;
+    let (status, kind) = match refusal {
+        InvalidText(_) => (INVALID, "invalid-text"),
+        InvalidAmount(_) => (INVALID, "invalid-amount"),
+        NoItems => (INVALID, "no-items"),
+        TooManyLines(_) => (INVALID, "too-many-lines"),
+        InvalidQuantity(_) => (INVALID, "invalid-quantity"),
+        TotalOverflow => (INVALID, "total-overflow"),
+        UnknownSkus(_) => (INVALID, "unknown-sku"),
+        KeyReused => (INVALID, "idempotency-key-reused"),
+        NotApproved { .. } => (INVALID, "not-approved"),
+        PaymentMethodMissing => (INVALID, "payment-method-missing"),
+        PaymentsOff => (INVALID, "payments-off"),
+        NotFound(_) => (StatusCode::NOT_FOUND, "not-found"),
+        ShortStock(_) => (StatusCode::CONFLICT, "insufficient-stock"),
+        IllegalTransition { .. } => (StatusCode::CONFLICT, "illegal-transition"),
+        CancelledUnpaid(_) => (StatusCode::CONFLICT, "order-cancelled"),
+        PaymentDeclined(_) => (StatusCode::PAYMENT_REQUIRED, "payment-declined"),
+        PaymentExpired(_) => (StatusCode::PAYMENT_REQUIRED, "payment-expired"),
+        CheckUnavailable(_) => (StatusCode::SERVICE_UNAVAILABLE, "check-unavailable"),
+    };
+    let problem = Problem::new(status, kind).with_detail(refusal);
+    match refusal {
+        UnknownSkus(skus) | ShortStock(skus) => problem.with("skus", skus),
+        CancelledUnpaid(id) | PaymentDeclined(id) | PaymentExpired(id) => {
+            problem.with("order_id", id)
+        }
+        NotApproved { check, .. } => problem.with("check", check),
+        CheckUnavailable(check) => problem.with("check", check).with_retry_after(RETRY_AFTER),
+        _ => problem,
+    }
+}
+
+fn from_database(error: &db::Error) -> Option<Problem> {
+    use db::ErrorKind::*;
+    let (kind, detail) = match error.kind() {
+        PoolTimeout | Overloaded | Busy => ("overloaded", "the shop is busy; try again"),
+        CommitUnknown => (
+            "outcome-unknown",
+            "this may or may not have taken effect; repeat the same request to find out",
+        ),
+        _ if error.is_transient() => ("unavailable", "the shop is unavailable; try again"),
+        _ => return None,
+    };
+    tracing::warn!("answering 503: {error}");
+    let problem = Problem::new(StatusCode::SERVICE_UNAVAILABLE, kind).with_detail(detail);
+    Some(problem.with_retry_after(RETRY_AFTER))
+}

@@ -1,0 +1,126 @@
+//! `/v1/products`
+
+use anyhow::{Result, ensure};
+use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD as BASE64};
+use selvage::http::{Json, Request, StatusCode};
+use serde::Deserialize;
+use utoipa::ToSchema;
+
+use super::{
+    Paging, idempotency_key, mark_replay,
+    openapi::{IdempotencyKey, Sku},
+    require_admin,
+};
+use crate::{
+    domain::{Adjustment, CALLER, MAX_ID, Page, Product, ProductRequest, Refusal, text_fault},
+    shop::Shop,
+    store::Saved,
+};
+
+const NO_PRODUCT: Refusal = Refusal::NotFound("product");
+
+/// Create or change a product (admin)
+#[utoipa::path(
+    put, path = "/v1/products/{sku}", operation_id = "save_product",
+    params(Sku), request_body = ProductRequest,
+    responses(
+        (status = 200, description = "Its name and price were set", body = Product),
+        (status = 201, description = "It was created", body = Product),
+        (status = 413, description = "The body is too large"),
+        (status = 422, description = "Invalid text, price or stock"),
+    ),
+)]
+pub(super) fn save(shop: &Shop, request: &mut Request<'_>) -> Result<(StatusCode, Json<Product>)> {
+    require_admin()?;
+    let sku: String = request.param("sku")?;
+    let product: ProductRequest = request.json()?;
+    product.check(&sku)?;
+    Ok(match shop.store.save_product(&sku, &product)? {
+        Saved::Created(product) => (StatusCode::CREATED, Json(product)),
+        Saved::Changed(product) => (StatusCode::OK, Json(product)),
+    })
+}
+
+/// Read a product
+#[utoipa::path(
+    get, path = "/v1/products/{sku}", operation_id = "read_product", params(Sku),
+    responses(
+        (status = 200, description = "The product", body = Product),
+        (status = 404, description = "No such product"),
+    ),
+)]
+pub(super) fn read(shop: &Shop, request: &Request<'_>) -> Result<Json<Product>> {
+    Ok(Json(shop.store.product(&sku(request)?)?.ok_or(NO_PRODUCT)?))
+}
+
+/// List products
+///
+/// In byte order of SKU.
+#[utoipa::path(
+    get, path = "/v1/products", operation_id = "list_products", params(Paging),
+    responses((status = 200, description = "One page", body = Page<Product>)),
+)]
+pub(super) fn list(shop: &Shop, request: &Request<'_>) -> Result<Json<Page<Product>>> {
+    let (limit, after) = Paging::read(request, |cursor| {
+        let sku = String::from_utf8(BASE64.decode(cursor).ok()?).ok()?;
+        text_fault(&sku, MAX_ID).is_none().then_some(sku)
+    })?;
+    let products = shop.store.products(&after.unwrap_or_default(), limit + 1)?;
+    let cursor = |last: &Product| BASE64.encode(&last.sku);
+    Ok(Json(Page::new(products, limit, cursor)))
+}
+
+/// A change to stock.
+#[derive(Deserialize, ToSchema)]
+struct AdjustmentRequest {
+    /// Positive for goods received, negative for goods lost.
+    #[schema(example = 25)]
+    delta: i64,
+}
+
+/// Adjust stock (admin)
+#[utoipa::path(
+    post, path = "/v1/products/{sku}/adjustments", operation_id = "adjust_stock",
+    params(Sku, IdempotencyKey), request_body = AdjustmentRequest,
+    responses(
+        (status = 200, description = "The product after the change", body = Product),
+        (status = 404, description = "No such product"),
+        (status = 409, description = "Stock would go below zero"),
+        (status = 413, description = "The body is too large"),
+        (status = 422, description = "Invalid, or the key was used for another adjustment"),
+    ),
+)]
+pub(super) fn adjust(shop: &Shop, request: &mut Request<'_>) -> Result<Json<Product>> {
+    require_admin()?;
+    let (sku, key) = (sku(request)?, idempotency_key(request)?);
+    let AdjustmentRequest { delta } = request.json()?;
+    let attempt = CALLER.with(|caller| shop.store.adjust(caller, key, &sku, delta))?;
+    Ok(Json(mark_replay(request, attempt)))
+}
+
+/// Read a product's stock ledger (admin)
+///
+/// Newest first.
+#[utoipa::path(
+    get, path = "/v1/products/{sku}/adjustments", operation_id = "list_adjustments",
+    params(Sku, Paging),
+    responses(
+        (status = 200, description = "One page", body = Page<Adjustment>),
+        (status = 404, description = "No such product"),
+    ),
+)]
+pub(super) fn ledger(shop: &Shop, request: &Request<'_>) -> Result<Json<Page<Adjustment>>> {
+    require_admin()?;
+    let (limit, before) = Paging::read(request, |cursor| cursor.parse().ok())?;
+    let sku = sku(request)?;
+    shop.store.product(&sku)?.ok_or(NO_PRODUCT)?;
+    let entries = (shop.store).adjustments(&sku, before.unwrap_or(i64::MAX), limit + 1)?;
+    Ok(Json(Page::new(entries, limit, |last| last.id.to_string())))
+}
+
+/// The `{sku}` in the path. Text that could not be stored names no product.
+fn sku(request: &Request<'_>) -> Result<String> {
+    let sku: String = request.param("sku")?;
+    ensure!(text_fault(&sku, MAX_ID).is_none(), NO_PRODUCT);
+    Ok(sku)
+}

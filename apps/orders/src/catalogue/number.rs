@@ -1,0 +1,246 @@
+//! Numbers as spreadsheets write them: `2.55`, `2,55`, `£1,299.00`, `1.299,00`, `1 299`.
+//!
+//! Only `1,299` and `1.299` can be read two ways, and those are never guessed.
+
+use crate::domain::{Currency, MAX_STOCK};
+
+/// The character before a number's fraction.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub(crate) enum DecimalMark {
+    /// 1,299.50
+    Point,
+    /// 1.299,50
+    Comma,
+}
+
+impl DecimalMark {
+    fn char(self) -> char {
+        match self {
+            Self::Point => '.',
+            Self::Comma => ',',
+        }
+    }
+
+    fn other(self) -> Self {
+        match self {
+            Self::Point => Self::Comma,
+            Self::Comma => Self::Point,
+        }
+    }
+}
+
+#[derive(Debug, thiserror::Error, PartialEq, Eq)]
+pub(super) enum Fault {
+    #[error("is not a number")]
+    NotANumber,
+    #[error("is not an amount in {0}")]
+    NotAnAmount(Currency),
+    #[error("is negative")]
+    Negative,
+    #[error("is too large")]
+    TooLarge,
+    #[error(
+        "is ambiguous: its separator could mark decimals or thousands; \
+         pass --decimal point or --decimal comma"
+    )]
+    Ambiguous,
+    #[error("is finer than {} allows ({} decimal places)", .0, .0.decimals())]
+    TooFine(Currency),
+    #[error("is not a whole number")]
+    Fractional,
+}
+
+/// Reads a price in minor units, and says which decimal mark it used, if any.
+pub(super) fn price(
+    text: &str,
+    currency: Currency,
+    mark: Option<DecimalMark>,
+) -> Result<(i64, Option<DecimalMark>), Fault> {
+    let bare = |label: &str| text.strip_prefix(label).or(text.strip_suffix(label));
+    let text = bare(currency.code())
+        .or_else(|| bare(&currency.symbol()))
+        .map_or(text, str::trim);
+    let number = read(text, mark).map_err(|fault| match fault {
+        Fault::NotANumber => Fault::NotAnAmount(currency),
+        other => other,
+    })?;
+    let cents = number.scaled(currency.decimals(), Fault::TooFine(currency))?;
+    Ok((cents, number.mark))
+}
+
+/// Reads a count. Beside a price of `2.55`, a stock of `1,200` can only be twelve hundred.
+pub(super) fn stock(
+    text: &str,
+    mark: Option<DecimalMark>,
+    price_mark: Option<DecimalMark>,
+) -> Result<i64, Fault> {
+    let hint = price_mark.filter(|mark| !text.contains(mark.char()));
+    let number = match read(text, mark) {
+        Err(Fault::Ambiguous) => read(text, hint),
+        other => other,
+    };
+    let units = number?.scaled(0, Fault::Fractional)?;
+    (units <= MAX_STOCK).then_some(units).ok_or(Fault::TooLarge)
+}
+
+#[derive(PartialEq)]
+struct Number<'a> {
+    whole: &'a str,
+    fraction: &'a str,
+    mark: Option<DecimalMark>,
+}
+
+impl Number<'_> {
+    fn scaled(&self, decimals: usize, too_fine: Fault) -> Result<i64, Fault> {
+        let fraction = self.fraction.trim_end_matches('0');
+        let padding = decimals.checked_sub(fraction.len()).ok_or(too_fine)?;
+        (self.whole.bytes().filter(u8::is_ascii_digit))
+            .chain(fraction.bytes())
+            .chain(std::iter::repeat_n(b'0', padding))
+            .try_fold(0_i64, |value, digit| {
+                value.checked_mul(10)?.checked_add((digit - b'0').into())
+            })
+            .ok_or(Fault::TooLarge)
+    }
+}
+
+fn read(text: &str, mark: Option<DecimalMark>) -> Result<Number<'_>, Fault> {
+    if text.starts_with(['-', '−', '(']) && text.contains(|c: char| c.is_ascii_digit()) {
+        return Err(Fault::Negative);
+    }
+    let text = text.strip_prefix('+').unwrap_or(text);
+    if let Some(mark) = mark {
+        return read_with(text, mark).ok_or(Fault::NotANumber);
+    }
+    match [DecimalMark::Point, DecimalMark::Comma].map(|mark| read_with(text, mark)) {
+        [Some(point), Some(comma)] if point != comma => Err(Fault::Ambiguous),
+        [Some(number), _] | [_, Some(number)] => Ok(number),
+        [None, None] => Err(Fault::NotANumber),
+    }
+}
+
+fn read_with(text: &str, mark: DecimalMark) -> Option<Number<'_>> {
+    let digits = |part: &str| part.bytes().all(|byte| byte.is_ascii_digit());
+    let (whole, fraction) = text.split_once(mark.char()).unwrap_or((text, ""));
+    let groups = || {
+        let separators = [mark.other().char(), ' ', '\u{a0}', '\u{202f}', '\'', '’'];
+        let separator = whole.chars().find(|c| separators.contains(c))?;
+        let (first, rest) = whole.split_once(separator)?;
+        let (middle, last) = match rest.rsplit_once(separator) {
+            Some((middle, last)) => (Some(middle), last),
+            None => (None, rest),
+        };
+        // India groups by two above the thousands: 12,34,567.
+        let mut middle = middle.into_iter().flat_map(|part| part.split(separator));
+        Some(
+            (1..=3).contains(&first.len())
+                && !first.starts_with('0')
+                && last.len() == 3
+                && digits(first)
+                && digits(last)
+                && middle.all(|group| (2..=3).contains(&group.len()) && digits(group)),
+        )
+    };
+    let valid = digits(fraction)
+        && !(whole.is_empty() && fraction.is_empty())
+        && (digits(whole) || groups() == Some(true));
+    valid.then(|| Number {
+        whole,
+        fraction,
+        mark: text.contains(mark.char()).then_some(mark),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{DecimalMark::*, *};
+
+    fn pence(text: &str, mark: Option<DecimalMark>) -> Result<i64, Fault> {
+        price(text, Currency::default(), mark).map(|(cents, _)| cents)
+    }
+
+    #[test]
+    fn reads_prices_as_people_write_them() {
+        for (text, cents) in [
+            ("2.55", 255),
+            ("2,55", 255),
+            ("2,5", 250),
+            ("3", 300),
+            (".5", 50),
+            ("0.290", 29),
+            ("2.5500", 255),
+            ("£2.55", 255),
+            ("2,55 GBP", 255),
+            ("1,299.00", 129_900),
+            ("1.299,00", 129_900),
+            ("1\u{a0}299,5", 129_950),
+            ("1'299.50", 129_950),
+            ("1.234.567", 123_456_700),
+            ("12,34,567.00", 123_456_700),
+        ] {
+            assert_eq!(pence(text, None), Ok(cents), "{text}");
+        }
+    }
+
+    #[test]
+    fn never_guesses_or_rounds() {
+        let gbp = Currency::default();
+        for (text, fault) in [
+            ("1,299", Fault::Ambiguous),
+            ("1.250", Fault::Ambiguous),
+            ("0.555", Fault::TooFine(gbp)),
+            ("2.5501", Fault::TooFine(gbp)),
+            ("-1", Fault::Negative),
+            ("$2.55", Fault::NotAnAmount(gbp)),
+            ("1,2,3", Fault::NotAnAmount(gbp)),
+            ("1e3", Fault::NotAnAmount(gbp)),
+            (".", Fault::NotAnAmount(gbp)),
+            ("99999999999999999999", Fault::TooLarge),
+        ] {
+            assert_eq!(pence(text, None), Err(fault), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_stated_mark_settles_ambiguity() {
+        assert_eq!(pence("1,250", Some(Point)), Ok(125_000));
+        assert_eq!(pence("1,250", Some(Comma)), Ok(125));
+        assert!(pence("2,55", Some(Point)).is_err());
+    }
+
+    #[test]
+    fn follows_the_currency() {
+        let cents = |text, code: &str| price(text, code.parse().unwrap(), None).map(|p| p.0);
+        assert_eq!(cents("¥500", "JPY"), Ok(500));
+        assert!(cents("500.5", "JPY").is_err());
+        assert_eq!(cents("0.125", "KWD"), Ok(125));
+    }
+
+    #[test]
+    fn stock_is_whole() {
+        assert_eq!(stock("12.0", None, None), Ok(12));
+        assert_eq!(stock("1,200", None, Some(Point)), Ok(1200));
+        assert_eq!(stock("1.200", None, Some(Comma)), Ok(1200));
+        assert_eq!(stock("1.000", None, Some(Point)), Err(Fault::Ambiguous));
+        assert_eq!(stock("1,200", None, None), Err(Fault::Ambiguous));
+        assert_eq!(stock("1.5", None, None), Err(Fault::Fractional));
+    }
+
+    #[test]
+    fn every_amount_survives_every_notation() {
+        let mut random = fastrand::Rng::with_seed(7);
+        for _ in 0..2000 {
+            let digits = random.u32(1..18);
+            let cents = random.i64(0..10_i64.pow(digits));
+            let (group, mark) = random
+                .choice([("", "."), ("", ","), (",", "."), (".", ","), (" ", ",")])
+                .unwrap();
+            let mut whole = (cents / 100).to_string();
+            for at in (1..whole.len()).rev().skip(2).step_by(3) {
+                whole.insert_str(at, group);
+            }
+            let text = format!("{whole}{mark}{:02}", cents % 100);
+            assert_eq!(pence(&text, None), Ok(cents), "{text}");
+        }
+    }
+}

@@ -1,0 +1,33 @@
+//! `orders audit`
+
+use anyhow::{Context, Result, ensure};
+use selvage::service::settings::Loader;
+
+use super::{Database, run_with};
+use crate::store;
+
+#[derive(clap::Args)]
+pub(super) struct Audit {
+    #[command(flatten)]
+    database: Database,
+}
+
+impl Audit {
+    pub(super) fn run(self, loader: Loader) -> Result<()> {
+        run_with(self.database.apply(loader), |app| {
+            let report = store::audit(&app.connect()?, |fault| println!("{fault}"))
+                .context("cannot read the shop; is this the right database?")?;
+            for id in &report.unresolved {
+                println!(
+                    "warning: order {id}: its charge is unresolved; look it up at the provider"
+                );
+            }
+            ensure!(report.faults == 0, "audit failed: {} found", report.faults);
+            println!(
+                "audit passed: {} products, {} units available, {} orders, sold_cents {}",
+                report.products, report.units_available, report.orders, report.sold_cents
+            );
+            Ok(())
+        })
+    }
+}

@@ -1,0 +1,72 @@
+//! `orders serve`
+
+use std::mem;
+
+use anyhow::Result;
+use selvage::service::{self, settings::Loader};
+
+use super::Database;
+use crate::{
+    api::{self, Access},
+    demo,
+    settings::App,
+    shop::Shop,
+};
+
+#[derive(clap::Args)]
+pub(super) struct Serve {
+    /// Where to serve the API and the page [default: 127.0.0.1:8080]
+    #[arg(long, value_name = "ADDR")]
+    listen: Option<String>,
+    /// Where to serve health, metrics and the console [default: 127.0.0.1:9090]
+    #[arg(long, value_name = "ADDR")]
+    admin_listen: Option<String>,
+    #[command(flatten)]
+    database: Database,
+    /// Add a few products, two approval checks and a flash sale
+    #[arg(long)]
+    demo: bool,
+}
+
+impl Serve {
+    pub(super) fn run(self, loader: Loader) -> Result<()> {
+        let mut settings = (self.database.apply(loader))
+            .flag("listen", self.listen)
+            .flag("admin_listen", self.admin_listen)
+            .load::<App>()?;
+        let mut app = mem::take(&mut settings.app);
+        let access = Access::new(&app.keys, settings.listen)?;
+
+        service::run(&settings, |service| {
+            if self.demo {
+                demo::start_checks(&mut app)?;
+            }
+            let shop = Shop::open(app.connect()?, &app)?;
+            if self.demo {
+                demo::add_products(&shop)?;
+            }
+
+            let mut service = service
+                .worker("webhooks", || shop.webhooks.relay(&shop.store))
+                .worker("expiry", || shop.expire_unpaid(app.payments.expire_after))
+                .worker("pruning", || shop.prune_events(app.outbox.retention));
+            if let Some(payments) = &shop.payments {
+                service = service.worker("payments", || payments.recover(&shop.store));
+            }
+            if self.demo {
+                service = service.on_listening(|bound| welcome(bound, &app));
+            }
+            let demo_routes = self.demo.then(|| demo::router(&shop)).flatten();
+            service.serve(api::router(&shop, &access, demo_routes))
+        })
+    }
+}
+
+fn welcome(bound: &service::Bound, app: &App) {
+    let url = bound.url();
+    println!("\nThe shop and its flash sale:  {url}");
+    if let Some(admin) = bound.admin_addr() {
+        println!("The console:                  http://{admin}");
+    }
+    println!("\nPlace an order:\n\n{}\n", demo::curl_line(&url, app));
+}

@@ -1,0 +1,43 @@
+//! Who is asking.
+
+use std::sync::Arc;
+
+use selvage::ScopedValue;
+use serde::Deserialize;
+
+use super::Order;
+
+/// Bound once per request, and seen by every thread that the request forks.
+pub(crate) static CALLER: ScopedValue<Caller> = ScopedValue::new();
+
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Role {
+    /// Reads products, places orders, and reads and cancels its own.
+    Client,
+    Admin,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Caller {
+    /// The name of the bearer key. A service with no keys has none.
+    pub(crate) key: Option<Arc<str>>,
+    pub(crate) role: Role,
+}
+
+impl Caller {
+    /// Everyone, when no keys are configured.
+    pub(crate) const OPEN: Self = Self {
+        key: None,
+        role: Role::Admin,
+    };
+
+    /// No key can have the name that `OPEN` goes by.
+    pub(crate) fn name(&self) -> &str {
+        self.key.as_deref().unwrap_or("(open)")
+    }
+
+    pub(crate) fn may_see(&self, order: &Order) -> bool {
+        self.role == Role::Admin || order.owner.as_deref() == Some(self.name())
+    }
+}

@@ -1,0 +1,62 @@
+//! Amounts are whole minor units (`i64`) of the shop's one currency.
+
+use std::{fmt, str::FromStr};
+
+use serde::{Deserialize, Serialize, Serializer};
+
+/// An ISO 4217 currency.
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq)]
+#[serde(try_from = "String")]
+pub(crate) struct Currency(iso_currency::Currency);
+
+impl Currency {
+    pub(crate) fn code(self) -> &'static str {
+        self.0.code()
+    }
+
+    pub(crate) fn symbol(self) -> String {
+        self.0.symbol().symbol
+    }
+
+    /// How many digits follow the decimal mark: 2 for GBP, 0 for JPY.
+    pub(crate) fn decimals(self) -> usize {
+        self.0.exponent().unwrap_or(0).into()
+    }
+}
+
+impl Default for Currency {
+    fn default() -> Self {
+        Self(iso_currency::Currency::GBP)
+    }
+}
+
+impl FromStr for Currency {
+    type Err = anyhow::Error;
+
+    fn from_str(code: &str) -> anyhow::Result<Self> {
+        iso_currency::Currency::from_code(&code.to_ascii_uppercase())
+            .filter(|currency| currency.exponent().is_some())
+            .map(Self)
+            .ok_or_else(|| anyhow::anyhow!("{code:?} is not a currency code such as GBP or USD"))
+    }
+}
+
+impl TryFrom<String> for Currency {
+    type Error = anyhow::Error;
+
+    fn try_from(code: String) -> anyhow::Result<Self> {
+        code.parse()
+    }
+}
+
+impl fmt::Display for Currency {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.code())
+    }
+}
+
+impl Serialize for Currency {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(self.code())
+    }
+}

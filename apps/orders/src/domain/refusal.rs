@@ -1,0 +1,48 @@
+//! The ways in which the shop says no. `api::problem` gives each its status and type.
+
+use uuid::Uuid;
+
+use super::Status;
+
+#[derive(Debug, thiserror::Error, PartialEq, Eq)]
+pub(crate) enum Refusal {
+    #[error("{0}")]
+    InvalidText(String),
+    #[error("{0}")]
+    InvalidAmount(String),
+    #[error("an order needs at least one item")]
+    NoItems,
+    #[error("an order can have at most {0} lines")]
+    TooManyLines(usize),
+    #[error("the quantity of {0:?} must be at least 1")]
+    InvalidQuantity(String),
+    #[error("the order's total is too large")]
+    TotalOverflow,
+    #[error("no product has the SKU {}", .0.join(", "))]
+    UnknownSkus(Vec<String>),
+    #[error("not enough stock of {}", .0.join(", "))]
+    ShortStock(Vec<String>),
+    #[error("this idempotency key was already used for a different request")]
+    KeyReused,
+    #[error("there is no such {0}")]
+    NotFound(&'static str),
+    #[error("an order that is {from} cannot become {to}")]
+    IllegalTransition { from: Status, to: Status },
+    #[error("the {check} check refused the order{}", reason.as_ref().map_or(String::new(), |r| format!(": {r}")))]
+    NotApproved {
+        check: String,
+        reason: Option<String>,
+    },
+    #[error("the {0} check gave no answer")]
+    CheckUnavailable(String),
+    #[error("payment_method is required")]
+    PaymentMethodMissing,
+    #[error("this shop has no payment provider, so it cannot charge a payment_method")]
+    PaymentsOff,
+    #[error("the payment was declined")]
+    PaymentDeclined(Uuid),
+    #[error("the payment did not complete in time")]
+    PaymentExpired(Uuid),
+    #[error("the order was cancelled before its payment completed")]
+    CancelledUnpaid(Uuid),
+}

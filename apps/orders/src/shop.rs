@@ -1,0 +1,110 @@
+//! What the shop does for its callers.
+
+use std::time::Duration;
+
+use anyhow::{Result, bail, ensure};
+use selvage::{db::Pool, http::Client};
+use uuid::Uuid;
+
+use crate::{
+    approvals::Approvals,
+    domain::{Attempt, Basket, CALLER, Order, OrderRequest, Refusal, Status, ago},
+    jobs,
+    payments::Payments,
+    settings::App,
+    store::Store,
+    webhooks::Webhooks,
+};
+
+pub(crate) struct Shop {
+    pub(crate) store: Store,
+    approvals: Approvals,
+    pub(crate) payments: Option<Payments>,
+    pub(crate) webhooks: Webhooks,
+}
+
+impl Shop {
+    pub(crate) fn open(pool: Pool, settings: &App) -> Result<Self> {
+        let client = Client::new();
+        let destinations = settings.webhooks.keys().cloned().collect();
+        Ok(Self {
+            approvals: Approvals::new(&settings.approvals, &client)?,
+            payments: Payments::new(&settings.payments, settings.currency, &client)?,
+            webhooks: Webhooks::new(&settings.webhooks, &client)?,
+            store: Store::open(pool, settings.currency, destinations)?,
+        })
+    }
+
+    /// Places an order. Any number of calls with one key, on any replicas, place it once.
+    pub(crate) fn place(&self, key: &str, request: OrderRequest) -> Result<Attempt<Order>> {
+        let caller = CALLER.get();
+        let basket = Basket::new(request)?;
+        let payments = match (&self.payments, basket.payment_method()) {
+            (Some(_), None) => bail!(Refusal::PaymentMethodMissing),
+            (None, Some(_)) => bail!(Refusal::PaymentsOff),
+            (payments, method) => payments.as_ref().zip(method),
+        };
+
+        // Ask the shop's checks, all at once, unless this order is already placed.
+        if !self.approvals.is_empty() {
+            if let Some(first) = self.store.order_by_key(&caller, key)? {
+                return replay(first, &basket);
+            }
+            self.approvals.check(&basket)?;
+        }
+
+        // One transaction claims the key, takes the stock, and writes the order and its event.
+        let lease = payments.map_or(Duration::ZERO, |(payments, _)| payments.lease());
+        let order = match self.store.place(&caller, key, &basket, lease)? {
+            Attempt::First(order) => order,
+            Attempt::Replayed(first) => return replay(first, &basket),
+        };
+
+        // No transaction is open now, so a slow charge holds up nobody else.
+        Ok(Attempt::First(match payments {
+            Some((payments, method)) if order.status == Status::PendingPayment => {
+                payments.collect(&self.store, order, method)
+            }
+            _ => order,
+        }))
+    }
+
+    /// Another client's order looks like no order at all.
+    pub(crate) fn order(&self, id: Uuid) -> Result<Order> {
+        let order = self.store.order(id)?;
+        let visible = order.filter(|order| CALLER.with(|caller| caller.may_see(order)));
+        Ok(visible.ok_or(Refusal::NotFound("order"))?)
+    }
+
+    /// Cancels or fulfils an order. Asking again changes nothing.
+    pub(crate) fn transition(&self, id: Uuid, to: Status) -> Result<Order> {
+        self.order(id)?;
+        let order = self.store.transition(id, to)?;
+        let from = order.status;
+        ensure!(from == to, Refusal::IllegalTransition { from, to });
+        Ok(order)
+    }
+
+    /// A worker: gives back the stock of orders that have waited too long for their payment.
+    pub(crate) fn expire_unpaid(&self, after: Duration) -> Result<()> {
+        jobs::sweep(after.min(Duration::from_secs(1)), |limit| {
+            let overdue = self.store.unpaid_since(ago(after), limit)?;
+            for &id in &overdue {
+                self.store.transition(id, Status::Expired)?;
+            }
+            Ok(overdue.len())
+        })
+    }
+
+    /// A worker: deletes old events that every destination has accepted.
+    pub(crate) fn prune_events(&self, retention: Duration) -> Result<()> {
+        jobs::sweep(retention.min(Duration::from_mins(1)), |limit| {
+            self.store.prune_events(ago(retention), limit)
+        })
+    }
+}
+
+fn replay(first: Order, basket: &Basket) -> Result<Attempt<Order>> {
+    ensure!(basket.matches(&first), Refusal::KeyReused);
+    Ok(Attempt::Replayed(first))
+}

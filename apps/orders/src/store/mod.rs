@@ -1,0 +1,76 @@
+//! All the SQL. Nearly every statement runs unchanged on PostgreSQL and SQLite.
+//!
+//! Every transaction takes its locks in the same sequence, so none can deadlock with another:
+//! an idempotency key or an order, then its payment, then products in byte order of SKU.
+
+mod audit;
+mod import;
+mod orders;
+mod outbox;
+mod payments;
+mod products;
+
+use anyhow::{Result, ensure};
+use selvage::db::{Engine, Migrations, Pool};
+
+use crate::domain::Currency;
+
+pub(crate) use audit::audit;
+pub(crate) use import::ExistingStock;
+pub(crate) use outbox::{DeadLetter, Delivery};
+pub(crate) use payments::{Outcome, Owed, Payment};
+pub(crate) use products::Saved;
+
+const MIGRATIONS: Migrations = Migrations::new()
+    .postgres(&[(
+        "0001_shop.sql",
+        include_str!("../../migrations/postgres/0001_shop.sql"),
+    )])
+    .sqlite(&[(
+        "0001_shop.sql",
+        include_str!("../../migrations/sqlite/0001_shop.sql"),
+    )]);
+
+pub(crate) struct Store {
+    pool: Pool,
+    currency: Currency,
+    /// The webhooks that each new event is owed to.
+    destinations: Vec<String>,
+}
+
+impl Store {
+    /// Brings the schema up to date.
+    pub(crate) fn open(pool: Pool, currency: Currency, destinations: Vec<String>) -> Result<Self> {
+        pool.migrate(&MIGRATIONS)?;
+        pool.execute(
+            "INSERT INTO shop (id, currency) VALUES (1, $1) ON CONFLICT DO NOTHING",
+            (currency.code(),),
+        )?;
+        let stored: String = pool.fetch_one("SELECT currency FROM shop", ())?;
+        ensure!(
+            stored == currency.code(),
+            "this database keeps its prices in {stored}, but the `currency` setting is {currency}"
+        );
+        Ok(Self {
+            pool,
+            currency,
+            destinations,
+        })
+    }
+
+    pub(crate) fn pool(&self) -> &Pool {
+        &self.pool
+    }
+
+    pub(crate) fn currency(&self) -> Currency {
+        self.currency
+    }
+
+    /// Lets workers on several replicas claim different rows. SQLite has one writer at a time.
+    fn skip_locked(&self) -> &'static str {
+        match self.pool.engine() {
+            Engine::Postgres => "FOR UPDATE SKIP LOCKED",
+            _ => "",
+        }
+    }
+}

@@ -1,0 +1,265 @@
+//! Placing, reading and moving orders.
+
+use std::{fmt::Write, time::Duration};
+
+use anyhow::{Context, Result, bail};
+use jiff::Timestamp;
+use selvage::db::{Arguments, Batch, Connection};
+use uuid::Uuid;
+
+use super::{Store, payments};
+use crate::domain::{Attempt, Basket, Caller, Order, OrderFilter, Refusal, Status, after, now};
+
+const CLAIM_KEY: &str =
+    "INSERT INTO order_keys (key, caller, order_id) VALUES ($1, $2, $3) ON CONFLICT DO NOTHING";
+const TAKE_STOCK: &str = "UPDATE products SET available = available - $2
+     WHERE sku = $1 AND available >= $2 RETURNING price_cents";
+const RETURN_STOCK: &str = "UPDATE products SET available = available + $2 WHERE sku = $1";
+
+const COLUMNS: &str = "id, status, customer, items, total_cents, placed_at, owner, history";
+type OrderRow = (
+    Uuid,
+    String,
+    String,
+    String,
+    i64,
+    Timestamp,
+    Option<String>,
+    String,
+);
+
+/// Why the placing transaction was rolled back. The details are read after its locks are gone.
+#[derive(Debug, thiserror::Error)]
+enum Undone {
+    #[error("the key is taken")]
+    KeyTaken,
+    #[error("some stock could not be taken")]
+    Stock(Vec<Option<i64>>),
+}
+
+impl Store {
+    /// Places an order in two round trips, however many lines it has. A payment that it needs is
+    /// left to the caller for `lease`, and then falls to the workers.
+    pub(crate) fn place(
+        &self,
+        caller: &Caller,
+        key: &str,
+        basket: &Basket,
+        lease: Duration,
+    ) -> Result<Attempt<Order>> {
+        let placed = self.pool.transaction(|tx| {
+            let id = Uuid::now_v7();
+
+            // BEGIN, claim the key, take the stock. A duplicate waits here for the first to end.
+            let mut batch = Batch::new();
+            let claim = batch.execute(CLAIM_KEY, (key, caller.name(), id));
+            let takes: Vec<_> = (basket.items().iter())
+                .map(|item| batch.fetch_optional(TAKE_STOCK, (&item.sku, item.quantity)))
+                .collect();
+            let results = tx.run(batch)?;
+            if results.take(claim)? == 0 {
+                bail!(Undone::KeyTaken);
+            }
+            let taken = takes.into_iter().map(|take| results.take(take));
+            let taken: Vec<Option<i64>> = taken.collect::<Result<_, _>>()?;
+            let Some(prices) = taken.iter().copied().collect::<Option<Vec<i64>>>() else {
+                bail!(Undone::Stock(taken));
+            };
+
+            // Write the order and its event, COMMIT.
+            let order = basket.price(id, caller, &prices, self.currency)?;
+            let mut batch = Batch::new();
+            insert(&mut batch, &order)?;
+            self.publish(&mut batch, id, order.status, order.placed_at);
+            if let (Status::PendingPayment, Some(method)) = (order.status, basket.payment_method())
+            {
+                payments::insert(&mut batch, id, method, after(lease));
+            }
+            tx.commit_with(batch)?;
+            Ok(order)
+        });
+        match placed.map_err(anyhow::Error::downcast) {
+            Ok(order) => Ok(Attempt::First(order)),
+            Err(Ok(Undone::KeyTaken)) => {
+                let first = self.order_by_key(caller, key)?;
+                Ok(Attempt::Replayed(first.context("a key has no order")?))
+            }
+            Err(Ok(Undone::Stock(taken))) => bail!(self.why_not_taken(caller, basket, &taken)?),
+            Err(Err(error)) => Err(error),
+        }
+    }
+
+    /// Tells unknown SKUs from short ones. A fault in the request outranks a lack of stock.
+    fn why_not_taken(
+        &self,
+        caller: &Caller,
+        basket: &Basket,
+        taken: &[Option<i64>],
+    ) -> Result<Refusal> {
+        let mut connection = self.pool.acquire()?;
+        let (mut unknown, mut short, mut prices) = (Vec::new(), Vec::new(), Vec::new());
+        for (item, &price) in basket.items().iter().zip(taken) {
+            let listed = match price {
+                Some(price) => Some(price),
+                None => connection.fetch_optional(
+                    "SELECT price_cents FROM products WHERE sku = $1",
+                    (&item.sku,),
+                )?,
+            };
+            match (price, listed) {
+                (_, None) => unknown.push(item.sku.clone()),
+                (None, _) => short.push(item.sku.clone()),
+                _ => {}
+            }
+            prices.extend(listed);
+        }
+        if !unknown.is_empty() {
+            return Ok(Refusal::UnknownSkus(unknown));
+        }
+        let priced = basket.price(Uuid::nil(), caller, &prices, self.currency);
+        Ok(priced.err().unwrap_or(Refusal::ShortStock(short)))
+    }
+
+    pub(crate) fn order(&self, id: Uuid) -> Result<Option<Order>> {
+        self.order_on(&mut self.pool.acquire()?, id)
+    }
+
+    pub(super) fn order_on(&self, connection: &mut Connection, id: Uuid) -> Result<Option<Order>> {
+        let sql = format!("SELECT {COLUMNS} FROM orders WHERE id = $1");
+        let row = connection.fetch_optional(&sql, (id,))?;
+        row.map(|row| self.decode(row)).transpose()
+    }
+
+    pub(crate) fn order_by_key(&self, caller: &Caller, key: &str) -> Result<Option<Order>> {
+        let sql = format!(
+            "SELECT {COLUMNS} FROM orders
+             WHERE id = (SELECT order_id FROM order_keys WHERE key = $1 AND caller = $2)"
+        );
+        let row = self.pool.fetch_optional(&sql, (key, caller.name()))?;
+        row.map(|row| self.decode(row)).transpose()
+    }
+
+    /// Orders older than `before`, newest first.
+    pub(crate) fn orders(
+        &self,
+        filter: &OrderFilter<'_>,
+        before: Uuid,
+        limit: u32,
+    ) -> Result<Vec<Order>> {
+        let mut filters = [
+            ("customer", filter.customer),
+            ("owner", filter.owner),
+            ("status", filter.status.map(Status::as_str)),
+        ]
+        .into_iter()
+        .filter_map(|(column, value)| Some((column, value?)));
+
+        let mut arguments = Arguments::new();
+        arguments.push(limit);
+        arguments.push(before);
+        // The first filter is a range, not `=`, so that only its own index gives the order. With
+        // `=`, PostgreSQL may walk the primary key and read every order to find a rare status.
+        let (mut condition, sort) = match filters.next() {
+            None => ("id < $2".to_owned(), String::new()),
+            Some((column, value)) => {
+                arguments.push(value);
+                let range = format!("{column} >= $3 AND ({column}, id) < ($3, $2)");
+                (range, format!("{column} DESC, "))
+            }
+        };
+        for (number, (column, value)) in (4..).zip(filters) {
+            arguments.push(value);
+            write!(condition, " AND {column} = ${number}")?;
+        }
+        let sql = format!(
+            "SELECT {COLUMNS} FROM orders WHERE {condition} ORDER BY {sort}id DESC LIMIT $1"
+        );
+        let rows = self.pool.fetch_all(&sql, &arguments)?;
+        rows.into_iter().map(|row| self.decode(row)).collect()
+    }
+
+    /// Orders that were placed before `cutoff` and still wait for their payment.
+    pub(crate) fn unpaid_since(&self, cutoff: Timestamp, limit: u32) -> Result<Vec<Uuid>> {
+        Ok(self.pool.fetch_all(
+            "SELECT id FROM orders WHERE status = 'pending_payment' AND placed_at < $1 LIMIT $2",
+            (cutoff, limit),
+        )?)
+    }
+
+    /// Moves an order to `to` if its status allows that, and returns it as it then is.
+    pub(crate) fn transition(&self, id: Uuid, to: Status) -> Result<Order> {
+        self.pool
+            .transaction(|tx| match self.try_move(tx, id, to)? {
+                Some(moved) => Ok(moved),
+                None => Ok(self.order_on(tx, id)?.ok_or(Refusal::NotFound("order"))?),
+            })
+    }
+
+    /// Of all who race to move an order, one gets a row back. Only that one writes the event,
+    /// returns the stock and asks for the refund.
+    pub(super) fn try_move(
+        &self,
+        tx: &mut Connection,
+        id: Uuid,
+        to: Status,
+    ) -> Result<Option<Order>> {
+        let from: Vec<_> = to.follows().iter().map(|s| format!("'{s}'")).collect();
+        let sql = format!(
+            "UPDATE orders SET status = '{to}', history = history || ' {to}'
+             WHERE id = $1 AND status IN ({}) RETURNING {COLUMNS}",
+            from.join(", ")
+        );
+        let Some(row) = tx.fetch_optional(&sql, (id,))? else {
+            return Ok(None);
+        };
+        let order = self.decode(row)?;
+        let mut batch = Batch::new();
+        self.publish(&mut batch, id, to, now());
+        if !to.holds_stock() {
+            payments::refund_if_charged(&mut batch, id);
+            for line in &order.items {
+                batch.execute(RETURN_STOCK, (&line.sku, line.quantity));
+            }
+        }
+        tx.run(batch)?;
+        Ok(Some(order))
+    }
+
+    fn decode(&self, row: OrderRow) -> Result<Order> {
+        let (id, status, customer, items, total_cents, placed_at, owner, history) = row;
+        Ok(Order {
+            id,
+            status: status.parse()?,
+            customer,
+            items: serde_json::from_str(&items)?,
+            total_cents,
+            currency: self.currency,
+            placed_at,
+            owner,
+            history: statuses(&history)?,
+        })
+    }
+}
+
+fn insert(batch: &mut Batch, order: &Order) -> Result<()> {
+    batch.execute(
+        "INSERT INTO orders (id, status, history, customer, items, total_cents, placed_at, owner)
+         VALUES ($1, $2, $2, $3, $4, $5, $6, $7)",
+        (
+            order.id,
+            order.status.as_str(),
+            &order.customer,
+            serde_json::to_string(&order.items)?,
+            order.total_cents,
+            order.placed_at,
+            order.owner.as_deref(),
+        ),
+    );
+    Ok(())
+}
+
+/// Reads a list of statuses that are separated by spaces.
+pub(super) fn statuses(list: &str) -> Result<Vec<Status>> {
+    let statuses = list.split_whitespace().map(str::parse);
+    Ok(statuses.collect::<Result<_, _>>()?)
+}

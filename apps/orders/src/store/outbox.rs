@@ -1,0 +1,171 @@
+//! Events, written in the transaction that causes them, and their deliveries.
+
+use anyhow::{Context, Result};
+use jiff::Timestamp;
+use selvage::db::Batch;
+use serde::Serialize;
+use utoipa::ToSchema;
+use uuid::Uuid;
+
+use super::Store;
+use crate::domain::{Order, Status, now};
+
+/// One event owed to one destination, on which a worker holds the lease.
+pub(crate) struct Delivery {
+    id: Uuid,
+    pub(crate) order_id: Uuid,
+    pub(crate) status: Status,
+    /// Counting this one.
+    pub(crate) attempts: u32,
+}
+
+/// An event that a destination did not accept in the attempts allowed.
+#[derive(Serialize, ToSchema)]
+pub(crate) struct DeadLetter {
+    pub(crate) id: Uuid,
+    destination: String,
+    order_id: Uuid,
+    /// The status that the event announces.
+    status: Status,
+    attempts: u32,
+    last_error: String,
+}
+
+impl Store {
+    /// Adds an event, and a delivery of it to each destination.
+    pub(super) fn publish(&self, batch: &mut Batch, order: Uuid, status: Status, at: Timestamp) {
+        batch.execute(
+            "INSERT INTO events (order_id, status, happened_at) VALUES ($1, $2, $3)",
+            (order, status.as_str(), at),
+        );
+        for destination in &self.destinations {
+            batch.execute(
+                "INSERT INTO deliveries (id, order_id, status, destination, due_at)
+                 VALUES ($1, $2, $3, $4, $5)",
+                (Uuid::now_v7(), order, status.as_str(), destination, at),
+            );
+        }
+    }
+
+    /// Leases deliveries that are due. If this process dies, they fall due again at `until`.
+    pub(crate) fn claim_deliveries(
+        &self,
+        destination: &str,
+        limit: usize,
+        until: Timestamp,
+    ) -> Result<Vec<Delivery>> {
+        let sql = format!(
+            "WITH due AS MATERIALIZED (
+                 SELECT id FROM deliveries WHERE destination = $1 AND due_at <= $2
+                 ORDER BY due_at LIMIT $3 {})
+             UPDATE deliveries SET due_at = $4, attempts = attempts + 1
+             WHERE id IN (SELECT id FROM due)
+             RETURNING id, order_id, status, attempts",
+            self.skip_locked()
+        );
+        let rows = (self.pool).fetch_all(&sql, (destination, now(), limit, until))?;
+        let delivery = |(id, order_id, status, attempts): (_, _, String, _)| {
+            Ok(Delivery {
+                id,
+                order_id,
+                status: status.parse()?,
+                attempts,
+            })
+        };
+        rows.into_iter().map(delivery).collect()
+    }
+
+    /// When the event happened, and the order as it was then.
+    pub(crate) fn event(&self, delivery: &Delivery) -> Result<(Timestamp, Order)> {
+        let mut connection = self.pool.acquire()?;
+        let happened_at = connection.fetch_one(
+            "SELECT happened_at FROM events WHERE order_id = $1 AND status = $2",
+            (delivery.order_id, delivery.status.as_str()),
+        )?;
+        let order = self.order_on(&mut connection, delivery.order_id)?;
+        let mut order = order.context("an event has no order")?;
+        order.status = delivery.status;
+        Ok((happened_at, order))
+    }
+
+    pub(crate) fn record_delivered(&self, delivery: &Delivery) -> Result<()> {
+        (self.pool).execute("DELETE FROM deliveries WHERE id = $1", (delivery.id,))?;
+        Ok(())
+    }
+
+    /// With no `retry_at` the delivery becomes a dead letter. A lost lease changes nothing.
+    pub(crate) fn record_undelivered(
+        &self,
+        delivery: &Delivery,
+        error: &str,
+        retry_at: Option<Timestamp>,
+    ) -> Result<()> {
+        self.pool.execute(
+            "UPDATE deliveries SET due_at = $3, last_error = $4 WHERE id = $1 AND attempts = $2",
+            (delivery.id, delivery.attempts, retry_at, error),
+        )?;
+        Ok(())
+    }
+
+    /// Dead letters older than `before`, newest first.
+    pub(crate) fn dead_letters(&self, before: Uuid, limit: u32) -> Result<Vec<DeadLetter>> {
+        let rows = self.pool.fetch_all(
+            "SELECT id, destination, order_id, status, attempts, last_error FROM deliveries
+             WHERE due_at IS NULL AND id < $1 ORDER BY id DESC LIMIT $2",
+            (before, limit),
+        )?;
+        let letter =
+            |(id, destination, order_id, status, attempts, last_error): (_, _, _, String, _, _)| {
+                Ok(DeadLetter {
+                    id,
+                    destination,
+                    order_id,
+                    status: status.parse()?,
+                    attempts,
+                    last_error,
+                })
+            };
+        rows.into_iter().map(letter).collect()
+    }
+
+    /// Gives a dead letter a fresh set of attempts. False if there is no such dead letter.
+    pub(crate) fn replay(&self, id: Uuid) -> Result<bool> {
+        let replayed = self.pool.execute(
+            "UPDATE deliveries SET due_at = $2, attempts = 0 WHERE id = $1 AND due_at IS NULL",
+            (id, now()),
+        )?;
+        Ok(replayed == 1)
+    }
+
+    /// Deletes up to `limit` delivered events from before `cutoff`, noting each on its order so
+    /// that the audit can tell a pruned event from a lost one.
+    pub(crate) fn prune_events(&self, cutoff: Timestamp, limit: u32) -> Result<usize> {
+        // Order ids start with the time, so the primary key finds old events.
+        let millis = cutoff.as_millisecond().try_into()?;
+        let newest = uuid::Builder::from_unix_timestamp_millis(millis, &[0xff; 10]).into_uuid();
+        let sql = format!(
+            "SELECT order_id, status FROM events
+             WHERE order_id <= $1 AND happened_at < $2 AND NOT EXISTS (
+                 SELECT 1 FROM deliveries
+                 WHERE order_id = events.order_id AND status = events.status)
+             ORDER BY order_id LIMIT $3 {}",
+            self.skip_locked()
+        );
+        self.pool.transaction(|tx| {
+            let events: Vec<(Uuid, String)> = tx.fetch_all(&sql, (newest, cutoff, limit))?;
+            let mut batch = Batch::new();
+            for (order_id, status) in &events {
+                batch.execute(
+                    "DELETE FROM events WHERE order_id = $1 AND status = $2",
+                    (order_id, status),
+                );
+                batch.execute(
+                    "UPDATE orders SET pruned = pruned || ' ' || $2 WHERE id = $1",
+                    (order_id, status),
+                );
+            }
+            tx.commit_with(batch)?;
+            Ok(events.len())
+        })
+    }
+}

@@ -1,0 +1,138 @@
+//! Products and the stock ledger.
+
+use anyhow::{Result, bail};
+use selvage::db::Connection;
+
+use super::Store;
+use crate::domain::{
+    Adjustment, Attempt, Caller, MAX_STOCK, Product, ProductRequest, Refusal, now,
+};
+
+pub(crate) enum Saved {
+    Created(Product),
+    Changed(Product),
+}
+
+type ProductRow = (String, String, i64, i64);
+
+fn from_row((sku, name, price_cents, available): ProductRow) -> Product {
+    Product {
+        sku,
+        name,
+        price_cents,
+        available,
+    }
+}
+
+const BY_SKU: &str = "SELECT sku, name, price_cents, available FROM products WHERE sku = $1";
+
+impl Store {
+    pub(crate) fn save_product(&self, sku: &str, new: &ProductRequest) -> Result<Saved> {
+        self.pool.transaction(|tx| {
+            let created = tx.fetch_optional(
+                "INSERT INTO products (sku, name, price_cents, opening_stock, available)
+                 VALUES ($1, $2, $3, $4, $4) ON CONFLICT DO NOTHING
+                 RETURNING sku, name, price_cents, available",
+                (sku, &new.name, new.price_cents, new.stock),
+            )?;
+            if let Some(row) = created {
+                return Ok(Saved::Created(from_row(row)));
+            }
+            let row = tx.fetch_one(
+                "UPDATE products SET name = $2, price_cents = $3 WHERE sku = $1
+                 RETURNING sku, name, price_cents, available",
+                (sku, &new.name, new.price_cents),
+            )?;
+            Ok(Saved::Changed(from_row(row)))
+        })
+    }
+
+    pub(crate) fn product(&self, sku: &str) -> Result<Option<Product>> {
+        Ok(self.pool.fetch_optional(BY_SKU, (sku,))?.map(from_row))
+    }
+
+    pub(crate) fn products(&self, after: &str, limit: u32) -> Result<Vec<Product>> {
+        let rows = self.pool.fetch_all(
+            "SELECT sku, name, price_cents, available FROM products
+             WHERE sku > $1 ORDER BY sku LIMIT $2",
+            (after, limit),
+        )?;
+        Ok(rows.into_iter().map(from_row).collect())
+    }
+
+    /// Changes stock and writes the ledger entry, which also holds the idempotency key.
+    pub(crate) fn adjust(
+        &self,
+        caller: &Caller,
+        key: &str,
+        sku: &str,
+        delta: i64,
+    ) -> Result<Attempt<Product>> {
+        self.pool.transaction(|tx| {
+            let entry: Option<i64> = tx.fetch_optional(
+                "INSERT INTO adjustments (key, caller, sku, delta, made_at)
+                 VALUES ($1, $2, $3, $4, $5) ON CONFLICT DO NOTHING RETURNING id",
+                (key, caller.name(), sku, delta, now()),
+            )?;
+            let Some(entry) = entry else {
+                let (first_sku, first_delta, answer): (String, i64, String) = tx.fetch_one(
+                    "SELECT sku, delta, answer FROM adjustments WHERE key = $1 AND caller = $2",
+                    (key, caller.name()),
+                )?;
+                if (first_sku.as_str(), first_delta) != (sku, delta) {
+                    bail!(Refusal::KeyReused);
+                }
+                return Ok(Attempt::Replayed(serde_json::from_str(&answer)?));
+            };
+            let product = change_stock(tx, sku, delta)?;
+            tx.execute(
+                "UPDATE adjustments SET answer = $2 WHERE id = $1",
+                (entry, serde_json::to_string(&product)?),
+            )?;
+            Ok(Attempt::First(product))
+        })
+    }
+
+    /// A product's ledger, newest first.
+    pub(crate) fn adjustments(
+        &self,
+        sku: &str,
+        before: i64,
+        limit: u32,
+    ) -> Result<Vec<Adjustment>> {
+        let rows = self.pool.fetch_all(
+            "SELECT id, delta, caller, made_at FROM adjustments
+             WHERE sku = $1 AND id < $2 ORDER BY id DESC LIMIT $3",
+            (sku, before, limit),
+        )?;
+        let adjustment = |(id, delta, caller, made_at)| Adjustment {
+            id,
+            delta,
+            caller,
+            made_at,
+        };
+        Ok(rows.into_iter().map(adjustment).collect())
+    }
+}
+
+fn change_stock(tx: &mut Connection, sku: &str, delta: i64) -> Result<Product> {
+    let changed = tx.fetch_optional(
+        "UPDATE products SET available = available + $2
+         WHERE sku = $1 AND available BETWEEN $3 AND $4
+         RETURNING sku, name, price_cents, available",
+        (
+            sku,
+            delta,
+            delta.saturating_neg(),
+            MAX_STOCK.saturating_sub(delta),
+        ),
+    )?;
+    if let Some(row) = changed {
+        return Ok(from_row(row));
+    }
+    bail!(match tx.fetch_optional::<ProductRow>(BY_SKU, (sku,))? {
+        None => Refusal::NotFound("product"),
+        Some(_) if delta < 0 => Refusal::ShortStock(vec![sku.into()]),
+        Some(_) => Refusal::InvalidAmount(format!("stock cannot exceed {MAX_STOCK}")),
+    })
+}

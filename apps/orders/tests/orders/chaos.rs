@@ -1,0 +1,240 @@
+//! Two replicas on PostgreSQL, while replicas are killed and the database crashes.
+
+use std::{
+    collections::{BTreeSet, HashMap},
+    sync::atomic::{AtomicUsize, Ordering::SeqCst},
+    thread,
+    time::{Duration, Instant},
+};
+
+use selvage::{
+    http::{ClientError, Reply},
+    sync::{Mutex, Semaphore},
+    time,
+};
+use selvage_testkit::Cluster;
+use serde_json::Value;
+
+use crate::{
+    mocks::{Fault, Provider, Receiver},
+    site::{Answer, Api, PATIENCE, Replica, Site, at_once, eventually, id, mug, order, paid},
+};
+
+struct Fleet {
+    replicas: [Mutex<Option<Replica>>; 2],
+    /// Requests that met a dead replica or a 503.
+    setbacks: AtomicUsize,
+    site: Site,
+    cluster: Cluster,
+}
+
+impl Fleet {
+    fn start(settings: &[String]) -> Self {
+        let cluster = Cluster::builder()
+            .setting("synchronous_commit", "on")
+            .start();
+        let site = Site::at(&cluster.url());
+        site.configure(&settings.join("\n"));
+        Self {
+            replicas: [(); 2].map(|()| Mutex::new(Some(site.serve()))),
+            setbacks: AtomicUsize::new(0),
+            site,
+            cluster,
+        }
+    }
+
+    fn api(&self, index: usize) -> Option<Api> {
+        self.replicas[index].lock().as_deref().cloned()
+    }
+
+    fn kill_and_replace(&self, index: usize) {
+        drop(self.replicas[index].lock().take());
+        let replacement = self.site.serve();
+        *self.replicas[index].lock() = Some(replacement);
+    }
+
+    fn crash_database(&self) {
+        self.cluster.crash();
+        self.cluster.resume();
+    }
+
+    /// Sends a request to any replica until one gives a final answer.
+    fn insist(&self, send: impl Fn(&Api) -> Result<Reply, ClientError>) -> Answer {
+        let start = Instant::now();
+        for attempt in 1.. {
+            if let Some(api) = self.api(fastrand::usize(..2)) {
+                match send(&api) {
+                    Ok(reply) if reply.status() != 503 => return Ok(reply).into(),
+                    _ => self.setbacks.fetch_add(1, SeqCst),
+                };
+            }
+            assert!(start.elapsed() < PATIENCE * 2, "the shop did not recover");
+            let pause = fastrand::u64(..100 * attempt.min(10));
+            time::sleep(Duration::from_millis(pause)).unwrap();
+        }
+        unreachable!()
+    }
+}
+
+#[test]
+fn a_thousand_buyers_get_a_hundred_units_through_a_kill_and_a_restart() {
+    let fleet = Fleet::start(&[]);
+    fleet.api(0).unwrap().stock("MUG", 250, 100);
+    // Holding up each commit keeps units on sale until both blows have landed.
+    fleet.site.sql(
+        "CREATE FUNCTION dawdle() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+             WHILE (SELECT count(*) FROM orders) > (SELECT orders FROM allowed) LOOP
+                 PERFORM pg_sleep(0.02);
+             END LOOP;
+             RETURN NULL;
+         END $$;
+         CREATE TABLE allowed AS SELECT 30 AS orders;
+         CREATE CONSTRAINT TRIGGER dawdle AFTER INSERT ON orders INITIALLY DEFERRED
+         FOR EACH ROW EXECUTE FUNCTION dawdle()",
+    );
+    let answers = thread::scope(|scope| {
+        let buy = |n: usize| fleet.insist(|api| api.try_place(&n.to_string(), &mug()));
+        let buyers = scope.spawn(move || at_once(1000, buy));
+        eventually("30 are sold", || fleet.site.count("orders") == 30);
+        fleet.kill_and_replace(0);
+        fleet.site.sql("UPDATE allowed SET orders = 60");
+        eventually("60 are sold", || fleet.site.count("orders") == 60);
+        fleet.crash_database();
+        fleet.site.sql("UPDATE allowed SET orders = 1000");
+        buyers.join().unwrap()
+    });
+
+    let (sold, refused): (Vec<_>, Vec<_>) = answers.iter().partition(|a| a.status == 201);
+    assert!(refused.iter().all(|answer| answer.status == 409));
+    assert!(fleet.setbacks.load(SeqCst) > 0);
+    let acknowledged: BTreeSet<_> = sold.iter().map(|answer| id(&answer.body)).collect();
+    // The replica that was never restarted has recovered its pool.
+    let stored = fleet.api(1).unwrap().all("/v1/orders?limit=1000");
+    assert_eq!(acknowledged, stored.iter().map(id).collect());
+    assert_eq!((sold.len(), stored.len()), (100, 100));
+    assert!(fleet.site.audit().contains(" 0 units available"));
+}
+
+#[test]
+fn money_stock_and_events_agree_after_everything_goes_wrong() {
+    const BUYERS: usize = 240;
+    const STOCK: [(&str, i64); 3] = [("MUG", 60), ("TEA", 400), ("JAM", 400)];
+    let (provider, receivers) = (Provider::start(), [Receiver::start(), Receiver::start()]);
+    let patient = "timeout = '1s'\nattempts = 1000";
+    let fleet = Fleet::start(&[
+        format!(
+            "{}\ntimeout = '1s'\nexpire_after = '3s'",
+            provider.settings()
+        ),
+        format!("{}\n{patient}", receivers[0].settings("email")),
+        format!("{}\n{patient}", receivers[1].settings("warehouse")),
+        "[outbox]\nretention = '1s'".into(),
+    ]);
+    for (sku, units) in STOCK {
+        fleet.api(0).unwrap().stock(sku, 250, units);
+    }
+    provider.set(Fault::Random);
+    receivers
+        .iter()
+        .for_each(|receiver| receiver.set(Fault::Random));
+
+    // Every order is sent twice, at about the same time. Buyers are let in a wave at a time, so
+    // that each blow lands on work in progress however fast the machine is.
+    let (gates, done) = ([(); 6].map(|()| Semaphore::new(0)), AtomicUsize::new(0));
+    let wave = 2 * BUYERS / gates.len();
+    let buy = |twin: usize| {
+        gates[twin / wave].acquire().unwrap().forget();
+        let (n, mut random) = (twin / 2, fastrand::Rng::with_seed(twin as u64 / 2));
+        let lines = [(); 2].map(|()| (STOCK[random.usize(..3)].0, random.i64(1..3)));
+        let method = if random.u8(..8) == 0 {
+            "pm_declined"
+        } else {
+            "pm_ok"
+        };
+        let request = paid(order("ada", &lines), method);
+        let answer = fleet.insist(|api| api.try_place(&n.to_string(), &request));
+        let action = ["cancel", "fulfil"].get(random.usize(..4));
+        if let (201 | 202, Some(action)) = (answer.status, action) {
+            let path = format!("/v1/orders/{}/{action}", id(&answer.body));
+            let moved = fleet.insist(|api| api.request(selvage::http::Method::POST, &path).send());
+            assert!(matches!(moved.status, 200 | 409), "{}", moved.body);
+        }
+        done.fetch_add(1, SeqCst);
+        answer
+    };
+    let answers = thread::scope(|scope| {
+        let buyers = scope.spawn(|| at_once(2 * BUYERS, buy));
+        let mut random = fastrand::Rng::with_seed(1);
+        for (round, gate) in gates.iter().enumerate() {
+            let moment = done.load(SeqCst) + random.usize(1..wave / 2);
+            gate.add_permits(wave);
+            eventually("the wave is under way", || done.load(SeqCst) >= moment);
+            match round {
+                2 => fleet.crash_database(),
+                _ => fleet.kill_and_replace(random.usize(..2)),
+            }
+        }
+        buyers.join().unwrap()
+    });
+
+    provider.set(Fault::None);
+    receivers
+        .iter()
+        .for_each(|receiver| receiver.set(Fault::None));
+    fleet.site.until_none("payments WHERE due_at IS NOT NULL");
+    fleet.site.until_none("deliveries");
+    assert!(fleet.setbacks.load(SeqCst) > 0);
+
+    let api = fleet.api(0).unwrap();
+    let orders = api.all("/v1/orders?limit=1000");
+    let by_id: HashMap<&str, &Value> = orders.iter().map(|order| (id(order), order)).collect();
+    let is_paid = |order: &Value| order["status"] == "confirmed" || order["status"] == "fulfilled";
+
+    // Each key made at most one order, and every order that was acknowledged exists.
+    let mut acknowledged = BTreeSet::new();
+    for twins in answers.chunks(2) {
+        assert!(
+            twins
+                .iter()
+                .all(|a| matches!(a.status, 201 | 202 | 402 | 409))
+        );
+        let placed = twins
+            .iter()
+            .filter(|a| a.body["type"] != "/problems/insufficient-stock");
+        let ids: BTreeSet<_> = placed.map(|answer| id(&answer.body)).collect();
+        assert!(ids.len() <= 1, "{ids:?}");
+        acknowledged.extend(ids);
+    }
+    assert_eq!(acknowledged, by_id.keys().copied().collect());
+
+    // A paid order has one charge. Any other charge has an order too, and one refund.
+    let mut charged = BTreeSet::new();
+    for charge in provider.charges() {
+        let order = by_id[charge.order.as_str()];
+        assert_eq!(order["total_cents"], charge.amount);
+        assert_eq!(charge.refunds, u32::from(!is_paid(order)), "{order}");
+        assert!(charged.insert(charge.order), "charged twice: {order}");
+    }
+    let paid_orders: Vec<_> = orders.iter().filter(|order| is_paid(order)).collect();
+    assert!(paid_orders.iter().all(|order| charged.contains(id(order))));
+    assert!(!paid_orders.is_empty() && paid_orders.len() < charged.len());
+
+    // Every unit is in a paid order or on the shelf.
+    for (sku, units) in STOCK {
+        let lines = paid_orders
+            .iter()
+            .flat_map(|order| order["items"].as_array().unwrap());
+        let ours = lines.filter(|line| line["sku"] == sku);
+        let sold: i64 = ours.map(|line| line["quantity"].as_i64().unwrap()).sum();
+        assert!(sold <= units);
+        assert_eq!(api.available(sku), units - sold);
+    }
+
+    // Every change of status reached every destination.
+    let sql = "SELECT id::text, string_to_table(history, ' ') FROM orders";
+    let changes: Vec<(String, String)> = fleet.site.pool().fetch_all(sql, ()).unwrap();
+    for receiver in &receivers {
+        assert_eq!(receiver.events(), changes.iter().cloned().collect());
+    }
+    fleet.site.audit();
+}

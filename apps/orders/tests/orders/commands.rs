@@ -1,0 +1,212 @@
+//! `import`, `submit`, `serve --demo` and the settings.
+
+use std::fmt::Write;
+
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::{Value, json};
+
+use crate::{
+    mocks::{Fault, Provider},
+    site::{Run, Site, eventually, mug, order, paid, until},
+};
+
+on_both_engines!(import_is_all_or_nothing, submit_is_safe_to_repeat);
+
+fn import_is_all_or_nothing(site: Site) {
+    let api = site.serve();
+    let import = |text: &[u8], flags: &[&str]| {
+        site.write("in.csv", text);
+        site.run(&[&["import", "in.csv"], flags].concat())
+    };
+    let product = |sku| {
+        let product = api.get(&format!("/v1/products/{sku}")).is(200);
+        json!([
+            product["name"],
+            product["price_cents"],
+            product["available"]
+        ])
+    };
+    let saved =
+        "\u{feff}Price list\r\n\r\nName;Stock;SKU;Note;Price\r\nMug;10;MUG;;2,55\r\n;;;;\r\n";
+    import(saved.as_bytes(), &[]).succeeds_with("1 new");
+    api.place("key", &mug()).is(201);
+    assert_eq!(product("MUG"), json!(["Mug", 255, 9]));
+
+    let second = "sku,name,price,stock\nMUG,Big mug,3,50\nmug,Thé,1,7\n";
+    import(second.as_bytes(), &[]).succeeds_with("1 new, 1 updated");
+    assert_eq!(product("MUG"), json!(["Big mug", 300, 9]));
+    let utf16 = format!("\u{feff}{second}")
+        .encode_utf16()
+        .flat_map(u16::to_le_bytes)
+        .collect::<Vec<_>>();
+    import(&utf16, &["--set-stock"]).succeeds_with("0 new, 2 updated");
+    assert_eq!(
+        [product("MUG"), product("mug")],
+        [json!(["Big mug", 300, 50]), json!(["Thé", 100, 7])]
+    );
+
+    let mut long = String::from("sku,name,price,stock\nMUG,Changed,9,9\n");
+    (0..300).for_each(|n| writeln!(long, "S{n},x,1,1").unwrap());
+    for (last, fault) in [
+        (
+            "S7,x,1,1",
+            r#"row 303, column sku: "S7" is a duplicate of row 10"#,
+        ),
+        (
+            "T,x,0.125,1",
+            r#"row 303, column price: "0.125" is finer than GBP"#,
+        ),
+        (
+            "T,x,\"1,250\",1",
+            r#"row 303, column price: "1,250" is ambiguous"#,
+        ),
+        ("T,x,1,-1", r#"row 303, column stock: "-1" is negative"#),
+    ] {
+        import(format!("{long}{last}").as_bytes(), &["--set-stock"]).fails_with(fault);
+    }
+    import(b"sku,name,price,stock\n", &[]).fails_with("no products");
+    assert_eq!(
+        (site.count("products"), product("MUG")),
+        (2, json!(["Big mug", 300, 50]))
+    );
+
+    let windows = b"sku;name;price;stock\nT;Th\xe9;\xa31.250;1\n";
+    import(windows, &[]).fails_with("row 2, column name: the cell is not UTF-8");
+    import(
+        windows,
+        &["--encoding", "windows-1252", "--decimal", "comma"],
+    )
+    .succeeds_with("1 new");
+    assert_eq!(product("T"), json!(["Thé", 125_000, 1]));
+    site.audit();
+}
+
+fn submit_is_safe_to_repeat(site: Site) {
+    site.configure("[keys.till]\nsecret = '0123456789abcdef'\nrole = 'admin'");
+    let api = site.serve();
+    api.with_bearer("0123456789abcdef").stock("MUG", 250, 40);
+    let line = |key| json!({"key": key, "customer": 17, "items": mug()["items"]}).to_string();
+    let lines = format!(
+        "\u{feff}{}\r\n",
+        (0..40).map(line).collect::<Vec<_>>().join("\r\n\r\n")
+    );
+    let arguments = [
+        "submit",
+        "in.jsonl",
+        "--url",
+        &api.url,
+        "--concurrency",
+        "8",
+    ];
+    let submit = |text: &str| {
+        site.write("in.jsonl", text);
+        Run::of(
+            site.command(&arguments)
+                .env("ORDERS_API_KEY", "0123456789abcdef"),
+        )
+    };
+
+    submit(&format!("{lines}{{\"key\":\"x\"}}"))
+        .fails_with("line 80, column 11: missing field `customer`");
+    submit("[]").fails_with("line 1: expected JSON Lines");
+    submit("\n").fails_with("no orders");
+    site.write("in.jsonl", &lines);
+    site.run(&arguments).fails_with("needs a valid key");
+    assert_eq!(site.count("orders"), 0);
+
+    submit(&lines).succeeds_with("40 placed, 0 already placed");
+    let summary = submit(&format!("{lines}{}", line(40))).fails_with("line 80, key \"40\": 409");
+    assert!(
+        summary.contains(
+            "0 placed, 40 already placed, 0 awaiting payment, 1 refused; total_cents 10000"
+        )
+    );
+    assert!(site.audit().contains(" 0 units available, 40 orders"));
+}
+
+#[test]
+fn the_demo_prints_a_request_that_works() {
+    let site = Site::sqlite();
+    let api = site.start(site.command(&["serve", "--demo"]));
+    let line = until("it prints", || {
+        api.log()
+            .lines()
+            .find(|line| line.starts_with("curl "))
+            .map(str::to_owned)
+    });
+    let parts: Vec<_> = line.split('\'').collect();
+    assert_eq!(parts[0], format!("curl {}/v1/orders -H ", api.url));
+    let key = parts[1].strip_prefix("Idempotency-Key: ").unwrap();
+    let body: Value = serde_json::from_str(parts[5]).unwrap();
+    assert_eq!(api.insist(key, &body).is(201)["total_cents"], 2500);
+    let refused = api.insist("other", &order("mallory", &[("MUG", 1)]));
+    assert_eq!(refused.is_problem(422, "not-approved")["check"], "fraud");
+}
+
+#[test]
+fn flags_beat_variables_which_beat_the_file() {
+    let site = Site::sqlite();
+    site.write("in.csv", "sku,name,price,stock\nA,x,1,1");
+    site.configure("database_url = 'sqlite://file.db'");
+    let import = || site.command(&["import", "in.csv"]);
+    for (database, command) in [
+        (
+            "flag.db",
+            import().args(["--database-url", "sqlite://flag.db"]),
+        ),
+        ("shop.db", &mut import()),
+        ("file.db", import().env_remove("ORDERS_DATABASE_URL")),
+    ] {
+        assert!(!site.path(database).exists());
+        Run::of(command).succeeds_with("1 new");
+        assert!(site.path(database).exists());
+    }
+    Run::of(import().env("ORDERS_CURRENCY", "eur")).fails_with("keeps its prices in GBP");
+}
+
+#[test]
+fn wrong_settings_stop_start_up() {
+    for (toml, cause) in [
+        ("curency = 'EUR'", "curency"),
+        ("currency = 'pounds'", "not a currency code"),
+        (
+            "[keys.a]\nsecret = 'short'\nrole = 'admin'",
+            "keys.a.secret",
+        ),
+        (
+            "[keys.a]\nsecret = '0123456789abcdef'\nrole = 'root'",
+            "role",
+        ),
+        (
+            "[approvals.fraud]\nurl = 'localhost'",
+            "approvals.fraud.url",
+        ),
+        (
+            "[webhooks.sms]\nurl = 'http://127.0.0.1'",
+            "webhooks.sms.secret",
+        ),
+        ("[webhooks.sms]\nconcurrency = 0", "concurrency"),
+    ] {
+        let site = Site::sqlite();
+        site.configure(toml);
+        site.run(&["serve"]).fails_with(cause);
+    }
+}
+
+#[test]
+fn sigterm_lets_an_order_in_flight_finish() {
+    let (site, provider) = (Site::sqlite(), Provider::start());
+    provider.set(Fault::Stall);
+    site.configure(&format!("{}\ntimeout = '1m'", provider.settings()));
+    let mut api = site.serve();
+    api.stock("MUG", 250, 1);
+    std::thread::scope(|scope| {
+        let buyer = scope.spawn(|| api.place("key", &paid(mug(), "pm_ok")));
+        eventually("the charge is under way", || provider.calls() == 1);
+        kill_process(Pid::from_child(&api.process), Signal::TERM).unwrap();
+        eventually("it drains", || api.log().contains("drain"));
+        provider.set(Fault::None);
+        buyer.join().unwrap().is(201);
+    });
+    assert!(api.process.wait().unwrap().success());
+}

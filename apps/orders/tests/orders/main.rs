@@ -1,0 +1,25 @@
+//! The `orders` binary, tested from outside, on both databases.
+
+/// Runs each `fn(Site)` as one test on SQLite and one on PostgreSQL.
+macro_rules! on_both_engines {
+    ($($test:ident),* $(,)?) => {
+        mod sqlite {
+            $(#[test] fn $test() { super::$test(crate::site::Site::sqlite()) })*
+        }
+        mod postgres {
+            $(#[test] fn $test() { super::$test(crate::site::Site::postgres()) })*
+        }
+    };
+}
+
+mod access;
+mod approvals;
+mod audit;
+mod chaos;
+mod commands;
+mod contract;
+mod mocks;
+mod payments;
+mod races;
+mod site;
+mod webhooks;

@@ -1,0 +1,245 @@
+//! Loopback stand-ins for a payment provider and a webhook receiver, which fail on demand.
+
+use std::{
+    collections::{BTreeSet, HashMap},
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::SeqCst},
+    },
+    time::Duration,
+};
+
+use anyhow::Result;
+use selvage::{
+    http::{Request, Response, Router, Server, StatusCode},
+    net::TcpListener,
+    sync::Mutex,
+    thread, time,
+};
+use serde_json::{Value, json};
+
+use crate::site::PATIENCE;
+
+pub(crate) struct Mock {
+    pub(crate) url: String,
+    server: Server,
+}
+
+impl Mock {
+    pub(crate) fn start(
+        handler: impl Fn(&mut Request<'_>) -> Result<Response> + Send + Sync + 'static,
+    ) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let url = format!("http://{}", listener.local_addr().unwrap());
+        let server = Server::builder().request_timeout(PATIENCE).build();
+        let serving = server.clone();
+        thread::spawn(move || serving.serve(listener, &Router::new().fallback(handler)));
+        Self { url, server }
+    }
+}
+
+impl Drop for Mock {
+    fn drop(&mut self) {
+        self.server.shutdown(Duration::ZERO);
+    }
+}
+
+pub(crate) fn status(code: u16) -> Response {
+    Response::new(StatusCode::from_u16(code).unwrap())
+}
+
+/// Parks until `ready`, or fails when the caller hangs up.
+pub(crate) fn wait_for(ready: impl Fn() -> bool) -> Result<()> {
+    while !ready() {
+        time::sleep(Duration::from_millis(10))?;
+    }
+    Ok(())
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Fault {
+    None,
+    /// Answers with this status, and does nothing.
+    Refuse(u16),
+    /// Does the work, then answers 502.
+    Garble,
+    /// Does the work, then says nothing for as long as this is the fault.
+    Stall,
+    /// Stalls the first call only.
+    StallFirst,
+    /// Each call suffers one of the above, or none.
+    Random,
+}
+
+/// What both mocks share: the current fault, and a count of calls.
+struct Faults {
+    fault: Mutex<Fault>,
+    random: Mutex<fastrand::Rng>,
+    calls: AtomicUsize,
+}
+
+impl Faults {
+    fn new() -> Self {
+        Self {
+            fault: Mutex::new(Fault::None),
+            random: Mutex::new(fastrand::Rng::with_seed(1)),
+            calls: AtomicUsize::new(0),
+        }
+    }
+
+    fn around(&self, work: impl FnOnce() -> Response) -> Result<Response> {
+        let set = *self.fault.lock();
+        let fault = match (set, self.random.lock().u8(..20)) {
+            (Fault::Random, 0) => Fault::Stall,
+            (Fault::Random, 1..=3) => Fault::Garble,
+            (Fault::Random, 4 | 5) => Fault::Refuse(503),
+            (Fault::Random, 6) => Fault::Refuse(429),
+            (Fault::StallFirst, _) if self.calls.load(SeqCst) == 0 => Fault::Stall,
+            _ => set,
+        };
+        let response = match fault {
+            Fault::Refuse(code) => status(code),
+            _ => work(),
+        };
+        self.calls.fetch_add(1, SeqCst);
+        wait_for(|| fault != Fault::Stall || *self.fault.lock() != set)?;
+        Ok(if fault == Fault::Garble {
+            status(502)
+        } else {
+            response
+        })
+    }
+}
+
+/// A mock with a record of what it was asked to do.
+pub(crate) struct Service<T> {
+    mock: Mock,
+    state: Arc<(Faults, Mutex<T>)>,
+}
+
+impl<T: Default + Send + 'static> Service<T> {
+    fn serve(work: fn(&mut T, &Request<'_>, &[u8]) -> Response) -> Self {
+        let state = Arc::new((Faults::new(), Mutex::new(T::default())));
+        let shared = state.clone();
+        let mock = Mock::start(move |request| {
+            let body = request.bytes()?;
+            shared
+                .0
+                .around(|| work(&mut shared.1.lock(), request, &body))
+        });
+        Self { mock, state }
+    }
+
+    pub(crate) fn set(&self, fault: Fault) {
+        *self.state.0.fault.lock() = fault;
+    }
+
+    pub(crate) fn calls(&self) -> usize {
+        self.state.0.calls.load(SeqCst)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Charge {
+    pub(crate) order: String,
+    pub(crate) amount: i64,
+    pub(crate) refunds: u32,
+}
+
+#[derive(Default)]
+pub(crate) struct Books {
+    /// By idempotency key: the request, and the first answer to it.
+    answers: HashMap<String, (Vec<u8>, u16, Value)>,
+    charges: Vec<Charge>,
+}
+
+/// Speaks enough of Stripe's API, and like Stripe replays the first answer to a key.
+pub(crate) type Provider = Service<Books>;
+
+impl Provider {
+    pub(crate) fn start() -> Self {
+        Self::serve(|books, request, body| {
+            assert_eq!(request.header("authorization"), Some("Bearer sk_test_mock"));
+            if let Some(id) = request.path().strip_prefix("/v1/payment_intents/") {
+                return Response::json(&json!({"id": id, "status": "succeeded"}));
+            }
+            let key = request.header("idempotency-key").unwrap();
+            if !books.answers.contains_key(key) {
+                let (code, answer) = books.execute(request.path(), body);
+                books
+                    .answers
+                    .insert(key.into(), (body.into(), code, answer));
+            }
+            let (first_body, code, answer) = &books.answers[key];
+            assert_eq!(first_body, body, "a key was reused for another request");
+            Response::json(answer).with_status(status(*code).status())
+        })
+    }
+
+    /// A `[payments]` table, to which more keys may be added.
+    pub(crate) fn settings(&self) -> String {
+        let url = &self.mock.url;
+        format!("[payments]\nstripe_key = 'sk_test_mock'\nstripe_url = '{url}'\nbackoff = '20ms'")
+    }
+
+    pub(crate) fn charges(&self) -> Vec<Charge> {
+        self.state.1.lock().charges.clone()
+    }
+}
+
+impl Books {
+    fn execute(&mut self, path: &str, body: &[u8]) -> (u16, Value) {
+        let form: HashMap<_, _> = form_urlencoded::parse(body).collect();
+        if path == "/v1/refunds" {
+            let index: usize = form["payment_intent"]["pi_".len()..].parse().unwrap();
+            self.charges[index].refunds += 1;
+            return (200, json!({"id": "re_1", "status": "succeeded"}));
+        }
+        let error = |code, kind| (code, json!({"error": {"type": kind}}));
+        let status = match &*form["payment_method"] {
+            "pm_declined" => return error(402, "card_error"),
+            "pm_missing" => return error(400, "invalid_request_error"),
+            "pm_clash" => return error(400, "idempotency_error"),
+            "pm_processing" => "processing",
+            _ => "succeeded",
+        };
+        self.charges.push(Charge {
+            order: form["metadata[order_id]"].to_string(),
+            amount: form["amount"].parse().unwrap(),
+            refunds: 0,
+        });
+        let id = format!("pi_{}", self.charges.len() - 1);
+        (200, json!({"id": id, "status": status}))
+    }
+}
+
+/// Keeps the `webhook-id` and body of every message that gets through.
+pub(crate) type Receiver = Service<Vec<(String, Value)>>;
+
+impl Receiver {
+    pub(crate) fn start() -> Self {
+        Self::serve(|messages, request, body| {
+            let id = request.header("webhook-id").unwrap();
+            messages.push((id.into(), serde_json::from_slice(body).unwrap()));
+            status(204)
+        })
+    }
+
+    /// A `[webhooks.NAME]` table, to which more keys may be added.
+    pub(crate) fn settings(&self, name: &str) -> String {
+        let (url, secret) = (&self.mock.url, "whsec_c2VsdmFnZSB0ZXN0IHNpZ25pbmcga2V5");
+        format!("[webhooks.{name}]\nurl = '{url}'\nsecret = '{secret}'\nbackoff = '5ms'")
+    }
+
+    pub(crate) fn messages(&self) -> Vec<(String, Value)> {
+        self.state.1.lock().clone()
+    }
+
+    /// The distinct events, as an order's id and the status that it reached.
+    pub(crate) fn events(&self) -> BTreeSet<(String, String)> {
+        let text = |value: &Value| value.as_str().unwrap().to_owned();
+        let event =
+            |(_, body): &(_, Value)| (text(&body["data"]["id"]), text(&body["data"]["status"]));
+        self.messages().iter().map(event).collect()
+    }
+}

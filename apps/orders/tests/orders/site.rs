@@ -1,0 +1,391 @@
+//! A shop under test: a folder, a database and any number of replicas.
+
+use std::{
+    fs::{self, File},
+    io::Write,
+    ops::Deref,
+    path::PathBuf,
+    process::{Child, Command},
+    sync::atomic::{AtomicUsize, Ordering::Relaxed},
+    thread,
+    time::{Duration, Instant},
+};
+
+use rustix::process::{Resource, getrlimit, setrlimit};
+use selvage::{
+    db::Pool,
+    http::{Client, ClientError, Method, Reply, RequestBuilder},
+    structured::parallel_map,
+};
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+/// Long enough for a machine that is busy with other work.
+pub(crate) const PATIENCE: Duration = Duration::from_secs(120);
+
+pub(crate) struct Site {
+    url: String,
+    replicas: AtomicUsize,
+    folder: TempDir,
+    _database: Option<selvage_testkit::Database>,
+}
+
+/// How a command ended.
+pub(crate) struct Run {
+    pub(crate) ok: bool,
+    /// Standard output, then standard error.
+    pub(crate) text: String,
+}
+
+impl Site {
+    pub(crate) fn sqlite() -> Self {
+        let mut site = Self::at("");
+        site.url = format!("sqlite://{}", site.path("shop.db").display());
+        site
+    }
+
+    pub(crate) fn postgres() -> Self {
+        let database = selvage_testkit::Database::new();
+        let mut site = Self::at(database.url());
+        site._database = Some(database);
+        site
+    }
+
+    pub(crate) fn at(url: &str) -> Self {
+        // A thousand buyers need a thousand sockets.
+        let mut limit = getrlimit(Resource::Nofile);
+        limit.current = limit.maximum;
+        setrlimit(Resource::Nofile, limit).unwrap();
+        Self {
+            url: url.into(),
+            replicas: AtomicUsize::new(0),
+            folder: TempDir::new().unwrap(),
+            _database: None,
+        }
+    }
+
+    pub(crate) fn path(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    pub(crate) fn write(&self, name: &str, content: impl AsRef<[u8]>) {
+        fs::write(self.path(name), content).unwrap();
+    }
+
+    /// Adds to `orders.toml`.
+    pub(crate) fn configure(&self, toml: &str) {
+        let path = self.path("orders.toml");
+        let file = File::options().create(true).append(true).open(path);
+        writeln!(file.unwrap(), "{toml}").unwrap();
+    }
+
+    pub(crate) fn command(&self, arguments: &[&str]) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_orders"));
+        command.args(arguments).current_dir(self.folder.path());
+        command.envs([
+            ("ORDERS_DATABASE_URL", self.url.as_str()),
+            ("ORDERS_POOL_SIZE", "4"),
+            ("ORDERS_LISTEN", "127.0.0.1:0"),
+            ("ORDERS_ADMIN_LISTEN", "127.0.0.1:0"),
+            ("ORDERS_LOG_FORMAT", "json"),
+            ("RUST_LIB_BACKTRACE", "0"),
+        ]);
+        command
+    }
+
+    pub(crate) fn run(&self, arguments: &[&str]) -> Run {
+        Run::of(&mut self.command(arguments))
+    }
+
+    #[track_caller]
+    pub(crate) fn audit(&self) -> String {
+        self.run(&["audit"]).succeeds_with("audit passed")
+    }
+
+    pub(crate) fn serve(&self) -> Replica {
+        self.start(self.command(&["serve"]))
+    }
+
+    pub(crate) fn start(&self, mut command: Command) -> Replica {
+        let log = self.path(&format!("{}.log", self.replicas.fetch_add(1, Relaxed)));
+        let file = File::options()
+            .create(true)
+            .append(true)
+            .open(&log)
+            .unwrap();
+        command.stdout(file.try_clone().unwrap()).stderr(file);
+        let mut replica = Replica {
+            process: command.spawn().unwrap(),
+            api: Api::new(""),
+            log,
+        };
+        let address = until("the service listens", || {
+            assert!(replica.process.try_wait().unwrap().is_none(), "it exited");
+            let log = replica.log();
+            let mut lines = log.lines().flat_map(serde_json::from_str::<Value>);
+            let line = lines.find(|line| line["message"] == "listening")?;
+            Some(line["addr"].as_str().unwrap().to_owned())
+        });
+        replica.api.url = format!("http://{address}");
+        replica
+    }
+
+    pub(crate) fn pool(&self) -> Pool {
+        Pool::connect(&self.url).unwrap()
+    }
+
+    pub(crate) fn sql(&self, script: &str) {
+        self.pool().script(script).unwrap();
+    }
+
+    /// Counts `rows`: a table, and perhaps a `WHERE`.
+    pub(crate) fn count(&self, rows: &str) -> i64 {
+        let sql = format!("SELECT count(*) FROM {rows}");
+        self.pool().fetch_one(&sql, ()).unwrap()
+    }
+
+    pub(crate) fn until_none(&self, rows: &str) {
+        let (pool, sql) = (self.pool(), format!("SELECT count(*) FROM {rows}"));
+        eventually(&sql, || pool.fetch_one::<i64>(&sql, ()).unwrap() == 0);
+    }
+}
+
+impl Run {
+    pub(crate) fn of(command: &mut Command) -> Self {
+        let output = command.output().unwrap();
+        Self {
+            ok: output.status.success(),
+            text: String::from_utf8([output.stdout, output.stderr].concat()).unwrap(),
+        }
+    }
+
+    #[track_caller]
+    pub(crate) fn succeeds_with(self, text: &str) -> String {
+        assert!(self.ok && self.text.contains(text), "{}", self.text);
+        self.text
+    }
+
+    #[track_caller]
+    pub(crate) fn fails_with(self, text: &str) -> String {
+        assert!(!self.ok && self.text.contains(text), "{}", self.text);
+        self.text
+    }
+}
+
+/// A running `orders serve`. Dropping it sends SIGKILL.
+pub(crate) struct Replica {
+    pub(crate) process: Child,
+    api: Api,
+    log: PathBuf,
+}
+
+impl Replica {
+    pub(crate) fn log(&self) -> String {
+        String::from_utf8_lossy(&fs::read(&self.log).unwrap()).into()
+    }
+}
+
+impl Deref for Replica {
+    type Target = Api;
+
+    fn deref(&self) -> &Api {
+        &self.api
+    }
+}
+
+impl Drop for Replica {
+    fn drop(&mut self) {
+        let _ = self.process.kill();
+        let _ = self.process.wait();
+        if thread::panicking() {
+            let log = self.log();
+            let lines: Vec<_> = log.lines().collect();
+            eprintln!("{}", lines[lines.len().saturating_sub(15)..].join("\n"));
+        }
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct Api {
+    pub(crate) url: String,
+    bearer: Option<String>,
+    client: Client,
+}
+
+impl Api {
+    fn new(url: &str) -> Self {
+        Self {
+            url: url.into(),
+            bearer: None,
+            client: Client::builder().timeout(PATIENCE).build(),
+        }
+    }
+
+    pub(crate) fn with_bearer(&self, secret: &str) -> Self {
+        let bearer = Some(format!("Bearer {secret}"));
+        Self {
+            bearer,
+            ..self.clone()
+        }
+    }
+
+    pub(crate) fn request(&self, method: Method, path: &str) -> RequestBuilder<'_> {
+        let request = self.client.request(method, format!("{}{path}", self.url));
+        match &self.bearer {
+            Some(bearer) => request.header("authorization", bearer),
+            None => request,
+        }
+    }
+
+    pub(crate) fn get(&self, path: &str) -> Answer {
+        self.request(Method::GET, path).send().into()
+    }
+
+    pub(crate) fn post(&self, path: &str) -> Answer {
+        self.request(Method::POST, path).send().into()
+    }
+
+    pub(crate) fn put(&self, sku: &str, body: &Value) -> Answer {
+        let request = self.request(Method::PUT, &format!("/v1/products/{sku}"));
+        request.json(body).send().into()
+    }
+
+    #[track_caller]
+    pub(crate) fn stock(&self, sku: &str, price_cents: i64, stock: i64) {
+        let product = json!({"name": sku, "price_cents": price_cents, "stock": stock});
+        self.put(sku, &product).is(201);
+    }
+
+    pub(crate) fn available(&self, sku: &str) -> i64 {
+        let product = self.get(&format!("/v1/products/{sku}")).is(200);
+        product["available"].as_i64().unwrap()
+    }
+
+    pub(crate) fn adjust(&self, sku: &str, key: &str, delta: i64) -> Answer {
+        let request = self.request(Method::POST, &format!("/v1/products/{sku}/adjustments"));
+        let request = request.header("idempotency-key", key);
+        request.json(&json!({"delta": delta})).send().into()
+    }
+
+    pub(crate) fn try_place(&self, key: &str, order: &Value) -> Result<Reply, ClientError> {
+        let request = self.request(Method::POST, "/v1/orders");
+        request.header("idempotency-key", key).json(order).send()
+    }
+
+    pub(crate) fn place(&self, key: &str, order: &Value) -> Answer {
+        self.try_place(key, order).into()
+    }
+
+    /// Places an order as a client should: again, under the same key, while the shop is busy.
+    pub(crate) fn insist(&self, key: &str, order: &Value) -> Answer {
+        until("the shop has room", || {
+            Some(self.place(key, order)).filter(|answer| answer.status != 503)
+        })
+    }
+
+    /// `action` is `cancel` or `fulfil`.
+    pub(crate) fn act(&self, order: &Value, action: &str) -> Answer {
+        self.post(&format!("/v1/orders/{}/{action}", id(order)))
+    }
+
+    pub(crate) fn status(&self, order: &Value) -> Value {
+        self.get(&format!("/v1/orders/{}", id(order))).is(200)["status"].take()
+    }
+
+    /// Every item of a list. `path` ends in a query.
+    pub(crate) fn all(&self, path: &str) -> Vec<Value> {
+        let (mut items, mut cursor) = (Vec::new(), String::new());
+        loop {
+            let mut page = self.get(&format!("{path}&cursor={cursor}")).is(200);
+            items.append(page["items"].as_array_mut().unwrap());
+            match page.get("next_cursor").unwrap().as_str() {
+                Some(next) => cursor = next.into(),
+                None => return items,
+            }
+        }
+    }
+}
+
+pub(crate) struct Answer {
+    pub(crate) status: u16,
+    pub(crate) body: Value,
+    reply: Reply,
+}
+
+impl From<Result<Reply, ClientError>> for Answer {
+    fn from(reply: Result<Reply, ClientError>) -> Self {
+        let reply = reply.unwrap();
+        Self {
+            status: reply.status().as_u16(),
+            body: reply.json().unwrap_or_default(),
+            reply,
+        }
+    }
+}
+
+impl Answer {
+    pub(crate) fn header(&self, name: &str) -> Option<&str> {
+        self.reply.header(name)
+    }
+
+    pub(crate) fn replayed(&self) -> bool {
+        self.header("idempotent-replayed") == Some("true")
+    }
+
+    #[track_caller]
+    pub(crate) fn is(&self, status: u16) -> Value {
+        assert_eq!(self.status, status, "{}", self.reply.text());
+        self.body.clone()
+    }
+
+    #[track_caller]
+    pub(crate) fn is_problem(&self, status: u16, kind: &str) -> Value {
+        assert_eq!(self.is(status)["type"], format!("/problems/{kind}"));
+        let content_type = self.header("content-type");
+        assert_eq!(content_type, Some("application/problem+json"));
+        self.body.clone()
+    }
+}
+
+/// The id in an order, or in a problem with one.
+pub(crate) fn id(order: &Value) -> &str {
+    order["id"].as_str().or(order["order_id"].as_str()).unwrap()
+}
+
+pub(crate) fn order(customer: &str, lines: &[(&str, i64)]) -> Value {
+    let item = |(sku, quantity): &(&str, i64)| json!({"sku": sku, "quantity": quantity});
+    json!({"customer": customer, "items": lines.iter().map(item).collect::<Vec<_>>()})
+}
+
+/// An order for one `MUG`.
+pub(crate) fn mug() -> Value {
+    order("ada", &[("MUG", 1)])
+}
+
+pub(crate) fn paid(mut order: Value, method: &str) -> Value {
+    order["payment_method"] = method.into();
+    order
+}
+
+/// Runs `each` on `count` virtual threads.
+pub(crate) fn at_once<T: Send>(count: usize, each: impl Fn(usize) -> T + Sync) -> Vec<T> {
+    selvage::run(|| parallel_map(0..count, count, |number| Ok(each(number)))).unwrap()
+}
+
+#[track_caller]
+pub(crate) fn until<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
+    let (start, mut pause) = (Instant::now(), Duration::from_millis(10));
+    loop {
+        if let Some(found) = probe() {
+            return found;
+        }
+        assert!(start.elapsed() < PATIENCE, "gave up waiting until {what}");
+        selvage::time::sleep(pause).unwrap();
+        pause = (pause * 3 / 2).min(Duration::from_millis(250));
+    }
+}
+
+#[track_caller]
+pub(crate) fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+    until(what, || holds().then_some(()));
+}

@@ -1,0 +1,105 @@
+//! The outbox and its destinations.
+
+use serde_json::json;
+
+use crate::{
+    mocks::{Fault, Receiver},
+    site::{Site, eventually, id, mug},
+};
+
+on_both_engines!(
+    a_stuck_destination_delays_no_other,
+    dead_letters_are_kept_listed_and_replayed,
+    a_dead_replicas_lease_runs_out,
+);
+
+fn a_stuck_destination_delays_no_other(site: Site) {
+    let (email, warehouse) = (Receiver::start(), Receiver::start());
+    email.set(Fault::Stall);
+    site.configure(&format!("{}\ntimeout = '1h'", email.settings("email")));
+    site.configure(&format!(
+        "{}\ntimeout = '1h'",
+        warehouse.settings("warehouse")
+    ));
+    let api = site.serve();
+    api.stock("MUG", 250, 100);
+    for n in 0..50 {
+        api.place(&n.to_string(), &mug()).is(201);
+    }
+    eventually("the warehouse has every event", || warehouse.calls() == 50);
+    eventually("email's bulkhead is full", || email.calls() >= 20);
+    assert_eq!(email.calls(), 20);
+
+    // A second replica shares the backlog, and nothing is sent twice.
+    let _second = site.serve();
+    eventually("its bulkhead is full too", || email.calls() == 40);
+    email.set(Fault::None);
+    site.until_none("deliveries");
+    assert_eq!((email.calls(), email.events().len()), (50, 50));
+    assert_eq!(
+        (warehouse.calls(), warehouse.events()),
+        (50, email.events())
+    );
+}
+
+fn dead_letters_are_kept_listed_and_replayed(site: Site) {
+    let sms = Receiver::start();
+    sms.set(Fault::Garble);
+    site.configure(&format!("{}\nattempts = 3", sms.settings("sms")));
+    site.configure("[outbox]\nretention = '0s'");
+    let api = site.serve();
+    api.stock("MUG", 250, 1);
+    let placed = api.place("key", &mug()).is(201);
+    let cancelled = api.act(&placed, "cancel").is(200);
+
+    site.until_none("deliveries WHERE due_at IS NOT NULL");
+    let letters = api.all("/v1/dead-letters?limit=1");
+    let expected = json!({
+        "id": letters[1]["id"], "destination": "sms", "order_id": placed["id"],
+        "status": "confirmed", "attempts": 3, "last_error": "it answered 502 Bad Gateway",
+    });
+    assert_eq!((letters.len(), &letters[1], sms.calls()), (2, &expected, 6));
+
+    sms.set(Fault::None);
+    for (replayed, letter) in letters.iter().enumerate() {
+        // An event is pruned once it is delivered, and not before.
+        eventually("it is pruned", || {
+            site.count("events") == 2 - replayed as i64
+        });
+        site.audit();
+        let path = format!("/v1/dead-letters/{}/replay", id(letter));
+        api.post(&path).is(202);
+        api.post(&path).is_problem(404, "not-found");
+    }
+    site.until_none("events");
+    site.audit();
+
+    // Every attempt has the same id and body: the order as it was at the time.
+    let mut messages = sms.messages();
+    messages.sort_by(|a, b| a.0.cmp(&b.0));
+    messages.dedup();
+    let sent: Vec<_> = messages
+        .iter()
+        .map(|(_, body)| json!([body["type"], body["data"]]))
+        .collect();
+    let expected = [
+        json!(["order.cancelled", cancelled]),
+        json!(["order.confirmed", placed]),
+    ];
+    assert_eq!(sent, expected);
+}
+
+fn a_dead_replicas_lease_runs_out(site: Site) {
+    let email = Receiver::start();
+    email.set(Fault::Stall);
+    site.configure(&format!("{}\ntimeout = '700ms'", email.settings("email")));
+    let api = site.serve();
+    api.stock("MUG", 250, 1);
+    api.place("key", &mug()).is(201);
+    eventually("the delivery is under way", || email.calls() > 0);
+    drop(api);
+    email.set(Fault::None);
+    let _api = site.serve();
+    site.until_none("deliveries");
+    assert!(email.calls() >= 2 && email.events().len() == 1);
+}
