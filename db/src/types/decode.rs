@@ -165,7 +165,9 @@ decode!(Decimal => |value| match value.parts()? {
 fn numeric(raw: &[u8]) -> Decoded<Decimal> {
     // The second field is the power of 10,000. rust_decimal panics on some that are too large.
     match *raw {
-        [_, _, high, low, ..] if i16::from_be_bytes([high, low]) > 7 => Err("it is out of range".into()),
+        [_, _, high, low, ..] if i16::from_be_bytes([high, low]) > 7 => {
+            Err("it is out of range".into())
+        }
         _ => Decimal::from_sql(&Pg::NUMERIC, raw),
     }
 }

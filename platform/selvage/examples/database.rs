@@ -13,7 +13,11 @@ const MIGRATIONS: Migrations = Migrations::new().postgres(SCHEMA).sqlite(SCHEMA)
 /// Two round trips: BEGIN rides with the update, and COMMIT with the insert.
 fn buy(pool: &Pool, buyer: i64) -> Result<()> {
     pool.transaction(|tx| {
-        if tx.execute("UPDATE teapot_stock SET units = units - 1 WHERE units > 0", ())? == 1 {
+        if tx.execute(
+            "UPDATE teapot_stock SET units = units - 1 WHERE units > 0",
+            (),
+        )? == 1
+        {
             let mut sale = Batch::new();
             sale.execute("INSERT INTO teapot_sales VALUES ($1)", (buyer,));
             tx.commit_with(sale)?;
@@ -37,7 +41,8 @@ fn main() -> Result<()> {
             scope.join()?;
             Ok(())
         })?;
-        let buyers: Vec<i64> = pool.fetch_all("SELECT buyer FROM teapot_sales ORDER BY buyer", ())?;
+        let buyers: Vec<i64> =
+            pool.fetch_all("SELECT buyer FROM teapot_sales ORDER BY buyer", ())?;
         ensure!(buyers.len() == 10, "sold {} teapots", buyers.len());
         println!("sold to {buyers:?}");
         Ok(())

@@ -18,15 +18,24 @@ const SESSIONS: &str = "SELECT count(*) FROM pg_stat_activity \
 fn main() -> Result<()> {
     let url = std::env::var("DATABASE_URL").context("set DATABASE_URL to a PostgreSQL URL")?;
     let mut names: Vec<String> = std::env::args().skip(1).collect();
-    let cached = names.extract_if(.., |name| name == "--no-statement-cache").count() == 0;
+    let cached = names
+        .extract_if(.., |name| name == "--no-statement-cache")
+        .count()
+        == 0;
     if names.is_empty() {
         names = ["stream", "share", "cancel"].map(String::from).into();
     }
     selvage::run(|| {
         let builder = Pool::builder().acquire_timeout(Duration::from_secs(120));
-        let builder = if cached { builder } else { builder.statement_cache(0) };
+        let builder = if cached {
+            builder
+        } else {
+            builder.statement_cache(0)
+        };
         let observer = builder.clone().connect(&url)?;
-        let pool = builder.setup_sql("SET application_name = measured").connect(&url)?;
+        let pool = builder
+            .setup_sql("SET application_name = measured")
+            .connect(&url)?;
         names.iter().try_for_each(|name| match name.as_str() {
             "share" => share(&pool, &observer),
             "cancel" => cancel(&pool, &observer),
@@ -51,14 +60,19 @@ fn share(pool: &Pool, observer: &Pool) -> Result<()> {
             });
         }
         while pool.stats().acquired < done && time::sleep(Duration::from_millis(20)).is_ok() {
-            most_sessions = observer.fetch_one::<u32>(SESSIONS, ()).unwrap_or(0).max(most_sessions);
+            most_sessions = observer
+                .fetch_one::<u32>(SESSIONS, ())
+                .unwrap_or(0)
+                .max(most_sessions);
         }
         scope.join()?;
         Ok(())
     })?;
     let rate = 100_000.0 / (time::now() - started).as_secs_f64();
     let pinned = Handle::current().stats().pinned - pinned;
-    println!("share: {rate:.0} statements/s; the server saw at most {most_sessions} sessions; carriers were pinned {pinned} times");
+    println!(
+        "share: {rate:.0} statements/s; the server saw at most {most_sessions} sessions; carriers were pinned {pinned} times"
+    );
     ensure!((1..=10).contains(&most_sessions));
     Ok(())
 }
@@ -69,7 +83,10 @@ fn cancel(pool: &Pool, observer: &Pool) -> Result<()> {
     let until_sleeping = |count: i64| -> Result<()> {
         let give_up = time::after(Duration::from_secs(30));
         while observer.fetch_one::<i64>(&sql, ())? != count {
-            ensure!(time::now() < give_up, "the server never had {count} sleepers");
+            ensure!(
+                time::now() < give_up,
+                "the server never had {count} sleepers"
+            );
             time::sleep(Duration::from_millis(1))?;
         }
         Ok(())
@@ -88,7 +105,10 @@ fn cancel(pool: &Pool, observer: &Pool) -> Result<()> {
         ensure!(result.is_err_and(|error| error.kind() == ErrorKind::Cancelled));
     }
     times.sort();
-    println!("cancel: stopped on the server after {:.1?} (median of 20), {:.1?} (worst)", times[10], times[19]);
+    println!(
+        "cancel: stopped on the server after {:.1?} (median of 20), {:.1?} (worst)",
+        times[10], times[19]
+    );
     Ok(())
 }
 
@@ -96,8 +116,14 @@ fn cancel(pool: &Pool, observer: &Pool) -> Result<()> {
 fn stream(pool: &Pool) -> Result<()> {
     let resident = || -> Result<u64> {
         let status = fs::read_to_string("/proc/self/status")?;
-        let line = status.lines().find_map(|line| line.strip_prefix("RssAnon:"));
-        Ok(line.context("no RssAnon")?.trim_end_matches("kB").trim().parse()?)
+        let line = status
+            .lines()
+            .find_map(|line| line.strip_prefix("RssAnon:"));
+        Ok(line
+            .context("no RssAnon")?
+            .trim_end_matches("kB")
+            .trim()
+            .parse()?)
     };
     let (started, before) = (time::now(), resident()?);
     let (mut rows, mut peak) = (0_u32, before);
