@@ -2,6 +2,7 @@
 
 use std::ffi::{c_int, c_void};
 use std::io::{self, Write};
+use std::panic::PanicHookInfo;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicI32, AtomicUsize};
 use std::sync::{Mutex, Once, OnceLock};
@@ -44,11 +45,21 @@ fn install(signal: c_int, handler: Handler) -> libc::sigaction {
     }
 }
 
+static REPORTER: OnceLock<fn(&PanicHookInfo<'_>) -> bool> = OnceLock::new();
+
+/// Offers each virtual thread's panic to `report`. If that returns true, nothing is printed.
+pub fn report_panics_with(report: fn(&PanicHookInfo<'_>) -> bool) {
+    let _ = REPORTER.set(report);
+}
+
 fn name_panics() {
     let previous = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |info| {
         if let Some(task) = context::virtual_carrier().and(context::spawned()) {
             task.own.unwinding.set(true);
+            if REPORTER.get().is_some_and(|report| report(info)) {
+                return;
+            }
             eprint!(
                 "\nvirtual thread {:?} #{}, spawned at {}, panicked:",
                 task.label(),

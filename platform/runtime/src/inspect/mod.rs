@@ -14,6 +14,7 @@ pub use dump::Dump;
 pub(crate) use dump::{Sighting, dump};
 pub use event::Event;
 pub(crate) use event::{Events, Observer};
+pub use fault::report_panics_with;
 pub(crate) use fault::{SignalStack, install_handlers};
 pub use stats::{CarrierStats, Stats};
 pub(crate) use watchdog::Watchdog;

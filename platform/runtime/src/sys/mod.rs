@@ -5,4 +5,5 @@ pub mod file;
 
 pub use fd::{Fd, Interest};
 
+pub use crate::inspect::report_panics_with;
 pub use crate::offload::{Pool, offload_on};

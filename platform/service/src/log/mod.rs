@@ -5,7 +5,7 @@ mod writer;
 
 use std::{
     backtrace::{Backtrace, BacktraceStatus},
-    panic,
+    panic::PanicHookInfo,
     sync::OnceLock,
     time::Duration,
 };
@@ -80,32 +80,32 @@ fn lines(settings: &Log) -> Lines {
 fn set_global(subscriber: impl Subscriber + Send + Sync) -> bool {
     let installed = tracing::subscriber::set_global_default(subscriber).is_ok();
     if installed && cfg!(panic = "unwind") {
-        log_panics();
+        selvage_runtime::sys::report_panics_with(log_panic);
     }
     installed
 }
 
-/// The standard hook writes to standard error from the carrier, and in neither of our formats.
-fn log_panics() {
-    let standard = panic::take_hook();
-    panic::set_hook(Box::new(move |info| {
-        if !selvage_runtime::thread::is_virtual()
-            || !tracing::enabled!(target: "selvage::panic", Level::ERROR)
-        {
-            return standard(info);
-        }
-        let message = info.payload_as_str().unwrap_or("(no message)");
-        let backtrace =
-            Some(Backtrace::capture()).filter(|trace| trace.status() == BacktraceStatus::Captured);
-        tracing::error!(
-            target: "selvage::panic",
-            at = info.location().map(tracing::field::display),
-            backtrace = backtrace.map(tracing::field::display),
-            "panicked: {message}"
-        );
-        // std's words for a panic that cannot unwind. The process is about to abort, queue and all.
-        if message.starts_with("panic in a ") {
-            flush();
-        }
-    }));
+/// The standard report is written to standard error from the carrier, and in neither of our formats.
+fn log_panic(info: &PanicHookInfo<'_>) -> bool {
+    if !tracing::enabled!(target: "selvage::panic", Level::ERROR) {
+        return false;
+    }
+    let message = info.payload_as_str().unwrap_or("(no message)");
+    let backtrace =
+        Some(Backtrace::capture()).filter(|trace| trace.status() == BacktraceStatus::Captured);
+    let thread = selvage_runtime::thread::current();
+    tracing::error!(
+        target: "selvage::panic",
+        thread = thread.name(),
+        thread_id = thread.id().as_u64(),
+        spawned_at = %thread.spawned_at(),
+        at = info.location().map(tracing::field::display),
+        backtrace = backtrace.map(tracing::field::display),
+        "panicked: {message}"
+    );
+    // std's words for a panic that cannot unwind. The process is about to abort, queue and all.
+    if message.starts_with("panic in a ") {
+        flush();
+    }
+    true
 }
