@@ -52,9 +52,9 @@ fn price(pool: &Pool, sku: &str) -> anyhow::Result<i64> {
 
 fn place_order(pool: &Pool) -> anyhow::Result<i64> {
     scope(|scope| {
-        let total = scope.fork(|| price(pool, "mug"));
-        scope.fork(check_for_fraud);
-        scope.fork(reserve_on_card);
+        let total = scope.fork_named("price", || price(pool, "mug"));
+        scope.fork_named("fraud", check_for_fraud);
+        scope.fork_named("card", reserve_on_card);
         Ok(scope.join()?.take(total))
     })
 }

@@ -21,7 +21,7 @@ const rate = new Plot(
 const latency = new Plot(
   "latency",
   [
-    { label: "p99", tone: "amber", value: (sample) => sample.p99 },
+    { label: "p99", tone: "violet", value: (sample) => sample.p99 },
     { label: "p50", tone: "teal", value: (sample) => sample.p50 },
   ],
   duration,

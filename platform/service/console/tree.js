@@ -17,7 +17,7 @@ import { byId, count, cut, duration, el, fill, fold, plural, shortPlace } from "
  * @property {number | null} stack
  * @property {Scope[]} scopes
  */
-/** @typedef {{name: string | null, owner: number, groups: Group[], scopes: Scope[]}} Scope */
+/** @typedef {{name: string, owner: number, groups: Group[], scopes: Scope[]}} Scope */
 /** @typedef {{index: number, responsive: boolean, pinned_ms: number | null}} Carrier */
 /** @typedef {{threads: number, carriers: Carrier[], stacks: string[][], groups: Group[]}} Dump */
 
@@ -56,26 +56,30 @@ export function showTree(dump, filter) {
 
   /** @type {(scope: Scope, path: string, all: boolean) => HTMLElement} */
   const scopeRow = (scope, path, all) => {
-    const key = `${path}/${scope.name}`;
-    const heading = [el("span.quiet", "scope"), cut("span.scope-name", scope.name ?? ""), el("span.quiet", plural(size(scope), "thread"))];
-    return fold(key, true, heading, () => el("div.branch", ...branch(scope.groups, scope.scopes, key, all || has(scope.name))));
+    const { name, innermost } = nest(scope);
+    const key = `${path}/${name}`;
+    const heading = [el("span.quiet", "scope"), cut("span.scope-name", name), el("span.quiet", plural(size(scope), "thread"))];
+    return fold(key, true, heading, () => el("div.branch", ...branch(innermost.groups, innermost.scopes, key, all || has(name))));
   };
 
   /** @type {(group: Group, path: string, all: boolean) => HTMLElement} */
   const groupRow = (group, path, all) => {
     const key = `${path}/${group.name}@${group.spawned_at}:${group.waits_on}`;
-    const pinnedFor = group.state === "running" ? dump.carriers.find(({ index }) => index === group.carrier)?.pinned_ms : null;
+    const forked = group.scopes.filter((scope) => size(scope) > 0);
+    // A scope with no threads in it, such as a request's, only says where its owner is.
+    const within = group.scopes.filter((scope) => size(scope) === 0).map((scope) => cut("span.scope-name", nest(scope).name));
     const heading = [
       cut("b", group.name || "unnamed"),
       group.count > 1 ? el("span.count", `×${count(group.count)}`) : el("span.quiet", `#${group.ids[0]}`),
-      statePill(group, pinnedFor),
+      ...within,
+      statePill(group, dump.carriers),
       group.holder !== null && el("span.toned.amber", `held by #${group.holder}`),
       group.waited_ms !== null && el("span.quiet", duration(group.waited_ms)),
       cut("span.site.mono.quiet.push", shortPlace(group.spawned_at), `spawned at ${group.spawned_at}`),
     ];
     const stack = dump.stacks[group.stack ?? -1];
     const row = fold(key, false, heading, () => (stack?.length ? frames(stack) : el("p.frames.quiet", whyNoStack(group, dump))));
-    const owned = branch([], group.scopes, key, all || matches(group));
+    const owned = branch([], forked, key, all || matches(group));
     return el("div.group", row, owned.length > 0 && el("div.branch", ...owned));
   };
 
@@ -89,22 +93,33 @@ export function showTree(dump, filter) {
  * @param {string[]} stack
  */
 export function frames(stack) {
-  const line = (/** @type {string} */ frame) => {
-    const [, name = frame, place = ""] = /^(.*) \((\S+:\d+)\)$/.exec(frame) ?? [];
-    const item = el("li", el(LIBRARY.test(name) ? "span.quiet" : "span.own", name), place && el("span.quiet", ` ${shortPlace(place)}`));
-    return Object.assign(item, { title: frame });
-  };
-  return el("ol.frames.mono", ...stack.map(line));
+  const calls = stack.map((frame) => {
+    const [, name = frame, file = "", line = ""] = /^(.*) \((\S+):(\d+)\)$/.exec(frame) ?? [];
+    return { frame, name, file, line };
+  });
+  // An inlined function has no path in its name, so it goes by its file.
+  const isOwn = (/** @type {string} */ name) => /^<*\w+::/.test(name) && !LIBRARY.test(name);
+  const ownFiles = new Set(calls.filter(({ name, file }) => file && isOwn(name)).map(({ file }) => file));
+  const items = calls.map(({ frame, name, file, line }) => {
+    const place = file && el("span.quiet", ` ${shortPlace(file)}:${line}`);
+    return Object.assign(el("li", el(isOwn(name) || ownFiles.has(file) ? "span.own" : "span.quiet", name), place), { title: frame });
+  });
+  return el("ol.frames.mono", ...items);
 }
 
 /**
  * @param {Group} group
- * @param {number | null | undefined} pinnedFor
+ * @param {Carrier[]} carriers
  */
-function statePill(group, pinnedFor) {
-  if (pinnedFor) return el("span.pill.red", `pinning carrier ${group.carrier} for ${duration(pinnedFor)}`);
+function statePill(group, carriers) {
+  // A group that spans carriers names none, and may be on any of them.
+  const pinned = carriers.filter(({ index, pinned_ms }) => pinned_ms !== null && index === (group.carrier ?? index));
+  if (group.state === "running" && pinned.length >= group.count) {
+    const where = group.carrier === null ? plural(group.count, "carrier") : `carrier ${group.carrier}`;
+    return el("span.pill.red", `pinning ${where} for ${duration(Math.min(...pinned.map(({ pinned_ms }) => pinned_ms ?? 0)))}`);
+  }
   if (group.state !== "parked") return el(`span.pill.${group.state === "running" ? "green" : "blue"}`, group.state);
-  const contended = /pool|mutex|lock|semaphore/.test(group.waits_on ?? "");
+  const contended = /database connection|mutex|lock|semaphore/.test(group.waits_on ?? "");
   return el(`span.pill.${contended ? "amber" : "grey"}`, group.waits_on ?? "parked");
 }
 
@@ -116,6 +131,18 @@ function whyNoStack(group, dump) {
   if (group.state === "new") return "No stack: the thread has not started.";
   if (dump.carriers.some((carrier) => !carrier.responsive)) return "No stack: its carrier is pinned and could not take one.";
   return "No stack was taken in this dump.";
+}
+
+/**
+ * Scopes that hold nothing but the next one read as one.
+ * @param {Scope} scope
+ * @returns {{name: string, innermost: Scope}}
+ */
+function nest(scope) {
+  const [only] = scope.scopes;
+  if (!only || scope.scopes.length > 1 || scope.groups.length > 0) return { name: scope.name, innermost: scope };
+  const { name, innermost } = nest(only);
+  return { name: `${scope.name} › ${name}`, innermost };
 }
 
 /** @type {(scope: Scope) => number} */

@@ -197,14 +197,22 @@ fn spelling(names: &[&'static str], given: &str) -> Option<&'static str> {
         .copied()
 }
 
-/// A path as `config` writes it in errors: `checks[0].url`.
+/// A path as errors show it: `checks[0].url`.
 pub(super) fn dotted(path: &[String]) -> String {
     path.join(".").replace(".[", "[")
 }
 
 fn explain(error: ConfigError, origins: &[(String, Origin)], prefix: &str) -> Error {
+    // `config` leaves out the dot after an index.
+    let mend = |key: String| {
+        key.replace(']', "].")
+            .replace(".[", "[")
+            .trim_end_matches('.')
+            .to_owned()
+    };
     let (key, problem) = match error {
         ConfigError::NotFound(key) => {
+            let key = mend(key);
             let variable = format!("{prefix}{}", plain(&key).to_uppercase());
             let problem = match key.contains('[') {
                 true => "missing from the settings file".to_owned(),
@@ -220,6 +228,7 @@ fn explain(error: ConfigError, origins: &[(String, Origin)], prefix: &str) -> Er
         ConfigError::At { key, error, .. } => (key, error.to_string()),
         other => (None, other.to_string()),
     };
+    let key = key.map(mend);
     let origin = origins
         .iter()
         .rfind(|(set, _)| Some(set) == key.as_ref())

@@ -1,0 +1,81 @@
+//! Measures what the shell adds to a request: its id, span, metrics and, if on, its line in the log.
+//!
+//! One connection pipelines requests at a bare server and at the same router in the shell, in turns.
+//! Run it in release mode with `2>/dev/null`, and again with `--log-requests none`.
+
+use std::{
+    io::{Read, Write},
+    net::{SocketAddr, TcpStream},
+    time::{Duration, Instant},
+};
+
+use selvage_http::{Router, Server};
+use selvage_io::net::TcpListener;
+use selvage_runtime::{offload, thread};
+use selvage_service::Loader;
+
+const DEPTH: usize = 64;
+const ROUNDS: usize = 9;
+
+fn main() -> anyhow::Result<()> {
+    let defaults = [
+        "--listen=127.0.0.1:0",
+        "--admin-listen=127.0.0.1:0",
+        "--runtime-carriers=1",
+    ];
+    let settings = Loader::new("overhead")
+        .args(defaults)
+        .args(std::env::args().skip(1))
+        .load::<()>()?;
+    let router = || Router::new().get("/", |_| Ok("~"));
+    selvage_service::run(&settings, |service| {
+        let (bare, listener) = (Server::new(), TcpListener::bind("127.0.0.1:0")?);
+        let (bare_addr, stopper) = (listener.local_addr()?, service.stopper());
+        thread::scope(|scope| {
+            scope.spawn(|| bare.serve(listener, &router()))?;
+            let measure = |bound: &selvage_service::Bound| {
+                offload(|| compare(bare_addr, bound.addr()))
+                    .expect("stopped early")
+                    .expect("a request failed");
+                stopper.stop();
+            };
+            let served = service.on_listening(measure).serve(router());
+            bare.shutdown(Duration::ZERO);
+            served
+        })
+    })
+}
+
+fn compare(bare: SocketAddr, shell: SocketAddr) -> std::io::Result<()> {
+    let (mut without, mut with) = (Vec::new(), Vec::new());
+    for _ in 0..ROUNDS {
+        without.push(time_per_request(bare)?);
+        with.push(time_per_request(shell)?);
+    }
+    let [without, with] = [without, with].map(|mut times| {
+        times.sort();
+        times[ROUNDS / 2]
+    });
+    println!(
+        "per request, median of {ROUNDS}: bare {without:?}, in the shell {with:?}, added {:?}",
+        with.saturating_sub(without)
+    );
+    Ok(())
+}
+
+fn time_per_request(addr: SocketAddr) -> std::io::Result<Duration> {
+    let mut stream = TcpStream::connect(addr)?;
+    let batch = "GET / HTTP/1.1\r\nHost: localhost\r\n\r\n".repeat(DEPTH);
+    let (mut buffer, mut sent, start) = (vec![0; 1 << 16], 0, Instant::now());
+    while start.elapsed() < Duration::from_millis(200) {
+        stream.write_all(batch.as_bytes())?;
+        let mut answered = 0;
+        while answered < DEPTH {
+            let read = stream.read(&mut buffer)?;
+            assert!(read > 0, "the server closed the connection");
+            answered += buffer[..read].iter().filter(|byte| **byte == b'~').count();
+        }
+        sent += DEPTH as u32;
+    }
+    Ok(start.elapsed() / sent)
+}

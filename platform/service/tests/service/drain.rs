@@ -1,0 +1,143 @@
+use std::{
+    io::{Read, Write},
+    net::TcpStream,
+};
+
+use rustix::process::Signal;
+
+use crate::process::{Process, eventually, rest};
+
+const FOREVER: &str = "GET /forever HTTP/1.1\r\nHost: localhost\r\n\r\n";
+
+#[test]
+fn sigterm_closes_silent_and_idle_connections_and_answers_the_order_in_flight() {
+    let mut service = Process::start(&[
+        ("DRAIN_TIMEOUT", "10m"),
+        ("HTTP_HEAD_TIMEOUT", "10m"),
+        ("HTTP_IDLE_TIMEOUT", "10m"),
+    ]);
+    let silent = service.send("");
+    let mut idle = service.send("GET /ping HTTP/1.1\r\nHost: localhost\r\n\r\n");
+    let mut answer = Vec::new();
+    while !answer.ends_with(b"pong") {
+        let mut byte = [0];
+        idle.read_exact(&mut byte).unwrap();
+        answer.extend(byte);
+    }
+    let mut order =
+        service.send("POST /order HTTP/1.1\r\nHost: localhost\r\nContent-Length: 8\r\n\r\ntwo ");
+    service.logged("order begun");
+
+    service.signal(Signal::TERM);
+    assert_eq!(rest(silent), "");
+    assert_eq!(rest(idle), "");
+    assert_eq!(service.probe("/readyz"), (503, "draining".into()));
+    assert_eq!(service.probe("/livez"), (200, "live".into()));
+    eventually("connections are refused", || {
+        TcpStream::connect(service.addr).err()
+    });
+    assert_eq!(
+        service.metric("selvage_worker_running{worker=\"steady\"}"),
+        1.0
+    );
+    service.signal(Signal::TERM); // a repeat changes nothing
+
+    order.write_all(b"mugs").unwrap();
+    let answer = rest(order);
+    assert!(
+        answer.starts_with("HTTP/1.1 200") && answer.ends_with("placed two mugs"),
+        "{answer}"
+    );
+    assert!(
+        answer.to_lowercase().contains("connection: close"),
+        "{answer}"
+    );
+    assert_eq!(service.exit(), Some(0));
+    assert_eq!(service.events("worker cancelled").len(), 1);
+    assert_eq!(
+        service.events("worker failed").len() + service.events("cancelling what is left").len(),
+        0
+    );
+    assert!(
+        service.log.last().unwrap().contains("\"stopped\""),
+        "{:#?}",
+        service.log
+    );
+}
+
+#[test]
+fn readiness_fails_first_and_new_connections_are_served_during_the_delay() {
+    let mut service = Process::start(&[("DRAIN_DELAY", "10m")]);
+    assert_eq!(service.probe("/readyz"), (200, "ready".into()));
+    service.signal(Signal::TERM);
+    assert_eq!(service.logged("draining")["signal"], "SIGTERM");
+    assert_eq!(service.probe("/readyz"), (503, "draining".into()));
+    assert_eq!(service.get("/ping").text(), "pong");
+    service.signal(Signal::INT);
+    assert_eq!(service.exit(), Some(0));
+}
+
+#[test]
+fn what_is_left_at_the_deadline_is_cancelled_and_the_status_is_still_zero() {
+    let mut service = Process::start(&[
+        ("DRAIN_DELAY", "50ms"),
+        ("DRAIN_TIMEOUT", "100ms"),
+        ("DRAIN_GRACE", "50s"),
+    ]);
+    let waiting = service.send(FOREVER);
+    service.logged("waiting");
+    service.stop();
+    assert_eq!(service.events("wait ended")[0]["reason"], "Shutdown");
+    assert!(rest(waiting).starts_with("HTTP/1.1 503"));
+}
+
+#[test]
+fn a_second_interrupt_cancels_at_once() {
+    let mut service = Process::start(&[("DRAIN_TIMEOUT", "10m"), ("HTTP_REQUEST_TIMEOUT", "10m")]);
+    let _waiting = service.send(FOREVER);
+    service.logged("waiting");
+    service.signal(Signal::INT);
+    assert_eq!(service.logged("draining")["in_flight"], 1);
+    service.signal(Signal::INT);
+    assert_eq!(service.exit(), Some(0));
+    assert_eq!(service.events("wait ended")[0]["reason"], "Shutdown");
+}
+
+#[test]
+fn a_stop_during_start_up_cancels_it_cleanly() {
+    let mut service = Process::spawn(&[("SLOW_START", "true")]);
+    let console = service.logged("starting")["console"]
+        .as_str()
+        .unwrap()
+        .to_owned();
+    service.admin = console
+        .trim_start_matches("http://")
+        .trim_end_matches('/')
+        .parse()
+        .unwrap();
+    service.logged("migrating");
+    assert_eq!(service.probe("/livez"), (200, "live".into()));
+    assert_eq!(service.probe("/readyz"), (503, "starting".into()));
+    service.stop();
+    assert!(service.events("listening").is_empty());
+}
+
+#[test]
+fn threads_that_ignore_cancellation_are_named_and_left_behind() {
+    let mut service = Process::start(&[
+        ("DRAIN_TIMEOUT", "50ms"),
+        ("DRAIN_GRACE", "50ms"),
+        ("RUNTIME_STUCK_AFTER", "200ms"),
+    ]);
+    let _stuck = service.send("POST /stick HTTP/1.1\r\nHost: localhost\r\n\r\n");
+    eventually("every carrier is stuck", || {
+        (service.probe("/livez").0 == 503).then_some(())
+    });
+    service.signal(Signal::TERM);
+    assert_eq!(service.exit(), Some(1));
+    let event = &service.events("exiting without the threads that ignored cancellation")[0];
+    assert!(
+        event["threads"].as_str().unwrap().contains("blocker"),
+        "{event}"
+    );
+}

@@ -1,0 +1,142 @@
+//! The service that the other tests start, by running this binary again.
+
+use std::{
+    io::Read,
+    sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst},
+    time::Duration,
+};
+
+use selvage_http::{Client, Request, Router};
+use selvage_runtime::{cancel, thread, time};
+use selvage_service::{Loader, PoolUsage, Service, request_id, settings::Secret};
+use tracing::info;
+
+const FOREVER: Duration = Duration::from_secs(3600);
+
+#[derive(Debug, Default, serde::Deserialize)]
+#[serde(default)]
+struct App {
+    slow_start: bool,
+    flaky_worker: bool,
+    password: Secret,
+}
+
+#[test]
+#[ignore = "not a test: the service that the tests start"]
+fn service() -> anyhow::Result<()> {
+    if std::env::var_os("FIXTURE_LISTEN").is_none() {
+        return Ok(());
+    }
+    let settings = Loader::new("fixture").load::<App>()?;
+    selvage_service::run(&settings, |service| {
+        tracing::debug!(?settings, password = %settings.app.password, "loaded");
+        if settings.app.slow_start {
+            info!("migrating");
+            time::sleep(FOREVER)?;
+        }
+        serve(service, &settings.app)
+    })
+}
+
+fn serve(service: Service, app: &App) -> anyhow::Result<()> {
+    let (healthy, attempts) = (AtomicBool::new(true), AtomicU32::new(0));
+    let pings = service.metrics().counter(
+        "pings_total",
+        "Pings \\ so\nfar",
+        &[("from", "a \"friend\"")],
+    );
+    service
+        .metrics()
+        .gauge("temperature", "How warm it is", &[])
+        .set(-1.5);
+    service
+        .metrics()
+        .histogram("weight", "How heavy", &[], &[1.0, 10.0])
+        .observe(3.0);
+    let router = Router::new()
+        .get("/ping", |_| {
+            pings.inc();
+            Ok("pong")
+        })
+        .post("/order", |request| {
+            info!("order begun");
+            Ok(format!("placed {}", request.text()?))
+        })
+        .get("/forever", |_| {
+            info!("waiting");
+            Ok(time::sleep(FOREVER)
+                .inspect_err(|cancelled| info!(reason = ?cancelled.reason(), "wait ended"))?)
+        })
+        .get("/forks/{text}", forks)
+        .get("/call", |request| {
+            Ok(Client::new()
+                .get(request.header("x-url").unwrap())
+                .send()?
+                .text()
+                .into_owned())
+        })
+        .get("/panic", |_| -> anyhow::Result<()> { panic!("two\nlines") })
+        .get("/flood", |_| {
+            Ok((0..20_000).for_each(|_| info!(filler = "x".repeat(1000), "flood")))
+        })
+        .post("/stick", |_| stick())
+        .put("/healthy", |request| {
+            Ok(healthy.store(request.json()?, SeqCst))
+        });
+
+    let mut service = service
+        .check("disk", || {
+            Ok(anyhow::ensure!(healthy.load(SeqCst), "the disk is full"))
+        })
+        .pool("printers", || {
+            let mut usage = PoolUsage::default();
+            (usage.limit, usage.in_use, usage.waiting) = (4, 3, 7);
+            usage
+        })
+        .worker("steady", || {
+            let stopped = time::sleep(FOREVER);
+            info!("worker cancelled");
+            Ok(stopped?)
+        });
+    if app.flaky_worker {
+        service = service.worker("flaky", || match attempts.fetch_add(1, SeqCst) {
+            0 => Err(anyhow::anyhow!("no luck").context("first try")),
+            1 => panic!("second try"),
+            2 => Ok(cancel::with_timeout(Duration::ZERO, || {
+                time::sleep(FOREVER)
+            })?),
+            _ => Ok(info!("fourth try")),
+        });
+    }
+    service
+        .on_listening(|bound| println!("\nbound {} {}", bound.addr(), bound.admin_addr().unwrap()))
+        .serve(router)
+}
+
+/// Logs from a fork, after a park, and answers with the id that the fork saw.
+fn forks(request: &mut Request) -> anyhow::Result<String> {
+    let text: String = request.param("text")?;
+    thread::scope(|scope| {
+        let fork = scope.spawn(|| {
+            let _span = tracing::info_span!("pricing").entered();
+            time::sleep(Duration::from_millis(2))?;
+            tracing::warn!(text, "in a fork");
+            Ok(request_id().unwrap().to_string())
+        })?;
+        fork.join().unwrap()
+    })
+}
+
+/// Blocks every carrier until standard input closes.
+fn stick() -> anyhow::Result<()> {
+    let block = || drop(std::io::stdin().read(&mut [0]));
+    thread::scope(|scope| {
+        for _ in 0..32 {
+            thread::Builder::new()
+                .name("blocker")
+                .spread()
+                .spawn_scoped(scope, block)?;
+        }
+        Ok(())
+    })
+}

@@ -1,0 +1,397 @@
+use std::{collections::BTreeMap, fs, path::PathBuf, time::Duration};
+
+use selvage_service::settings::{Error, Loader, LogFormat, Secret, Settings};
+use serde::Deserialize;
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+struct Shop {
+    currency: String,
+    database_url: Secret,
+    pool_size: u16,
+    port: u16,
+    demo: bool,
+    catalogue_file: Option<PathBuf>,
+    admin_keys: Vec<Secret>,
+    payment: Option<Payment>,
+    payment_methods: Vec<String>,
+    checks: Vec<Payment>,
+    labels: BTreeMap<String, String>,
+    mirror: Option<Quoting>,
+}
+
+#[derive(Debug, Deserialize, PartialEq)]
+struct Payment {
+    url: String,
+    max_tries: Option<u8>,
+}
+
+/// Like many types, it quotes what it cannot read.
+#[derive(Debug, Deserialize)]
+#[serde(try_from = "String")]
+struct Quoting;
+
+impl TryFrom<String> for Quoting {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        Err(format!("cannot use {text}"))
+    }
+}
+
+/// `{secret}` in a variable's value becomes the path of a file that holds `hunter2`.
+fn load(
+    toml: impl AsRef<[u8]>,
+    variables: &[(&str, &str)],
+    args: &[&str],
+) -> Result<Settings<Shop>, Error> {
+    let folder = tempfile::tempdir().unwrap();
+    let (file, secret) = (
+        folder.path().join("shop.toml"),
+        folder.path().join("secret"),
+    );
+    fs::write(&file, toml).unwrap();
+    fs::write(&secret, "hunter2\r\n").unwrap();
+    let variables = variables
+        .iter()
+        .map(|(name, value)| (name, value.replace("{secret}", secret.to_str().unwrap())));
+    Loader::new("shop")
+        .file(Some(file))
+        .env(variables)
+        .args(args.iter().copied())
+        .load()
+}
+
+fn refusal(toml: impl AsRef<[u8]>, variables: &[(&str, &str)], args: &[&str]) -> String {
+    let error = load(toml, variables, args).unwrap_err();
+    assert!(!format!("{error} {error:?}").contains("hunter2"), "{error}");
+    let folder = error
+        .origin()
+        .and_then(|origin| origin.strip_suffix("shop.toml"))
+        .unwrap_or("\0");
+    error.to_string().replace(folder, "")
+}
+
+#[test]
+fn flags_beat_variables_which_beat_the_file_which_beats_the_defaults() {
+    let toml = "currency = 'file'\npool_size = 1\nport = 1\n[http]\nmax_body = '1kB'\nmax_head = 512\nidle_timeout = '1m'";
+    let variables = [
+        ("SHOP_CURRENCY", "variable"),
+        ("SHOP_POOL_SIZE", "2"),
+        ("SHOP_HTTP_MAX_BODY", "2 KiB"),
+        ("SHOP_PORT", ""),
+    ];
+    let settings = load(
+        toml,
+        &variables,
+        &[
+            "--currency",
+            "flag",
+            "--http.idle-timeout=1.5s",
+            "--demo",
+            "--admin-listen",
+            "off",
+        ],
+    )
+    .unwrap();
+    let Shop {
+        currency,
+        pool_size,
+        port,
+        demo,
+        payment,
+        ..
+    } = settings.app;
+    assert_eq!(
+        (&*currency, pool_size, port, demo, payment),
+        ("flag", 2, 1, true, None)
+    );
+    assert_eq!(
+        (settings.http.max_body, settings.http.max_head),
+        (Some(2048), Some(512))
+    );
+    assert_eq!(
+        settings.http.idle_timeout,
+        Some(Duration::from_millis(1500))
+    );
+    assert_eq!(
+        (settings.listen.to_string(), settings.admin_listen),
+        ("127.0.0.1:8080".into(), None)
+    );
+    assert_eq!(
+        Settings::new("shop", ()).admin_listen.unwrap().to_string(),
+        "127.0.0.1:9090"
+    );
+}
+
+#[test]
+fn variables_find_nested_keys_lists_and_maps() {
+    let variables = [
+        ("SHOP_PAYMENT_URL", "http://pay"),
+        ("SHOP_PAYMENT__MAX_TRIES", "3"),
+        ("SHOP_PAYMENT_METHODS", "card, cash"),
+        ("SHOP_LABELS_COST_CENTRE", "7"),
+        ("SHOP_CURRENCY", "007"),
+        ("SHOPPING_LIST", "not ours"),
+    ];
+    let shop = load(
+        "payment_methods = ['a', 'b', 'c']\n[labels]\n'Team.Name' = 'x'",
+        &variables,
+        &[],
+    )
+    .unwrap()
+    .app;
+    assert_eq!(
+        shop.payment,
+        Some(Payment {
+            url: "http://pay".into(),
+            max_tries: Some(3)
+        })
+    );
+    assert_eq!(shop.payment_methods, ["card", "cash"]);
+    assert_eq!(
+        shop.labels,
+        [
+            ("Team.Name".into(), "x".into()),
+            ("cost_centre".into(), "7".into())
+        ]
+        .into()
+    );
+    assert_eq!(shop.currency, "007");
+}
+
+#[test]
+fn a_file_variable_reads_a_secret_unless_it_is_a_key_itself() {
+    let variables = [
+        ("SHOP_DATABASE_URL_FILE", "{secret}"),
+        ("SHOP_ADMIN_KEYS_FILE", "{secret}"),
+        ("SHOP_OTLP_HEADERS_AUTHORIZATION_FILE", "{secret}"),
+        ("SHOP_CATALOGUE_FILE", "mugs.csv"),
+    ];
+    let settings = load("", &variables, &[]).unwrap();
+    assert_eq!(
+        [
+            settings.app.database_url.expose(),
+            settings.app.admin_keys[0].expose()
+        ],
+        ["hunter2"; 2]
+    );
+    assert_eq!(settings.otlp.headers["authorization"].expose(), "hunter2");
+    assert_eq!(settings.app.catalogue_file, Some("mugs.csv".into()));
+    assert!(!format!("{settings:?}").contains("hunter2"));
+}
+
+#[test]
+fn a_file_is_read_as_people_save_it() {
+    let settings = load("\u{feff}# ours\r\nCurrency = \"€\"\r\n\r\n[LOG]\r\nformat = \"JSON\"\r\n[Http]\r\nmax-body = \"1 mib\"", &[], &[]).unwrap();
+    assert_eq!(
+        (
+            &*settings.app.currency,
+            settings.log.format,
+            settings.http.max_body
+        ),
+        ("€", LogFormat::Json, Some(1 << 20))
+    );
+}
+
+#[test]
+fn kubernetes_service_links_are_not_settings() {
+    let links = [
+        ("SHOP_PORT", "tcp://10.0.0.1:80"),
+        ("SHOP_PORT_80_TCP_ADDR", "10.0.0.1"),
+        ("SHOP_SERVICE_HOST", "10.0.0.1"),
+        ("SHOP_DB_SERVICE_PORT_SQL", "5432"),
+        ("SHOP_DB_PORT", "tcp://10.0.0.2:5432"),
+    ];
+    assert_eq!(load("port = 9", &links, &[]).unwrap().app.port, 9);
+}
+
+#[test]
+fn a_fault_in_the_file_is_named() {
+    for (toml, expected) in [
+        (
+            "curency = 'hunter2'",
+            "setting `curency` from shop.toml: no such setting; did you mean `currency`?",
+        ),
+        (
+            "[log]\ncarriers = 2",
+            "setting `log.carriers` from shop.toml: no such setting; did you mean `runtime.carriers`?",
+        ),
+        (
+            "[drain]\nwait = 1",
+            "setting `drain.wait` from shop.toml: no such setting; the keys here are delay, timeout, grace",
+        ),
+        (
+            "[[checks]]\nurl = 'a'\n[[checks]]\nuri = 'b'",
+            "setting `checks[1].uri` from shop.toml: no such setting",
+        ),
+        (
+            "[[checks]]\nurl = 'a'\nmax_tries = 256",
+            "setting `checks[0].max_tries` from shop.toml: expected an unsigned 8",
+        ),
+        (
+            "[payment]\nmax_tries = 1",
+            "setting `payment.url`: missing; give it in the settings file or as SHOP_PAYMENT_URL",
+        ),
+        (
+            "pool_size = 2.5",
+            "setting `pool_size` from shop.toml: expected a whole number",
+        ),
+        (
+            "pool_size = true",
+            "setting `pool_size` from shop.toml: expected a whole number",
+        ),
+        (
+            "currency = 1.10",
+            "setting `currency` from shop.toml: expected text in quotes",
+        ),
+        (
+            "demo = 'hunter2'",
+            "setting `demo` from shop.toml: expected a boolean",
+        ),
+        (
+            "demo = true\nDemo = false",
+            "setting `demo` from shop.toml: given twice, in two spellings",
+        ),
+        (
+            "listen = 8080",
+            "setting `listen` from shop.toml: expected an address and port",
+        ),
+        (
+            "log = 'debug'",
+            "setting `log` from shop.toml: expected a table, whose keys are level, format, requests",
+        ),
+        (
+            "log.level = 'verbose'",
+            "setting `log.level` from shop.toml: expected off, error, warn",
+        ),
+        (
+            "log.format = 'xml'",
+            "setting `log.format` from shop.toml: expected one of text, json",
+        ),
+        (
+            "drain.timeout = 30",
+            "setting `drain.timeout` from shop.toml: expected a duration with its unit",
+        ),
+        (
+            "drain.timeout = '1,500ms'",
+            "setting `drain.timeout` from shop.toml: expected a duration",
+        ),
+        (
+            "drain.timeout = '-1s'",
+            "setting `drain.timeout` from shop.toml: expected a duration",
+        ),
+        (
+            "http.max_body = '99999999999GiB'",
+            "setting `http.max_body` from shop.toml: expected a whole number of B",
+        ),
+        (
+            "runtime.carriers = 0",
+            "setting `runtime.carriers` from shop.toml: must be more than zero",
+        ),
+        (
+            "otlp.sample_ratio = 50",
+            "setting `otlp.sample_ratio` from shop.toml: expected a number from 0 to 1",
+        ),
+        (
+            "\ndatabase_url = hunter2",
+            "shop.toml: TOML parse error at line 2, column 16: ",
+        ),
+        (
+            "database_url = \"hunter2\nport = 1",
+            "shop.toml: TOML parse error at line 1, ",
+        ),
+    ] {
+        let message = refusal(toml, &[], &[]);
+        assert!(message.starts_with(expected), "{toml}\n  gave {message}");
+    }
+    assert_eq!(
+        refusal(b"\xff\xfea\0", &[], &[]),
+        "shop.toml: cannot be read: it is not UTF-8; save it as UTF-8"
+    );
+    assert_eq!(
+        refusal("#".repeat(2 << 20), &[], &[]),
+        "shop.toml: cannot be read: it is larger than 1 MiB"
+    );
+}
+
+#[test]
+fn a_fault_in_a_variable_or_flag_is_named() {
+    let variable = |name, value| refusal("pool_size = 1", &[(name, value)], &[]);
+    assert_eq!(
+        variable("SHOP_POOL_SIZE", "70000"),
+        "setting `pool_size` from SHOP_POOL_SIZE: expected an unsigned 16 bit integer"
+    );
+    assert_eq!(
+        variable("SHOP_POOL_SIZE", "yes"),
+        "setting `pool_size` from SHOP_POOL_SIZE: expected a whole number"
+    );
+    assert_eq!(
+        variable("SHOP_DATABSE_URL", "hunter2"),
+        "setting `databse_url` from SHOP_DATABSE_URL: no such setting; did you mean SHOP_DATABASE_URL?"
+    );
+    assert_eq!(
+        variable("SHOP_MIRROR", "x"),
+        "setting `mirror` from SHOP_MIRROR: cannot use x"
+    );
+    assert_eq!(
+        variable("SHOP_MIRROR_FILE", "{secret}"),
+        "setting `mirror` from SHOP_MIRROR_FILE: the file does not hold a valid value"
+    );
+    assert!(
+        variable("SHOP_DATABASE_URL_FILE", "hunter2").contains("the file it names cannot be read")
+    );
+    assert!(
+        variable("SHOP_DATABASE_URL_FILE", "/dev/null").ends_with("the file it names is empty")
+    );
+    let both = refusal(
+        "",
+        &[("SHOP_CURRENCY", "EUR"), ("SHOP_CURRENCY_FILE", "{secret}")],
+        &[],
+    );
+    assert_eq!(
+        both,
+        "setting `currency` from SHOP_CURRENCY_FILE: SHOP_CURRENCY sets it too; keep one"
+    );
+
+    let flags = |args| refusal("", &[], args);
+    assert_eq!(
+        flags(&["--lisen=hunter2"]),
+        "setting `lisen` from --lisen: no such setting; did you mean --listen?"
+    );
+    assert_eq!(
+        flags(&["--currency", "--demo"]),
+        "--currency: needs a value"
+    );
+    assert_eq!(
+        flags(&["--currency", "EUR", "hunter2"]),
+        "argument 3: expected --key VALUE; see --help"
+    );
+}
+
+#[test]
+fn only_a_chosen_file_must_exist() {
+    let loader =
+        |variables: &[(&str, &str)]| Loader::new("no-such-shop").env(variables.iter().copied());
+    assert_eq!(loader(&[]).load::<()>().unwrap().name, "no-such-shop");
+    let error = loader(&[("NO_SUCH_SHOP_CONFIG", "elsewhere.toml")])
+        .load::<()>()
+        .unwrap_err();
+    assert_eq!(
+        (error.key(), error.origin()),
+        (None, Some("elsewhere.toml"))
+    );
+}
+
+#[test]
+fn an_application_cannot_take_a_key_of_the_shells() {
+    #[derive(Debug, Deserialize)]
+    struct Clash {
+        #[serde(rename = "log")]
+        _log: bool,
+    }
+    assert_eq!(
+        Loader::new("clash").load::<Clash>().unwrap_err().key(),
+        Some("log")
+    );
+}

@@ -1,0 +1,124 @@
+use std::{fs, net::TcpListener, sync::Arc};
+
+use rustix::process::{Resource, getrlimit};
+use selvage_http::Client;
+use selvage_io::tls;
+
+use crate::process::{Process, eventually, rest};
+
+/// All that a service says as it refuses to start.
+fn refusal(settings: &[(&str, &str)]) -> String {
+    let mut service = Process::spawn(settings);
+    assert_ne!(service.exit(), Some(0));
+    service.log.join("\n")
+}
+
+#[test]
+fn the_soft_descriptor_limit_is_raised_to_the_hard_one() {
+    let hard = getrlimit(Resource::Nofile).maximum.unwrap();
+    assert_eq!(Process::start(&[]).metric("process_max_fds"), hard as f64);
+}
+
+#[test]
+fn a_failure_to_start_names_the_setting() {
+    let taken = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = taken.local_addr().unwrap().to_string();
+    assert!(
+        refusal(&[("LISTEN", &address)])
+            .contains(&format!("cannot listen on {address} (setting `listen`)"))
+    );
+    assert!(refusal(&[("ADMIN_LISTEN", &address)]).contains("(setting `admin_listen`)"));
+    assert!(refusal(&[("HTTP_MAX_BODDY", "1")]).contains("did you mean FIXTURE_HTTP_MAX_BODY?"));
+    let missing = refusal(&[
+        ("TLS_CERTIFICATE", "missing.pem"),
+        ("TLS_KEY", "missing.key"),
+    ]);
+    assert!(
+        missing.contains("`tls.certificate`") && missing.contains("missing.pem"),
+        "{missing}"
+    );
+    #[cfg(not(feature = "otlp"))]
+    assert!(refusal(&[("OTLP_ENDPOINT", &format!("http://{address}"))]).contains("`otlp` feature"));
+}
+
+#[test]
+fn limits_reach_the_server_and_the_runtime() {
+    let mut service = Process::start(&[
+        ("HTTP_MAX_BODY", "4B"),
+        ("HTTP_MAX_HEAD", "1KiB"),
+        ("HTTP_MAX_IN_FLIGHT", "1"),
+        ("RUNTIME_CARRIERS", "3"),
+        ("RUNTIME_DRIVER", "epoll"),
+    ]);
+    let listening = service.logged("listening");
+    assert!(
+        listening["carriers"] == 3 && listening["driver"] == "epoll",
+        "{listening}"
+    );
+    assert_eq!(
+        Client::new()
+            .post(service.url("/order"))
+            .body("12345")
+            .send()
+            .unwrap()
+            .status(),
+        413
+    );
+    assert_eq!(
+        Client::new()
+            .get(service.url("/ping"))
+            .header("x", "y".repeat(2000))
+            .send()
+            .unwrap()
+            .status(),
+        431
+    );
+    eventually("nothing is in flight", || {
+        (service.metric("http_server_requests_in_flight") == 0.0).then_some(())
+    });
+    let _waiting = service.send("GET /forever HTTP/1.1\r\nHost: localhost\r\n\r\n");
+    service.logged("waiting");
+    assert_eq!(service.get("/ping").status(), 503);
+    assert_eq!(
+        service.metric("http_server_requests_rejected_total{reason=\"shed\"}"),
+        1.0
+    );
+}
+
+#[test]
+fn the_rate_limit_and_the_deadline_are_settable() {
+    let limited = [
+        ("HTTP_RATE_LIMIT", "1"),
+        ("HTTP_RATE_BURST", "1"),
+        ("HTTP_RATE_LIMIT_LOCAL", "true"),
+    ];
+    let service = Process::start(&[&limited[..], &[("HTTP_REQUEST_TIMEOUT", "20ms")]].concat());
+    let late =
+        service.send("GET /forever HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n");
+    assert!(rest(late).starts_with("HTTP/1.1 503"));
+    eventually("a request is limited", || {
+        (service.get("/ping").status() == 429).then_some(())
+    });
+}
+
+#[test]
+fn a_certificate_turns_tls_on() {
+    let issued = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap();
+    let folder = tempfile::tempdir().unwrap();
+    let [certificate, key] =
+        ["cert.pem", "key.pem"].map(|name| folder.path().join(name).display().to_string());
+    fs::write(&certificate, issued.cert.pem()).unwrap();
+    fs::write(&key, issued.signing_key.serialize_pem()).unwrap();
+    let mut service = Process::start(&[("TLS_CERTIFICATE", &certificate), ("TLS_KEY", &key)]);
+    let trusting = tls::client_config(tls::roots_from_pem_file(&certificate).unwrap());
+    let client = Client::builder().tls(Arc::new(trusting)).build();
+    assert_eq!(
+        client
+            .get(format!("https://{}/ping", service.addr))
+            .send()
+            .unwrap()
+            .text(),
+        "pong"
+    );
+    service.stop();
+}
