@@ -3,8 +3,8 @@
 use std::any::Any;
 use std::borrow::Cow;
 use std::error::Error;
-use std::fmt;
 use std::panic::Location;
+use std::{fmt, io};
 
 use selvage_runtime::Cancelled;
 use selvage_runtime::thread::SpawnError;
@@ -21,6 +21,9 @@ pub enum ScopeError {
     Spawn(SpawnError),
     /// The policy needs a child's result, and nothing was forked.
     NoChildren,
+    /// The policy had its result and cancelled the scope, but the owner returned that cancellation
+    /// as an error instead of joining.
+    NotJoined,
 }
 
 impl fmt::Display for ScopeError {
@@ -30,6 +33,10 @@ impl fmt::Display for ScopeError {
             Self::Cancelled(_) => "the scope did not finish",
             Self::Spawn(_) => "the scope could not fork",
             Self::NoChildren => "the scope needs a result, but nothing was forked",
+            Self::NotJoined => {
+                "the scope had its result, but its owner left on the cancellation that followed: \
+                 after a cancelled wait, go on to `scope.join()` instead of using `?`"
+            }
         })
     }
 }
@@ -39,7 +46,17 @@ impl Error for ScopeError {
         match self {
             Self::Cancelled(cause) => Some(cause),
             Self::Spawn(cause) => Some(cause),
-            Self::TimedOut | Self::NoChildren => None,
+            Self::TimedOut | Self::NoChildren | Self::NotJoined => None,
+        }
+    }
+}
+
+/// The kind is `TimedOut` for a timeout, and otherwise `Other`.
+impl From<ScopeError> for io::Error {
+    fn from(error: ScopeError) -> Self {
+        match error {
+            ScopeError::TimedOut => Self::new(io::ErrorKind::TimedOut, error),
+            _ => Self::other(error),
         }
     }
 }

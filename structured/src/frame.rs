@@ -46,13 +46,13 @@ impl Frame {
         }
     }
 
-    /// Runs `body` in a bare scope. `first_failure` takes the error that cancelled the scope, if a
-    /// child's did; it is called only when the body leaves without joining.
+    /// Runs `body` in a bare scope. If the body fails without joining, `cause` may give a better
+    /// error, such as a child's. It is told whether the body only passed the cancellation on.
     #[inline]
     pub(crate) fn open<'frame, R, E: Failure>(
         &'frame self,
         body: impl for<'scope> FnOnce(Control<'scope>, Outlives<'scope, 'frame>) -> Result<R, E>,
-        first_failure: impl FnOnce() -> Option<E>,
+        cause: impl FnOnce(bool) -> Option<E>,
     ) -> Result<R, E> {
         let mut builder = ScopeBuilder::new();
         if let Some(name) = &self.label.name {
@@ -67,7 +67,7 @@ impl Frame {
             if self.joined.load(Relaxed) {
                 result
             } else {
-                control.abandon(result, first_failure)
+                control.abandon(result, cause)
             }
         })
     }
@@ -210,7 +210,7 @@ impl<'scope> Control<'scope> {
     fn abandon<R, E: Failure>(
         self,
         result: Result<R, E>,
-        first_failure: impl FnOnce() -> Option<E>,
+        cause: impl FnOnce(bool) -> Option<E>,
     ) -> Result<R, E> {
         let cancelled = self.observe();
         self.cancel(Reason::Explicit);
@@ -226,7 +226,7 @@ impl<'scope> Control<'scope> {
         };
         // The owner is cancelled with its children, so its error may be a symptom, not the cause.
         let echo = cancelled.filter(|&cancelled| echoes(&error, cancelled));
-        match (first_failure(), echo) {
+        match (cause(echo.is_some()), echo) {
             (Some(first), Some(_)) => Err(first),
             (Some(first), None) => {
                 label.log_unread(None, &error);
@@ -234,7 +234,7 @@ impl<'scope> Control<'scope> {
             }
             (None, Some(cancelled)) => match self.frame.error_for(cancelled) {
                 ScopeError::Cancelled(_) => Err(error),
-                cause => Err(cause.into()),
+                own => Err(own.into()),
             },
             (None, None) => Err(error),
         }

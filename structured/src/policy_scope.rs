@@ -9,7 +9,7 @@ use selvage_runtime::sync::Mutex;
 
 use crate::error::echoes;
 use crate::frame::{Control, Frame, Outlives, OwnerOnly};
-use crate::{Builder, Failure, Flow, OnTimeout, Outcome, Outcomes, Policy};
+use crate::{Builder, Failure, Flow, OnTimeout, Outcome, Outcomes, Policy, ScopeError};
 
 /// Opens a scope that follows `policy`, and runs `body` on the calling thread.
 ///
@@ -65,9 +65,11 @@ where
                 owner: PhantomData,
             })
         },
-        || {
-            let mut outcomes = ledger.lock().take()?.outcomes;
-            outcomes.take_decisive()?.err()
+        |owner_was_cancelled| {
+            let mut ledger = ledger.lock().take()?;
+            let failure = ledger.outcomes.take_decisive().and_then(Result::err);
+            let unclaimed = ledger.decided && owner_was_cancelled;
+            failure.or_else(|| unclaimed.then(|| ScopeError::NotJoined.into()))
         },
     )
 }

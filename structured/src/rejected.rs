@@ -69,9 +69,9 @@ rejected!(joining_twice: "E0382",
     "Ok(()) })?;"
 );
 
-rejected!(reading_a_value_before_join: "E0599",
-    "scope(|s| { let child = s.fork(|| Ok(1));",
-    "let value: u8 = s.take(child);",
+rejected!(reading_a_value_before_join: "E0277",
+    "scope(|s| { let child = s.fork(|| Ok(1_u8));",
+    "let value: u8 = child.join()?;",
     "let value: u8 = s.join()?.take(child);",
     "Ok(value) })?;"
 );

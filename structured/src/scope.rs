@@ -63,7 +63,7 @@ pub(crate) fn open<'env, R, E: Failure>(
                 owner: PhantomData,
             })
         },
-        || lock(&errors.recorded).first.take().map(|(_, error)| error),
+        |_| lock(&errors.recorded).first.take().map(|(_, error)| error),
     )
 }
 
@@ -106,6 +106,14 @@ impl<'scope, E: Failure> Scope<'scope, '_, E> {
         self.start(Some(name.into()), child)
     }
 
+    /// As [`fork`](Self::fork), for a child with no value. One that loops for ever, or can only
+    /// fail, then needs no type annotation.
+    #[inline]
+    #[track_caller]
+    pub fn fork_unit(&self, child: impl FnOnce() -> Result<(), E> + Send + 'scope) {
+        self.start(None, child);
+    }
+
     /// Parks until every child has ended, and returns the first failure if there was one.
     ///
     /// A cancellation ends the wait only by ending the children. Once this returns, the owner is
@@ -114,6 +122,21 @@ impl<'scope, E: Failure> Scope<'scope, '_, E> {
     #[inline]
     pub fn join(self) -> Result<Joined<'scope>, E> {
         self.settle().map_err(Failed::into_error)
+    }
+
+    /// As [`join`](Self::join), with no values to take, so it can be the body's last expression.
+    ///
+    /// ```
+    /// # use selvage_structured as selvage;
+    /// let audited = selvage::scope(|scope| {
+    ///     scope.fork_unit(|| anyhow::bail!("the books do not balance"));
+    ///     scope.join_unit()
+    /// });
+    /// assert!(audited.is_err());
+    /// ```
+    #[inline]
+    pub fn join_unit(self) -> Result<(), E> {
+        self.join().map(drop)
     }
 
     /// As [`join`](Self::join), but a failure keeps everything that the other children produced.
@@ -197,7 +220,26 @@ pub struct Fork<'scope, T> {
     brand: Brand<'scope>,
 }
 
+mod hint {
+    /// Has no implementations.
+    #[diagnostic::on_unimplemented(
+        message = "a fork cannot be joined on its own",
+        label = "join the scope instead",
+        note = "write `let joined = scope.join()?;` and then `joined.take(fork)`"
+    )]
+    pub trait JoinTheScopeInstead {}
+}
+
 impl<T> Fork<'_, T> {
+    /// Cannot be called. It makes the compiler explain a habit from other libraries.
+    #[doc(hidden)]
+    pub fn join(self) -> Result<T, std::convert::Infallible>
+    where
+        T: hint::JoinTheScopeInstead,
+    {
+        unreachable!("no type satisfies the bound")
+    }
+
     /// Called only after the scope's join, so it does not park.
     #[inline]
     fn into_value(self) -> Option<T> {

@@ -1,0 +1,178 @@
+//! Errors and values that arrive after a scope is decided.
+
+use std::io;
+
+use anyhow::{Context, Result, bail};
+use selvage_runtime::{Cancelled, time};
+use selvage_structured::*;
+
+use crate::support::*;
+
+#[test]
+fn the_owner_can_read_late_successes_and_later_errors() {
+    simulate(|| {
+        scope(|scope| {
+            let early = scope.fork(|| succeed(5, "early"));
+            let late = scope.fork(|| shielded(|| succeed(20, "late")));
+            let cancelled = scope.fork(|| succeed(HOUR, "cancelled"));
+            scope.fork(|| shielded(|| fail::<()>(40, "third")));
+            scope.fork(|| shielded(|| fail::<()>(30, "second")));
+            let first = scope.fork(|| fail(10, "first"));
+
+            let failed = scope.settle().unwrap_err();
+            let values = [early, late, cancelled, first].map(|fork| failed.take(fork));
+            assert_eq!(values, [Some("early"), Some("late"), None, None]);
+            let errors: Vec<_> = failed
+                .take_late_errors()
+                .iter()
+                .map(ToString::to_string)
+                .collect();
+            assert_eq!(errors, ["second", "third"]);
+            assert_eq!(failed.error().to_string(), "first");
+            Ok(time::sleep(ms(1))?)
+        })
+    });
+}
+
+#[test]
+fn a_success_after_the_deadline_is_late_and_not_lost() {
+    simulate(|| {
+        Builder::new().timeout(ms(10)).run(|scope| {
+            let slow = scope.fork(|| shielded(|| succeed(20, "charged")));
+            let failed = scope.settle().unwrap_err();
+            assert_eq!(failed.take(slow), Some("charged"));
+            assert!(timed_out::<()>(&Err(failed.into_error())));
+            Ok(())
+        })
+    });
+}
+
+#[test]
+fn the_owner_can_read_what_a_policy_did_not_use() {
+    type Values = Vec<(usize, u32)>;
+
+    fn rest<P: Policy<u32>>(policy: P) -> Result<(Values, Vec<String>)> {
+        scope_with(policy, |scope| {
+            scope.fork(|| fail(5, "early"));
+            scope.fork(|| shielded(|| succeed(10, 1)));
+            scope.fork(|| shielded(|| succeed(20, 2)));
+            scope.fork(|| shielded(|| fail(30, "late")));
+            scope.fork(|| succeed(HOUR, 3));
+            let (_, mut rest) = scope.settle();
+            assert_eq!(rest.as_slice().len(), 5);
+            let errors = rest.take_errors().into_iter();
+            Ok((
+                rest.take_values(),
+                errors.map(|(n, error)| format!("{n} {error}")).collect(),
+            ))
+        })
+    }
+
+    simulate(|| {
+        assert_eq!(
+            rest(Collect)?,
+            (vec![(1, 1), (2, 2)], vec!["3 late".into()])
+        );
+        assert_eq!(
+            rest(FirstSuccess)?,
+            (vec![(2, 2)], vec!["0 early".into(), "3 late".into()])
+        );
+        Ok(())
+    });
+}
+
+#[test]
+fn unread_errors_are_logged_and_read_ones_are_not() {
+    let lines = logged("unread-errors", || {
+        let builder = || Builder::new().name("unread-errors");
+        for read in [false, true] {
+            let result: Result<()> = builder().run(|scope| {
+                scope.fork_unit(|| fail(10, "reported"));
+                scope.fork(|| shielded(|| fail::<()>(20, "refused")).context("refund"));
+                let failed = scope.settle().unwrap_err();
+                if read {
+                    failed.take_late_errors();
+                }
+                Err(failed.into_error())
+            });
+            assert_eq!(message(result), "reported");
+        }
+        builder().run_with(FirstSuccess, |scope| {
+            scope.fork(|| fail(10, "mirror down"));
+            scope.fork(|| succeed(20, ()));
+            scope.join()
+        })
+    });
+    assert_eq!(lines.len(), 2, "{lines:?}");
+    assert!(
+        lines[0].contains(r#"fork=1 error="refund: refused""#),
+        "{lines:?}"
+    );
+    assert!(
+        lines[0].contains("WARN") && lines[0].contains(file!()),
+        "{lines:?}"
+    );
+    assert!(
+        lines[1].contains(r#"fork=0 error="mirror down""#),
+        "{lines:?}"
+    );
+}
+
+#[test]
+fn errors_are_logged_when_a_panic_or_an_earlier_error_takes_their_place() {
+    let lines = logged("displaced-errors", || {
+        let after_a_failure = |leave: fn() -> Result<()>| {
+            Builder::new().name("displaced-errors").run(|scope| {
+                scope.fork_unit(|| fail(10, "child"));
+                assert!(time::sleep(ms(HOUR)).is_err());
+                leave()
+            })
+        };
+        assert_eq!(panic_of::<u32, _>(|| after_a_failure(|| panic_with(7))), 7);
+        assert_eq!(message(after_a_failure(|| bail!("owner"))), "child");
+        Ok(())
+    });
+    assert_eq!(lines.len(), 2, "{lines:?}");
+    assert!(lines[0].contains(r#"error="child""#), "{lines:?}");
+    assert!(lines[1].contains(r#"error="owner""#), "{lines:?}");
+}
+
+#[derive(Debug, thiserror::Error)]
+enum Wrapper {
+    #[error(transparent)]
+    Cancelled(#[from] Cancelled),
+    #[error(transparent)]
+    Io(#[from] io::Error),
+    #[error(transparent)]
+    Scope(#[from] ScopeError),
+    #[error("the order is cancelled")]
+    OrderCancelled,
+}
+
+#[test]
+fn cancelled_siblings_are_not_logged_however_they_wrap_the_cancellation() {
+    let nap = || time::sleep(ms(HOUR));
+    let lines = logged("quiet-siblings", || {
+        let builder = || Builder::new().name("quiet-siblings");
+        let result = builder().map(0..=1000, |n| match n % 5 {
+            _ if n == 1000 => fail(1, "planned"),
+            0 => Ok(nap()?),
+            1 => nap().context("in context"),
+            2 => Ok(nap().map_err(io::Error::from)?),
+            3 => Ok(nap().map_err(Wrapper::from)?),
+            _ => race(|| Ok(nap()?), || Ok(nap()?)),
+        });
+        assert_eq!(message(result), "planned");
+
+        let result = builder().error::<Wrapper>().timeout(ms(10)).run(|scope| {
+            scope.fork(|| Ok(nap()?));
+            scope.fork(|| Ok(nap().map_err(io::Error::from)?));
+            scope.fork(|| nap().map_err(|_| Wrapper::OrderCancelled));
+            scope.join().map(drop)
+        });
+        assert!(matches!(result, Err(Wrapper::Scope(ScopeError::TimedOut))));
+        Ok(())
+    });
+    assert_eq!(lines.len(), 1, "{lines:?}");
+    assert!(lines[0].contains("OrderCancelled"), "{lines:?}");
+}

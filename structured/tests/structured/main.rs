@@ -1,0 +1,13 @@
+//! The behaviour of scopes, scoped values and guards, on virtual time wherever time matters.
+
+mod cancellation;
+mod context;
+mod cost;
+mod dumps;
+mod fork_join;
+mod guards;
+mod helpers;
+mod late;
+mod model;
+mod policies;
+mod support;
