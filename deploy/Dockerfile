@@ -1,0 +1,36 @@
+# Builds an image of one app in the workspace. From the repository root:
+#
+#   docker build -f deploy/Dockerfile -t orders .
+
+# The runtime image needs glibc at least as new as the builder's, libgcc and CA certificates.
+ARG BUILDER_IMAGE=rust:1.95-slim-bookworm
+ARG RUNTIME_IMAGE=gcr.io/distroless/cc-debian12:nonroot
+
+FROM ${BUILDER_IMAGE} AS build
+ARG APP=apps/orders
+ARG BIN=orders
+ARG FEATURES=
+ARG PROFILE=release
+WORKDIR /src
+COPY . .
+# The binary keeps its symbols, which thread dumps and pinning reports print.
+RUN export CARGO_TARGET_DIR=/tmp/target CARGO_INCREMENTAL=0 \
+    && cargo install --locked --profile "$PROFILE" --root /out --path deploy/probe \
+    && cargo install --locked --profile "$PROFILE" --root /out --path "$APP" --bin "$BIN" --features "$FEATURES" \
+    && mv "/out/bin/$BIN" /out/app \
+    && mkdir -p /out/owned/data \
+    && rm -rf /tmp/target
+
+FROM ${RUNTIME_IMAGE}
+ARG ENV_PREFIX=ORDERS
+COPY --from=build /out/app /out/bin/selvage-probe /usr/local/bin/
+# A new volume mounted on /data takes this owner.
+COPY --from=build --chown=65532:65532 /out/owned/ /
+WORKDIR /data
+# Numeric, so that Kubernetes can tell that it is not root.
+USER 65532:65532
+ENV ${ENV_PREFIX}_LISTEN=0.0.0.0:8080
+EXPOSE 8080
+HEALTHCHECK --interval=5s --timeout=3s --start-period=30s --retries=2 \
+    CMD ["/usr/local/bin/selvage-probe", "127.0.0.1:9090", "/readyz"]
+ENTRYPOINT ["/usr/local/bin/app"]
