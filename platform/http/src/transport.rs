@@ -10,17 +10,20 @@ use selvage_io::net::TcpStream;
 use selvage_io::tls::TlsStream;
 
 /// A socket whose calls share one deadline, however many of them a TLS record takes.
+#[cfg(feature = "tls")]
 pub(crate) struct Timed {
     pub(crate) socket: TcpStream,
     pub(crate) deadline: Option<Instant>,
 }
 
+#[cfg(feature = "tls")]
 impl Read for Timed {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         self.socket.read_until_deadline(buffer, self.deadline)
     }
 }
 
+#[cfg(feature = "tls")]
 impl Write for Timed {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.socket.write_until_deadline(bytes, self.deadline)
