@@ -285,6 +285,12 @@ fn parse(name: &str, sql: &str) -> Result<Migration> {
             "{name:?} is not named like 0001_description.sql"
         )));
     };
+    if sql.contains('\r') && !sql.contains('\n') {
+        // SQLite would take all that follows the first comment as part of it.
+        return Err(refuse(format!(
+            "{name:?} ends its lines with CR alone; save it with LF or CRLF"
+        )));
+    }
     let no_tx = sql
         .trim_start_matches('\u{feff}')
         .starts_with("-- no-transaction");

@@ -22,6 +22,21 @@ pub(crate) struct Request<'a> {
     pub(crate) commit: bool,
 }
 
+impl<'a> Request<'a> {
+    pub(crate) fn new(
+        statements: &'a [Statement<'a>],
+        arguments: &'a Arguments,
+        transaction: Option<TransactionOptions>,
+    ) -> Self {
+        Self {
+            statements,
+            arguments,
+            transaction,
+            commit: false,
+        }
+    }
+}
+
 /// The rows of all statements, end to end, and where each statement's rows stop.
 #[derive(Debug, Default)]
 pub(crate) struct Output {

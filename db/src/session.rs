@@ -121,12 +121,7 @@ impl Session {
         if statements.is_empty() {
             return Ok(());
         }
-        let request = Request {
-            statements,
-            arguments,
-            transaction,
-            commit: false,
-        };
+        let request = Request::new(statements, arguments, transaction);
         let result = either!(&mut self.backend, client => client.run(request, output));
         self.record(result)
     }
@@ -143,12 +138,8 @@ impl Session {
         arguments: &Arguments,
     ) -> Result<(Cursor<'_>, Option<&mut Progress>)> {
         let transaction = self.admit(arguments)?;
-        let request = Request {
-            statements: &[statement],
-            arguments,
-            transaction,
-            commit: false,
-        };
+        let statements = [statement];
+        let request = Request::new(&statements, arguments, transaction);
         let cursor = match &mut self.backend {
             Backend::Postgres(client) => client.stream(request).map(Cursor::Postgres),
             Backend::Sqlite(client) => client.stream(request).map(Cursor::Sqlite),
@@ -220,10 +211,8 @@ impl Session {
     ) -> Result<()> {
         let transaction = self.admit(arguments)?;
         let request = Request {
-            statements,
-            arguments,
-            transaction,
             commit: true,
+            ..Request::new(statements, arguments, transaction)
         };
         let result = if statements.is_empty() && !self.server_in_transaction() {
             Ok(())

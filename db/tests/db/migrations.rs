@@ -60,6 +60,10 @@ fn edits_and_removals_are_refused(pool: &Pool, _: &str) -> Result<()> {
     refused(both(&[FILL]).allow_newer(), &["1", "not among"]);
     refused(both(&[CREATE, ("01_again.sql", "")]), &["two migrations"]);
     refused(both(&[("schema.sql", "")]), &["schema.sql"]);
+    refused(
+        both(&[("1_mac.sql", "-- note\rSELECT 1")]),
+        &["1_mac.sql", "CR"],
+    );
     refused(Migrations::new(), &["no migrations"]);
     assert_eq!(pool.migrate(&both(&[CREATE]).allow_newer())?, 0);
     Ok(())

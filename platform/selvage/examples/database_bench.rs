@@ -1,7 +1,8 @@
 //! Measures the PostgreSQL driver and the pool against the server at `DATABASE_URL`.
 //!
 //! Arguments choose among `share`, `cancel` and `stream`; the default is all three.
-//! `--no-statement-cache` is for a URL that leads through PgBouncer.
+//! `--no-statement-cache` is for a URL that leads through PgBouncer, and `--quick` does a
+//! twentieth of the work.
 
 use std::fs;
 use std::time::Duration;
@@ -22,6 +23,8 @@ fn main() -> Result<()> {
         .extract_if(.., |name| name == "--no-statement-cache")
         .count()
         == 0;
+    let quick = names.extract_if(.., |name| name == "--quick").count() > 0;
+    let divisor = if quick { 20 } else { 1 };
     if names.is_empty() {
         names = ["stream", "share", "cancel"].map(String::from).into();
     }
@@ -37,21 +40,21 @@ fn main() -> Result<()> {
             .setup_sql("SET application_name = measured")
             .connect(&url)?;
         names.iter().try_for_each(|name| match name.as_str() {
-            "share" => share(&pool, &observer),
+            "share" => share(&pool, &observer, 10_000 / divisor),
             "cancel" => cancel(&pool, &observer),
-            "stream" => stream(&pool),
+            "stream" => stream(&pool, 10_000_000 / divisor),
             _ => bail!("{name:?} is not share, cancel or stream"),
         })
     })
 }
 
-/// 10,000 threads each run ten statements on ten connections.
-fn share(pool: &Pool, observer: &Pool) -> Result<()> {
+/// Many threads each run ten statements on ten connections.
+fn share(pool: &Pool, observer: &Pool, threads: u32) -> Result<()> {
     let (started, pinned) = (time::now(), Handle::current().stats().pinned);
-    let done = pool.stats().acquired + 100_000;
+    let done = pool.stats().acquired + u64::from(threads * 10);
     let mut most_sessions = 0;
     selvage::scope(|scope| {
-        for id in 0..10_000_i64 {
+        for id in 0..i64::from(threads) {
             scope.fork(move || {
                 for _ in 0..10 {
                     ensure!(pool.fetch_one::<i64>("SELECT $1::int8", (id,))? == id);
@@ -60,20 +63,18 @@ fn share(pool: &Pool, observer: &Pool) -> Result<()> {
             });
         }
         while pool.stats().acquired < done && time::sleep(Duration::from_millis(20)).is_ok() {
-            most_sessions = observer
-                .fetch_one::<u32>(SESSIONS, ())
-                .unwrap_or(0)
-                .max(most_sessions);
+            most_sessions = observer.fetch_one::<u32>(SESSIONS, ())?.max(most_sessions);
         }
         scope.join()?;
         Ok(())
     })?;
-    let rate = 100_000.0 / (time::now() - started).as_secs_f64();
+    let rate = f64::from(threads * 10) / (time::now() - started).as_secs_f64();
     let pinned = Handle::current().stats().pinned - pinned;
     println!(
-        "share: {rate:.0} statements/s; the server saw at most {most_sessions} sessions; carriers were pinned {pinned} times"
+        "share: {threads} threads ran {rate:.0} statements/s; the server saw at most \
+         {most_sessions} sessions; carriers were pinned {pinned} times"
     );
-    ensure!((1..=10).contains(&most_sessions));
+    ensure!(most_sessions <= 10);
     Ok(())
 }
 
@@ -112,8 +113,8 @@ fn cancel(pool: &Pool, observer: &Pool) -> Result<()> {
     Ok(())
 }
 
-/// Resident memory while ten million rows go by.
-fn stream(pool: &Pool) -> Result<()> {
+/// Resident memory while `count` rows go by.
+fn stream(pool: &Pool, count: u32) -> Result<()> {
     let resident = || -> Result<u64> {
         let status = fs::read_to_string("/proc/self/status")?;
         let line = status
@@ -127,8 +128,8 @@ fn stream(pool: &Pool) -> Result<()> {
     };
     let (started, before) = (time::now(), resident()?);
     let (mut rows, mut peak) = (0_u32, before);
-    let sql = "SELECT generate_series(1, 10000000), 'a line of an order'";
-    for row in pool.acquire()?.stream::<(u32, String)>(sql, ())? {
+    let sql = "SELECT generate_series(1, $1::int4), 'a line of an order'";
+    for row in pool.acquire()?.stream::<(u32, String)>(sql, (count,))? {
         rows += 1;
         ensure!(row?.0 == rows);
         if rows.is_multiple_of(100_000) {
@@ -137,6 +138,6 @@ fn stream(pool: &Pool) -> Result<()> {
     }
     let (elapsed, growth) = (time::now() - started, peak - before);
     println!("stream: {rows} rows in {elapsed:.1?}; resident memory grew by {growth} KiB");
-    ensure!(rows == 10_000_000 && growth < 4096);
+    ensure!(rows == count && growth < 4096);
     Ok(())
 }
