@@ -7,7 +7,7 @@ from harness import call, serve
 KEY = "0123456789abcdef"
 BEARER = {"Authorization": f"Bearer {KEY}"}
 
-with serve(keys_tester_secret=KEY, keys_tester_role="admin") as shop:
+with serve(keys__tester__secret=KEY, keys__tester__role="admin") as shop:
     # The document's examples order this product, which leads on to reading and cancelling.
     mug = {"name": "Mug", "price_cents": 250, "stock": 1_000_000}
     assert call("PUT", f"{shop.url}/v1/products/MUG", mug, BEARER)[0] == 201

@@ -58,7 +58,7 @@ def shopping(page: Page) -> None:
 
 
 def signing_in(page: Page) -> None:
-    with serve(keys_staff_secret=KEY, keys_staff_role="admin") as shop:
+    with serve(keys__staff__secret=KEY, keys__staff__role="admin") as shop:
         catalogue = shop.folder / "catalogue.csv"
         catalogue.write_text("sku,name,price,stock\n" + "".join(f"S{n:02},Item,1,1\n" for n in range(10)))
         shop.run("import", catalogue)

@@ -29,7 +29,7 @@ def check(url: str) -> None:
         return str(stripe("/v1/payment_methods", {"type": "card", "card": details})["id"])
 
     good = card("4242424242424242")
-    refused = {"declined": card("4000000000000002"), "3-D Secure": card("4000002500003155"), "unknown": "pm_none"}
+    refused = {"declined": card("4000000000000341"), "3-D Secure": card("4000002500003155"), "unknown": "pm_none"}
     with serve(payments_stripe_url=url, payments_stripe_key=KEY) as shop:
         shop.stock("MUG", "Mug", 1250, 10)
         for _ in range(2):

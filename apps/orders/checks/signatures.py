@@ -25,7 +25,7 @@ class Receiver(BaseHTTPRequestHandler):
 with ThreadingHTTPServer(("127.0.0.1", 0), Receiver) as server:
     threading.Thread(target=server.serve_forever, daemon=True).start()
     url = f"http://127.0.0.1:{server.server_port}"
-    with serve(webhooks_email_url=url, webhooks_email_secret=SECRET, webhooks_email_backoff="10ms") as shop:
+    with serve(webhooks__email__url=url, webhooks__email__secret=SECRET, webhooks__email__backoff="10ms") as shop:
         shop.stock("MUG", "Mug", 1250, 10)
         _, order = shop.place("key", "MUG", customer='Zoë "ZZ" 山田')
         until("the event is sent twice", lambda: len(received) >= 2)

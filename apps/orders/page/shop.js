@@ -125,6 +125,7 @@ function draw(id, items, row) {
 function productRow(product) {
   const add = button("Add", `Add ${product.name}`, () => {
     basket.set(product.sku, { product, quantity: (basket.get(product.sku)?.quantity ?? 0) + 1 });
+    part("result").textContent = "";
     drawBasket();
   });
   add.disabled = product.available === 0;

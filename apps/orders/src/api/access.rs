@@ -24,7 +24,7 @@ impl Access {
         ensure!(
             !keys.is_empty() || listen.ip().to_canonical().is_loopback(),
             "refusing to listen on {listen} with no keys, because anyone could run the shop; \
-             set ORDERS_KEYS_ADMIN_SECRET and ORDERS_KEYS_ADMIN_ROLE=admin"
+             set ORDERS_KEYS__ADMIN__SECRET and ORDERS_KEYS__ADMIN__ROLE=admin"
         );
         let mut callers = HashMap::new();
         for (name, key) in keys {

@@ -3,7 +3,7 @@
 use std::mem;
 
 use anyhow::Result;
-use selvage::service::{self, settings::Loader};
+use selvage::service::{self, WithDatabase, settings::Loader};
 
 use super::Database;
 use crate::{
@@ -47,6 +47,7 @@ impl Serve {
             }
 
             let mut service = service
+                .database("orders", shop.store.pool())
                 .worker("webhooks", || shop.webhooks.relay(&shop.store))
                 .worker("expiry", || shop.expire_unpaid(app.payments.expire_after))
                 .worker("pruning", || shop.prune_events(app.outbox.retention));
