@@ -20,6 +20,9 @@ use crate::domain::{Currency, Role};
 pub(crate) struct App {
     pub(crate) database_url: Secret,
     pub(crate) pool_size: NonZeroUsize,
+    /// How long a request may wait for a connection before it is answered with 503.
+    #[serde(deserialize_with = "duration")]
+    pub(crate) pool_wait: Duration,
     pub(crate) currency: Currency,
     /// The bearer key that `orders submit` sends.
     pub(crate) api_key: Option<Secret>,
@@ -86,6 +89,7 @@ impl Default for App {
         Self {
             database_url: "sqlite://orders.db".into(),
             pool_size: const { NonZeroUsize::new(16).unwrap() },
+            pool_wait: Duration::from_secs(5),
             currency: Currency::default(),
             api_key: None,
             keys: BTreeMap::new(),
@@ -143,7 +147,9 @@ impl Default for Outbox {
 
 impl App {
     pub(crate) fn connect(&self) -> Result<Pool> {
-        let pool = Pool::builder().max_size(self.pool_size.get());
+        let pool = Pool::builder()
+            .max_size(self.pool_size.get())
+            .acquire_timeout(self.pool_wait);
         Ok(pool.connect(self.database_url.expose())?)
     }
 }

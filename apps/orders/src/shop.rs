@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
-use selvage::{db::Pool, http::Client};
+use selvage::{db::Pool, http::Client, service::Gauge};
 use uuid::Uuid;
 
 use crate::{
@@ -93,6 +93,14 @@ impl Shop {
                 self.store.transition(id, Status::Expired)?;
             }
             Ok(overdue.len())
+        })
+    }
+
+    /// A worker: keeps the number of dead letters on `/metrics`, for an alert to watch.
+    pub(crate) fn watch_dead_letters(&self, gauge: &Gauge) -> Result<()> {
+        jobs::sweep(Duration::from_secs(15), |_| {
+            gauge.set(self.store.count_dead_letters()?.into());
+            Ok(0)
         })
     }
 

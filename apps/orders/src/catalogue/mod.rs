@@ -13,6 +13,10 @@ use rows::Rows;
 pub(crate) use number::DecimalMark;
 
 const COLUMNS: [&str; 4] = ["sku", "name", "price", "stock"];
+const SKU: usize = 0;
+const NAME: usize = 1;
+const PRICE: usize = 2;
+const STOCK: usize = 3;
 const SEPARATORS: [u8; 4] = *b",;\t|";
 /// The header must come within this much of the file.
 const HEAD_BYTES: u64 = 64 << 10;
@@ -64,14 +68,16 @@ impl<R: Read> Catalogue<R> {
 
     fn entry(&mut self) -> Result<Entry> {
         self.check_width()?;
-        let [sku, name, price, stock] = [0, 1, 2, 3];
-        let (sku, name) = (self.text(sku, MAX_ID)?, self.text(name, MAX_NAME)?);
-        let text = self.text(price, MAX_ID)?;
+        let (sku, name) = (self.text(SKU, MAX_ID)?, self.text(NAME, MAX_NAME)?);
+        if number::is_scientific(sku) {
+            return Err(self.fault(SKU, format_args!("{sku:?} {}", number::Fault::Scientific)));
+        }
+        let text = self.text(PRICE, MAX_ID)?;
         let (price_cents, price_mark) = number::price(text, self.currency, self.mark)
-            .map_err(|fault| self.fault(price, format_args!("{text:?} {fault}")))?;
-        let text = self.text(stock, MAX_ID)?;
+            .map_err(|fault| self.fault(PRICE, format_args!("{text:?} {fault}")))?;
+        let text = self.text(STOCK, MAX_ID)?;
         let stock = number::stock(text, self.mark, price_mark)
-            .map_err(|fault| self.fault(stock, format_args!("{text:?} {fault}")))?;
+            .map_err(|fault| self.fault(STOCK, format_args!("{text:?} {fault}")))?;
         Ok(Entry {
             row: self.rows.number(),
             sku: sku.into(),
@@ -254,7 +260,8 @@ mod tests {
     #[test]
     fn damaged_files_are_refused_with_the_cause() {
         let long = format!("sku,name,price,stock\nA,\"{}", "x".repeat(2 << 20));
-        let cases: [(&[u8], &str); 12] = [
+        let cases: [(&[u8], &str); 13] = [
+            (b"sku,name,price,stock\n5.01235E+12,x,1,1\n", "scientific"),
             (b"", "the file is empty"),
             (b"PK\x03\x04", "workbook"),
             (b"A,x,1,1\n", "no header row"),

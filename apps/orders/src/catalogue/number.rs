@@ -35,6 +35,8 @@ pub(super) enum Fault {
     NotANumber,
     #[error("is not an amount in {0}")]
     NotAnAmount(Currency),
+    #[error("is in scientific notation, which spreadsheets round; format the column as text")]
+    Scientific,
     #[error("is negative")]
     Negative,
     #[error("is too large")]
@@ -83,6 +85,16 @@ pub(super) fn stock(
     (units <= MAX_STOCK).then_some(units).ok_or(Fault::TooLarge)
 }
 
+/// Whether `text` is like `5.01235E+12`, as a spreadsheet saves a long number such as a barcode.
+pub(super) fn is_scientific(text: &str) -> bool {
+    text.split_once(['E', 'e']).is_some_and(|(digits, power)| {
+        let numeric = |c: char| c.is_ascii_digit() || c == '.' || c == ',';
+        let signed = power.starts_with(['+', '-']) && power.parse::<i8>().is_ok();
+        let fractional = matches!(digits.as_bytes(), [_, b'.' | b',', ..]);
+        signed && digits.chars().all(numeric) && (fractional || power.starts_with('+'))
+    })
+}
+
 #[derive(PartialEq)]
 struct Number<'a> {
     whole: &'a str,
@@ -107,6 +119,9 @@ impl Number<'_> {
 fn read(text: &str, mark: Option<DecimalMark>) -> Result<Number<'_>, Fault> {
     if text.starts_with(['-', '−', '(']) && text.contains(|c: char| c.is_ascii_digit()) {
         return Err(Fault::Negative);
+    }
+    if is_scientific(text) {
+        return Err(Fault::Scientific);
     }
     let text = text.strip_prefix('+').unwrap_or(text);
     if let Some(mark) = mark {
@@ -191,6 +206,7 @@ mod tests {
             ("0.555", Fault::TooFine(gbp)),
             ("2.5501", Fault::TooFine(gbp)),
             ("-1", Fault::Negative),
+            ("1.2E+01", Fault::Scientific),
             ("$2.55", Fault::NotAnAmount(gbp)),
             ("1,2,3", Fault::NotAnAmount(gbp)),
             ("1e3", Fault::NotAnAmount(gbp)),
@@ -214,6 +230,13 @@ mod tests {
         assert_eq!(cents("¥500", "JPY"), Ok(500));
         assert!(cents("500.5", "JPY").is_err());
         assert_eq!(cents("0.125", "KWD"), Ok(125));
+    }
+
+    #[test]
+    fn ordinary_skus_are_not_scientific() {
+        for sku in ["84029E", "1E5", "12E-3", "E-1", "CAFE+1"] {
+            assert!(!is_scientific(sku), "{sku}");
+        }
     }
 
     #[test]

@@ -46,9 +46,13 @@ impl Serve {
                 demo::add_products(&shop)?;
             }
 
+            let help = "Events that a webhook never accepted";
+            let dead_letters = service.metrics().gauge("orders_dead_letters", help, &[]);
+
             let mut service = service
                 .database("orders", shop.store.pool())
                 .worker("webhooks", || shop.webhooks.relay(&shop.store))
+                .worker("dead letters", || shop.watch_dead_letters(&dead_letters))
                 .worker("expiry", || shop.expire_unpaid(app.payments.expire_after))
                 .worker("pruning", || shop.prune_events(app.outbox.retention));
             if let Some(payments) = &shop.payments {

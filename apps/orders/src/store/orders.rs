@@ -14,6 +14,7 @@ const CLAIM_KEY: &str =
     "INSERT INTO order_keys (key, caller, order_id) VALUES ($1, $2, $3) ON CONFLICT DO NOTHING";
 const TAKE_STOCK: &str = "UPDATE products SET available = available - $2
      WHERE sku = $1 AND available >= $2 RETURNING price_cents";
+const PRICE: &str = "SELECT price_cents FROM products WHERE sku = $1";
 const RETURN_STOCK: &str = "UPDATE products SET available = available + $2 WHERE sku = $1";
 
 const COLUMNS: &str = "id, status, customer, items, total_cents, placed_at, owner, history";
@@ -96,22 +97,20 @@ impl Store {
         basket: &Basket,
         taken: &[Option<i64>],
     ) -> Result<Refusal> {
-        let mut connection = self.pool.acquire()?;
+        let mut batch = Batch::new();
+        let lookups: Vec<_> = (basket.items().iter())
+            .map(|item| batch.fetch_optional::<i64>(PRICE, (&item.sku,)))
+            .collect();
+        let results = self.pool.run(batch)?;
         let (mut unknown, mut short, mut prices) = (Vec::new(), Vec::new(), Vec::new());
-        for (item, &price) in basket.items().iter().zip(taken) {
-            let listed = match price {
-                Some(price) => Some(price),
-                None => connection.fetch_optional(
-                    "SELECT price_cents FROM products WHERE sku = $1",
-                    (&item.sku,),
-                )?,
-            };
-            match (price, listed) {
-                (_, None) => unknown.push(item.sku.clone()),
-                (None, _) => short.push(item.sku.clone()),
+        for ((item, taken), lookup) in basket.items().iter().zip(taken).zip(lookups) {
+            let price = results.take(lookup)?;
+            match (price, taken) {
+                (None, _) => unknown.push(item.sku.clone()),
+                (_, None) => short.push(item.sku.clone()),
                 _ => {}
             }
-            prices.extend(listed);
+            prices.extend(price);
         }
         if !unknown.is_empty() {
             return Ok(Refusal::UnknownSkus(unknown));

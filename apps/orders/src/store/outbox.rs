@@ -128,6 +128,11 @@ impl Store {
         rows.into_iter().map(letter).collect()
     }
 
+    pub(crate) fn count_dead_letters(&self) -> Result<u32> {
+        let sql = "SELECT count(*) FROM deliveries WHERE due_at IS NULL";
+        Ok(self.pool.fetch_one(sql, ())?)
+    }
+
     /// Gives a dead letter a fresh set of attempts. False if there is no such dead letter.
     pub(crate) fn replay(&self, id: Uuid) -> Result<bool> {
         let replayed = self.pool.execute(

@@ -143,8 +143,7 @@ fn a_silent_check_is_limited_and_ends_with_the_request() {
     });
     let site = Site::sqlite();
     configure(&site, &mock, "timeout = '1h'\nconcurrency = 2");
-    site.configure("[http]\nrequest_timeout = '3s'");
-    let api = site.serve();
+    let api = site.serve_with("ORDERS_HTTP_REQUEST_TIMEOUT", "3s");
     for answer in at_once(20, |n| api.place(&n.to_string(), &mug())) {
         answer.is(503);
         assert!(answer.header("retry-after").is_some());

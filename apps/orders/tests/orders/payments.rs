@@ -110,9 +110,7 @@ fn a_charge_that_lands_too_late_is_refunded(site: Site) {
     assert_eq!(expired["status"], "pending_payment");
     api.act(&cancelled, "cancel").is(200);
 
-    let mut impatient = site.command(&["serve"]);
-    impatient.env("ORDERS_PAYMENTS_EXPIRE_AFTER", "1ms");
-    let _impatient = site.start(impatient);
+    let _impatient = site.serve_with("ORDERS_PAYMENTS_EXPIRE_AFTER", "1ms");
     eventually("it expires", || api.status(&expired) == "expired");
     assert_eq!(api.available("MUG"), 10);
     site.audit();

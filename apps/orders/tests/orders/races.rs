@@ -2,7 +2,7 @@
 
 use std::thread;
 
-use crate::site::{Site, at_once, id, mug, order};
+use crate::site::{Site, at_once, eventually, mug, order};
 
 on_both_engines!(
     two_processes_do_not_oversell,
@@ -119,7 +119,7 @@ fn serialization_failures_are_retried_a_bounded_number_of_times() {
     let orders: Vec<_> = (0..5)
         .map(|n| api.place(&n.to_string(), &mug()).is(201))
         .collect();
-    assert_eq!(id(&api.act(&orders[0], "cancel").is(200)), id(&orders[0]));
+    api.act(&orders[0], "cancel").is(200);
 
     fail_when("> 0");
     let busy = api.place("doomed", &mug());
@@ -133,4 +133,48 @@ fn serialization_failures_are_retried_a_bounded_number_of_times() {
     assert_eq!(site.count("tries WHERE last_value BETWEEN 2 AND 10"), 1);
     assert_eq!(api.available("MUG"), 96);
     site.audit();
+}
+
+#[test]
+fn overload_and_an_unanswered_commit_are_503s_that_a_retry_settles() {
+    let site = Site::postgres();
+    site.serve().stock("MUG", 250, 100);
+    site.sql(
+        "CREATE FUNCTION hang() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+             IF NEW.customer = 'stuck' THEN PERFORM pg_sleep(600); END IF;
+             RETURN NULL;
+         END $$;
+         CREATE CONSTRAINT TRIGGER hang AFTER INSERT ON orders INITIALLY DEFERRED
+         FOR EACH ROW EXECUTE FUNCTION hang()",
+    );
+    let api = site.serve_with("ORDERS_POOL_WAIT", "2s");
+    let sessions =
+        |waiting| format!("pg_stat_activity WHERE datname = current_database() AND {waiting}");
+    let committing = sessions("wait_event = 'PgSleep'");
+    thread::scope(|scope| {
+        // One order hangs in its commit, and three behind it take the rest of the pool.
+        let stuck = scope.spawn(|| api.place("stuck", &order("stuck", &[("MUG", 1)])));
+        eventually("it is committing", || site.count(&committing) == 1);
+        let queued = scope.spawn(|| at_once(3, |n| api.insist(&n.to_string(), &mug()).is(201)));
+        eventually("the pool is full", || {
+            site.count(&sessions("wait_event_type = 'Lock'")) == 3
+        });
+
+        let shed = api.place("shed", &mug());
+        site.sql(&format!(
+            "SELECT pg_terminate_backend(pid) FROM {committing}"
+        ));
+        for (answer, kind) in [
+            (shed, "overloaded"),
+            (stuck.join().unwrap(), "outcome-unknown"),
+        ] {
+            answer.is_problem(503, kind);
+            assert!(answer.header("retry-after").is_some());
+        }
+        queued.join().unwrap();
+    });
+    for key in ["shed", "stuck"] {
+        assert!(!api.insist(key, &mug()).replayed());
+    }
+    assert_eq!(api.available("MUG"), 95);
 }

@@ -85,6 +85,8 @@ impl Site {
         command.envs([
             ("ORDERS_DATABASE_URL", self.url.as_str()),
             ("ORDERS_POOL_SIZE", "4"),
+            ("ORDERS_POOL_WAIT", "1m"),
+            ("ORDERS_HTTP_REQUEST_TIMEOUT", "2m"),
             ("ORDERS_LISTEN", "127.0.0.1:0"),
             ("ORDERS_ADMIN_LISTEN", "127.0.0.1:0"),
             ("ORDERS_LOG_FORMAT", "json"),
@@ -106,6 +108,12 @@ impl Site {
         self.start(self.command(&["serve"]))
     }
 
+    pub(crate) fn serve_with(&self, variable: &str, value: &str) -> Replica {
+        let mut command = self.command(&["serve"]);
+        command.env(variable, value);
+        self.start(command)
+    }
+
     pub(crate) fn start(&self, mut command: Command) -> Replica {
         let log = self.path(&format!("{}.log", self.replicas.fetch_add(1, Relaxed)));
         let file = File::options()
@@ -117,16 +125,17 @@ impl Site {
         let mut replica = Replica {
             process: command.spawn().unwrap(),
             api: Api::new(""),
+            admin: Api::new(""),
             log,
         };
-        let address = until("the service listens", || {
+        let line = until("the service listens", || {
             assert!(replica.process.try_wait().unwrap().is_none(), "it exited");
             let log = replica.log();
             let mut lines = log.lines().flat_map(serde_json::from_str::<Value>);
-            let line = lines.find(|line| line["message"] == "listening")?;
-            Some(line["addr"].as_str().unwrap().to_owned())
+            lines.find(|line| line["message"] == "listening")
         });
-        replica.api.url = format!("http://{address}");
+        let url = |field: &str| format!("http://{}", line[field].as_str().unwrap());
+        (replica.api.url, replica.admin.url) = (url("addr"), url("admin_addr"));
         replica
     }
 
@@ -176,10 +185,15 @@ impl Run {
 pub(crate) struct Replica {
     pub(crate) process: Child,
     api: Api,
+    admin: Api,
     log: PathBuf,
 }
 
 impl Replica {
+    pub(crate) fn metrics(&self) -> String {
+        self.admin.get("/metrics").reply.text().into()
+    }
+
     pub(crate) fn log(&self) -> String {
         String::from_utf8_lossy(&fs::read(&self.log).unwrap()).into()
     }

@@ -60,6 +60,11 @@ fn dead_letters_are_kept_listed_and_replayed(site: Site) {
     });
     assert_eq!((letters.len(), &letters[1], sms.calls()), (2, &expected, 6));
 
+    let api = site.serve();
+    eventually("the gauge counts them", || {
+        api.metrics().contains("\norders_dead_letters 2")
+    });
+
     sms.set(Fault::None);
     for (replayed, letter) in letters.iter().enumerate() {
         // An event is pruned once it is delivered, and not before.
