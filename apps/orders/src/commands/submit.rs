@@ -14,7 +14,7 @@ use selvage::{
     service::settings::Loader,
     structured::{Retry, parallel_map},
 };
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer, de::Error};
 
 use super::{decode, progress_bar, run_with};
 use crate::{
@@ -146,13 +146,23 @@ fn parse(line: u64, bytes: &[u8]) -> Result<Entry> {
     struct Fields {
         key: Id,
         customer: Id,
-        items: Vec<Item>,
+        items: Vec<ItemFields>,
         payment_method: Option<String>,
     }
 
-    /// Exports often write invoice and customer numbers without quotes.
     #[derive(Deserialize)]
-    #[serde(untagged, expecting = "key and customer must be text or whole numbers")]
+    struct ItemFields {
+        sku: Id,
+        #[serde(deserialize_with = "quantity")]
+        quantity: i64,
+    }
+
+    /// Exports often write invoice, customer and product numbers without quotes.
+    #[derive(Deserialize)]
+    #[serde(
+        untagged,
+        expecting = "key, customer and sku must be text or whole numbers"
+    )]
     enum Id {
         Text(String),
         Number(u64),
@@ -181,12 +191,25 @@ fn parse(line: u64, bytes: &[u8]) -> Result<Entry> {
         (1..=255).contains(&key.len()) && key == key.trim() && !key.contains(char::is_control),
         "line {line}: key must be 1 to 255 bytes, with no control characters or outer spaces"
     );
+    let item = |ItemFields { sku, quantity }| Item {
+        sku: text(sku),
+        quantity,
+    };
     let order = OrderRequest {
         customer: text(fields.customer),
-        items: fields.items,
+        items: fields.items.into_iter().map(item).collect(),
         payment_method: fields.payment_method,
     };
     Ok(Entry { line, key, order })
+}
+
+/// Reads `6`, and also `6.0` and `"6"`, which exports write for it.
+fn quantity<'de, D: Deserializer<'de>>(json: D) -> Result<i64, D::Error> {
+    let value = serde_json::Value::deserialize(json)?;
+    let text = value.to_string();
+    let digits = text.trim_matches('"');
+    (digits.strip_suffix(".0").unwrap_or(digits).parse())
+        .map_err(|_| D::Error::custom(format!("quantity must be a whole number, not {text:.40}")))
 }
 
 fn summarise(answers: &[Answer]) -> Result<()> {
@@ -208,4 +231,35 @@ fn summarise(answers: &[Answer]) -> Result<()> {
     );
     ensure!(refused == 0, "not every order was placed");
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_quantity_is_whole_however_it_is_written() {
+        let read = |quantity| {
+            let line =
+                format!(r#"{{"key":1,"customer":2,"items":[{{"sku":3,"quantity":{quantity}}}]}}"#);
+            parse(1, line.as_bytes()).map(|entry| entry.order.items)
+        };
+        for six in ["6", "6.0", "6.00", r#""6""#] {
+            assert_eq!(
+                read(six).unwrap(),
+                [Item {
+                    sku: "3".into(),
+                    quantity: 6
+                }]
+            );
+        }
+        for wrong in ["6.5", "null", r#""6.000""#, r#""n/a""#] {
+            assert!(
+                read(wrong)
+                    .unwrap_err()
+                    .to_string()
+                    .contains("whole number")
+            );
+        }
+    }
 }

@@ -82,8 +82,10 @@ fn import_is_all_or_nothing(site: Site) {
 }
 
 fn submit_is_safe_to_repeat(site: Site) {
-    site.configure("[keys.till]\nsecret = '0123456789abcdef'\nrole = 'admin'");
-    let api = site.serve();
+    let mut serve = site.command(&["serve"]);
+    serve.env("ORDERS_KEYS__TILL__SECRET", "0123456789abcdef");
+    serve.env("ORDERS_KEYS__TILL__ROLE", "admin");
+    let api = site.start(serve);
     api.with_bearer("0123456789abcdef").stock("MUG", 250, 40);
     let line = |key| json!({"key": key, "customer": 17, "items": mug()["items"]}).to_string();
     let lines = format!(
