@@ -45,7 +45,10 @@ use crate::{
 ///                 stopper.stop();
 ///             }
 ///         })
-///         .check("ticking", || Ok(anyhow::ensure!(ticks.load(Relaxed) > 0, "no tick yet")))
+///         .check("ticking", || {
+///             anyhow::ensure!(ticks.load(Relaxed) > 0, "no tick yet");
+///             Ok(())
+///         })
 ///         .serve(Router::new().get("/", |_| Ok(ticks.load(Relaxed).to_string())))?;
 ///     assert!(ticks.into_inner() >= 3);
 ///     Ok(())

@@ -77,16 +77,19 @@ fn serve(service: Service, app: &App) -> anyhow::Result<()> {
         })
         .get("/panic", |_| -> anyhow::Result<()> { panic!("two\nlines") })
         .get("/flood", |_| {
-            Ok((0..20_000).for_each(|_| info!(filler = "x".repeat(1000), "flood")))
+            (0..20_000).for_each(|_| info!(filler = "x".repeat(1000), "flood"));
+            Ok(())
         })
         .post("/stick", |_| stick())
         .put("/healthy", |request| {
-            Ok(healthy.store(request.json()?, SeqCst))
+            healthy.store(request.json()?, SeqCst);
+            Ok(())
         });
 
     let mut service = service
         .check("disk", || {
-            Ok(anyhow::ensure!(healthy.load(SeqCst), "the disk is full"))
+            anyhow::ensure!(healthy.load(SeqCst), "the disk is full");
+            Ok(())
         })
         .pool("printers", || {
             let mut usage = PoolUsage::default();
@@ -105,7 +108,10 @@ fn serve(service: Service, app: &App) -> anyhow::Result<()> {
             2 => Ok(cancel::with_timeout(Duration::ZERO, || {
                 time::sleep(FOREVER)
             })?),
-            _ => Ok(info!("fourth try")),
+            _ => {
+                info!("fourth try");
+                Ok(())
+            }
         });
     }
     service
