@@ -126,7 +126,7 @@ impl WithDatabase for Service<'_> {
 /// A database pool's statistics, in the form that [`Service::pool`] takes.
 ///
 /// ```
-/// let pool = selvage::db::Pool::builder().max_size(3).connect_lazy("postgres://localhost/shop")?;
+/// let pool = selvage::db::Pool::builder().max_size(3).connect_lazy("postgres://shop@localhost/shop")?;
 /// assert_eq!(selvage::service::pool_usage(&pool).limit, 3);
 /// # anyhow::Ok(())
 /// ```

@@ -1,7 +1,7 @@
 //! The shell around a Selvage service: settings, logs, metrics, workers, an admin port and a clean stop.
 //!
 //! ```
-//! # mod selvage { pub use selvage_service as service; pub use selvage_http as http; }
+//! # mod selvage { pub mod service { pub use selvage_service::*; } pub use selvage_http as http; }
 //! use selvage::http::{Client, Router};
 //! use selvage::service::{self, Loader};
 //!

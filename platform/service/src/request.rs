@@ -17,7 +17,7 @@ const LONGEST: usize = 64;
 /// The id of the request being served, in its handler and in every thread that the handler forks.
 ///
 /// ```
-/// # mod selvage { pub use selvage_service as service; pub use selvage_http as http; }
+/// # mod selvage { pub mod service { pub use selvage_service::*; } pub use selvage_http as http; }
 /// use selvage::{http::Router, service::request_id};
 ///
 /// let router = Router::new().get("/", |_| Ok(format!("this is request {}", request_id().unwrap())));

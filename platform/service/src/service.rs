@@ -29,7 +29,7 @@ use crate::{
 /// Workers, checks and routes may borrow anything that outlives the call to [`serve`](Self::serve).
 ///
 /// ```
-/// # mod selvage { pub use selvage_service as service; pub use selvage_http as http; pub use selvage_runtime::time; }
+/// # mod selvage { pub mod service { pub use selvage_service::*; } pub use selvage_http as http; pub use selvage_runtime::time; }
 /// use selvage::{http::Router, service, time};
 /// use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 /// use std::time::Duration;

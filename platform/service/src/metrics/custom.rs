@@ -21,7 +21,7 @@ const RESERVED: [&str; 3] = ["selvage_", "http_server_", "process_"];
 /// Asking again for a name and labels gives the same metric, at the cost of a look-up: on a hot path, keep the handle.
 ///
 /// ```
-/// # mod selvage { pub use selvage_service as service; pub use selvage_http as http; }
+/// # mod selvage { pub mod service { pub use selvage_service::*; } pub use selvage_http as http; }
 /// # use selvage::{http::Router, service};
 /// # let settings = service::Loader::new("shop").args(["--admin-listen=off"]).load::<()>()?;
 /// service::run(&settings, |service| {

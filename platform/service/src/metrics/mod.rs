@@ -11,7 +11,7 @@ pub(crate) use routes::{Latencies, Routes};
 /// A pool at one moment, as [`Service::pool`](crate::Service::pool) reports it.
 ///
 /// ```
-/// # mod selvage { pub use selvage_service as service; pub use selvage_runtime::sync; }
+/// # mod selvage { pub mod service { pub use selvage_service::*; } pub use selvage_runtime::sync; }
 /// use selvage::service::{PoolUsage, Service};
 /// use selvage::sync::Semaphore;
 ///

@@ -3,7 +3,7 @@
 //! Loading needs no runtime, so commands that do not serve use it too.
 //!
 //! ```
-//! # mod selvage { pub use selvage_service as service; }
+//! # mod selvage { pub mod service { pub use selvage_service::*; } }
 //! use selvage::service::settings::{Loader, Secret};
 //!
 //! #[derive(serde::Deserialize, Default)]

@@ -181,11 +181,12 @@ impl Runtime {
     /// A runtime builder with these settings, for commands that do not serve.
     ///
     /// ```
-    /// # mod selvage { pub use selvage_service as service; }
+    /// # mod selvage { pub mod service { pub use selvage_service::*; } }
     /// let settings = selvage::service::Loader::new("tool").flag("runtime.carriers", Some(1)).load::<()>()?;
     /// let runtime = settings.runtime.builder().build()?;
     /// assert_eq!(runtime.handle().stats().carriers.len(), 1);
-    /// # runtime.run(|| Ok(()))
+    /// runtime.run(|| Ok(()))?;
+    /// # anyhow::Ok(())
     /// ```
     pub fn builder(&self) -> runtime::Builder {
         let mut builder = runtime::Runtime::builder();
@@ -214,7 +215,7 @@ impl Log {
     /// [`run`](crate::run) does this itself. A process keeps its first subscriber.
     ///
     /// ```
-    /// # mod selvage { pub use selvage_service as service; }
+    /// # mod selvage { pub mod service { pub use selvage_service::*; } }
     /// let settings = selvage::service::Loader::new("tool").load::<()>()?;
     /// let _flush_at_exit = settings.log.install();
     /// assert!(tracing::enabled!(tracing::Level::INFO));

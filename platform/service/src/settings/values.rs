@@ -14,7 +14,7 @@ use tracing_subscriber::filter::{LevelFilter, Targets};
 /// Text that must not be printed: `Debug` and `Display` both give `[secret]`.
 ///
 /// ```
-/// # mod selvage { pub use selvage_service as service; }
+/// # mod selvage { pub mod service { pub use selvage_service::*; } }
 /// let password = selvage::service::settings::Secret::from("hunter2");
 /// assert_eq!(format!("{password} {password:?}"), "[secret] [secret]");
 /// assert_eq!(password.expose(), "hunter2");
@@ -88,7 +88,7 @@ impl FromStr for LogLevel {
 /// Reads a duration such as `250ms`, `1.5s` or `1h 30m`.
 ///
 /// ```
-/// # mod selvage { pub use selvage_service as service; }
+/// # mod selvage { pub mod service { pub use selvage_service::*; } }
 /// use selvage::service::settings::{self, Loader};
 /// use std::time::Duration;
 ///
