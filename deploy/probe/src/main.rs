@@ -33,7 +33,8 @@ fn probe() -> Result<(), Box<dyn Error>> {
         return Err(USAGE.into());
     }
 
-    let answer = get(address, path).map_err(|error| format!("no answer from {address}: {error}"))?;
+    let answer =
+        get(address, path).map_err(|error| format!("no answer from {address}: {error}"))?;
     let answer = String::from_utf8_lossy(&answer);
     let (head, body) = answer
         .split_once("\r\n\r\n")
