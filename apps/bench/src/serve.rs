@@ -14,7 +14,7 @@ pub(crate) fn serve(port: u16) -> anyhow::Result<()> {
     let router = Router::new()
         .get("/plaintext", |_| Ok("Hello, World!"))
         .get("/fanout", |_| fanout());
-    selvage::run(|| Ok(http::serve(&format!("127.0.0.1:{port}"), &router)?))
+    selvage::run(|| Ok(http::serve(format!("127.0.0.1:{port}"), &router)?))
 }
 
 fn fanout() -> anyhow::Result<Json<Sum>> {

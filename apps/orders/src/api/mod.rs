@@ -51,7 +51,7 @@ pub(crate) fn router<'a>(
         .post("/v1/dead-letters/{id}/replay", |r| {
             dead_letters::replay(shop, r)
         })
-        .merge(demo.unwrap_or_else(Router::new));
+        .merge(demo.unwrap_or_default());
 
     let contract = openapi::document();
     Router::new()

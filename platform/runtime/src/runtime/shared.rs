@@ -162,10 +162,12 @@ impl Shared {
     pub(super) fn await_stop(&self, limit: Duration) -> bool {
         let deadline = Some(time::after(limit));
         lock(&self.roots).awaiting_stop = Some(Waker::current());
-        while !self.stopped.load(Acquire)
-            && wait::park_uncancellable(On::new("shutdown"), deadline).is_ok()
-        {}
-        self.stopped.load(Acquire)
+        while !self.stopped.load(Acquire) {
+            if wait::park_uncancellable(On::new("shutdown"), deadline).is_err() {
+                return self.stopped.load(Acquire);
+            }
+        }
+        true
     }
 
     /// The carrier with the fewest threads, preferring `here` in a tie.

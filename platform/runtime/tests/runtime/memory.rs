@@ -29,10 +29,10 @@ fn park(count: usize, meanwhile: impl FnOnce()) -> (usize, Option<String>) {
         meanwhile();
         scope.cancel(Reason::Explicit);
         scope.join().unwrap();
-        let ran = threads
-            .into_iter()
-            .map(|thread| thread.join().unwrap().unwrap_err())
-            .count();
+        let ran = threads.len();
+        for thread in threads {
+            thread.join().unwrap().unwrap_err();
+        }
         (ran, refusal.map(|error| error.to_string()))
     })
 }

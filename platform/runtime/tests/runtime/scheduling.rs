@@ -113,7 +113,10 @@ fn a_tree_of_forks_runs_depth_first() {
         }
     }
     let widest = AtomicUsize::new(0);
-    on(1, || Ok(tree(4, &widest)));
+    on(1, || {
+        tree(4, &widest);
+        Ok(())
+    });
     // Breadth first, all 1,111 inner threads would hold a stack at once.
     assert!(widest.into_inner() < 800);
 }
