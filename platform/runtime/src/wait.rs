@@ -115,7 +115,7 @@ pub fn current_id() -> ThreadId {
 }
 
 /// Parks until a wake, `deadline` or cancellation. It may also return `Ok` for no reason.
-#[inline]
+#[inline(always)]
 pub fn park(on: On<'_>, deadline: Option<Instant>) -> Result<(), WaitError> {
     park_until(context::current(), &on, deadline.into())
 }
@@ -129,13 +129,18 @@ pub fn park_uncancellable(on: On<'_>, deadline: Option<Instant>) -> Result<(), W
     }
 }
 
-#[inline]
+#[inline(always)]
 pub(crate) fn park_until(current: &Task, on: &On<'_>, until: Nanos) -> Result<(), WaitError> {
-    cancellable(current, until, |until| block(current, on, until))
+    cancellable(
+        current,
+        until,
+        #[inline(always)]
+        |until| block(current, on, until),
+    )
 }
 
 /// Applies the calling thread's cancellation and deadline to a way of blocking.
-#[inline]
+#[inline(always)]
 pub(crate) fn cancellable(
     current: &Task,
     until: Nanos,
@@ -160,7 +165,7 @@ pub(crate) enum Woken {
     OnTime,
 }
 
-#[inline]
+#[inline(always)]
 pub(crate) fn block(current: &Task, on: &On<'_>, until: Nanos) -> Woken {
     match context::virtual_carrier() {
         Some(carrier) => carrier.park(current, on, until),

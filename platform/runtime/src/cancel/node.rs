@@ -229,9 +229,16 @@ impl Task {
         unsafe { &*self.own.node.get() }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn check(&self) -> Result<(), Cancelled> {
         self.check_marks()?;
+        if self.node().deadline() == Nanos::NEVER {
+            return Ok(());
+        }
+        self.check_deadline()
+    }
+
+    fn check_deadline(&self) -> Result<(), Cancelled> {
         self.node()
             .overdue()
             .map_or(Ok(()), |_| Err(self.time_out()))
@@ -249,6 +256,7 @@ impl Task {
         Ok(())
     }
 
+    #[inline(never)]
     fn cancelled(&self) -> Option<Reason> {
         let unwinding = || self.is_unwinding().then_some(Reason::Panicking);
         self.node().marked().or_else(unwinding)

@@ -10,6 +10,7 @@
 
 mod idle;
 mod inbox;
+pub(crate) mod prefetch;
 pub(crate) mod spans;
 mod switch;
 mod timers;
@@ -66,6 +67,8 @@ pub(crate) struct Carrier {
     /// When the fresh queue was last empty or lost its oldest, and its count of drains then.
     fresh_served: Cell<(Nanos, u64)>,
     budget: Cell<u32>,
+    /// Where this carrier last sent a fork of a crowded scope.
+    pub(crate) favoured: Cell<usize>,
     /// How many threads are parked in the middle of a panic.
     pub(crate) unwinding: Cell<u32>,
     idle: idle::State,
@@ -98,6 +101,7 @@ impl Carrier {
             until_poll: Cell::new(0),
             fresh_served: Cell::new((now, 0)),
             budget: Cell::new(BUDGET),
+            favoured: Cell::new(index),
             unwinding: Cell::new(0),
             idle: idle::State::default(),
             sighting: Cell::new(None),
@@ -126,6 +130,7 @@ impl Carrier {
             let Some(task) = self.ready.borrow_mut().pop_front() else {
                 break;
             };
+            prefetch::upcoming(&self.ready.borrow());
             self.forked.set(0);
             self.step(task);
             self.finish_turn();
@@ -167,7 +172,7 @@ impl Carrier {
         next.map(|task| self.step(task)).is_some()
     }
 
-    #[inline]
+    #[inline(always)]
     fn step(&self, task: TaskPtr) {
         self.run(task);
         match self.until_poll.get().checked_sub(1) {
@@ -178,6 +183,9 @@ impl Carrier {
 
     #[inline]
     fn pop_fresh(&self) -> Option<TaskPtr> {
+        if self.fresh.is_empty() {
+            return None;
+        }
         let task = self.fresh.pop()?;
         if self.fresh.is_empty() {
             bump(&self.remote.drains, 1);

@@ -46,6 +46,22 @@ fn set_in_user_code(inside: bool) {
     compiler_fence(SeqCst);
 }
 
+/// An address just below the calling frame, or 0 where it would not be used.
+#[inline(always)]
+fn stack_pointer() -> usize {
+    #[cfg(target_arch = "x86_64")]
+    {
+        let address: usize;
+        // SAFETY: this only reads a register.
+        unsafe {
+            std::arch::asm!("lea {}, [rsp - 32]", out(reg) address, options(nomem, nostack, preserves_flags))
+        };
+        address
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    0
+}
+
 /// The bottom frame of every virtual thread. Traces are cut at its name.
 #[inline(never)]
 fn virtual_thread_main(yielder: &Yielder, _: Resume) {
@@ -59,7 +75,7 @@ fn virtual_thread_main(yielder: &Yielder, _: Resume) {
 
 impl Carrier {
     /// Runs a task from one of this carrier's queues until it parks, yields or ends.
-    #[inline]
+    #[inline(always)]
     pub(super) fn run(&self, task: TaskPtr) {
         if task.own.yielder.get().is_null() && !self.start(task) {
             return;
@@ -75,7 +91,7 @@ impl Carrier {
         }
     }
 
-    #[inline]
+    #[inline(never)]
     fn start(&self, task: TaskPtr) -> bool {
         bump(&self.remote.started, 1);
         // Counted in this order, and read in the other, so that the load never misses it.
@@ -121,7 +137,7 @@ impl Carrier {
     }
 
     /// Returns whether the thread ended.
-    #[inline]
+    #[inline(always)]
     fn resume(&self, task: TaskPtr, how: Resume) -> bool {
         context::replace(Some(task));
         // SAFETY: the task is this carrier's and is switched out, and nothing that runs inside it
@@ -137,7 +153,7 @@ impl Carrier {
         result == CoroutineResult::Return(())
     }
 
-    #[inline]
+    #[inline(never)]
     fn end(&self, task: TaskPtr) {
         // SAFETY: the coroutine has returned, so nothing lives on its stack.
         let coroutine = unsafe { (*task.own.coroutine.get()).take().unwrap_unchecked() };
@@ -172,7 +188,9 @@ impl Carrier {
     }
 
     /// Parks the running thread until it is woken or `until` comes.
-    #[inline]
+    ///
+    /// Callers inline it all the way up: after a switch, the processor mispredicts every return.
+    #[inline(always)]
     pub(crate) fn park(&self, current: &Task, on: &On<'_>, until: Nanos) -> Woken {
         if until <= self.now.get() {
             return Woken::OnTime;
@@ -197,7 +215,7 @@ impl Carrier {
         self.switch_out(current, None);
     }
 
-    #[inline]
+    #[inline(always)]
     fn switch_out(&self, current: &Task, on: Option<&On<'_>>) {
         if spans::in_use() || std::thread::panicking() {
             self.switch_out_laden(current, on);
@@ -225,11 +243,12 @@ impl Carrier {
             .set(self.unwinding.get() - u32::from(unwinding));
     }
 
-    #[inline]
+    #[inline(always)]
     fn suspend(&self, current: &Task, on: Option<&On<'_>>) {
         let since = self.now.get();
         // SAFETY: the yielder is at the base of the stack that this runs on.
         let yielder = unsafe { &*current.own.yielder.get() };
+        current.own.innermost.set(stack_pointer());
         set_in_user_code(false);
         while yielder.suspend(()) == Resume::Inspect {
             self.report(current, on, since);

@@ -49,6 +49,7 @@ impl<T: Copy> Wheel<T> {
         }
     }
 
+    #[inline(never)]
     pub(super) fn insert(&mut self, deadline: Nanos, value: T) -> Key {
         let entry = Entry {
             deadline,
@@ -69,6 +70,7 @@ impl<T: Copy> Wheel<T> {
     }
 
     /// Frees a timer, and returns whether it had fired.
+    #[inline(never)]
     pub(super) fn remove(&mut self, Key(at): Key) -> bool {
         let Entry {
             value, prev, next, ..

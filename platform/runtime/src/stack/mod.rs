@@ -11,6 +11,7 @@ use corosensei::stack::StackPointer;
 pub(crate) use slab::{GUARD, mapping_cap};
 use slab::{PER_SLAB, Slab};
 
+use crate::carrier::prefetch;
 use crate::time::Nanos;
 
 /// A stack that has gone unused for this long gives its memory back.
@@ -73,6 +74,9 @@ impl Stacks {
             None => pool.take_cold()?,
         };
         pool.unused = pool.unused.min(pool.warm.len());
+        if let [.., next, _] = pool.warm[..] {
+            prefetch::below(next + pool.stride);
+        }
         let address = |at| StackPointer::new(at).expect("nothing is mapped at zero");
         Ok(Stack {
             limit: address(limit),

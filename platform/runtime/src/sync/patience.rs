@@ -17,15 +17,16 @@ pub(super) enum Patience {
 }
 
 impl Patience {
+    #[inline(always)]
     pub(super) fn park(&mut self, on: On<'_>) -> Result<(), WaitError> {
         let deadline = match *self {
             Self::Uncancellable => return wait::park_uncancellable(on, None),
-            Self::Cancellable => return wait::park(on, None),
-            Self::For(timeout) => time::after(timeout),
-            Self::Until(deadline) => deadline,
+            Self::Cancellable => None,
+            Self::For(timeout) => Some(time::after(timeout)),
+            Self::Until(deadline) => Some(deadline),
         };
-        *self = Self::Until(deadline);
-        wait::park(on, Some(deadline))
+        *self = deadline.map_or(*self, Self::Until);
+        wait::park(on, deadline)
     }
 }
 

@@ -60,7 +60,7 @@ impl<D> Waiter<D> {
 
     /// Parks until another thread serves this waiter. If patience runs out first, `withdraw` takes
     /// it out of its queue and returns whether it was still there; if not, it was served after all.
-    #[inline]
+    #[inline(always)]
     pub(super) fn wait<'a>(
         &self,
         on: impl Fn() -> On<'a>,
@@ -92,10 +92,15 @@ impl<D> Drop for Waiter<D> {
     #[inline]
     fn drop(&mut self) {
         if self.is_linked() {
-            eprintln!("selvage: a thread unwound while it was queued on a lock or channel");
-            std::process::abort();
+            unwound_while_queued();
         }
     }
+}
+
+#[cold]
+fn unwound_while_queued() -> ! {
+    eprintln!("selvage: a thread unwound while it was queued on a lock or channel");
+    std::process::abort();
 }
 
 /// What [`Queue::serve`] should do with a waiter.
@@ -245,7 +250,7 @@ pub(super) struct Wake(Option<Waker>);
 impl Wake {
     pub(super) const NOBODY: Self = Self(None);
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn deliver(self) {
         if let Some(waker) = self.0 {
             waker.wake();

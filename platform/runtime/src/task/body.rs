@@ -6,23 +6,19 @@
 //! └──────┴──────────────────────────────┘
 //! ```
 
-use std::alloc::{self, Layout};
+use std::alloc::Layout;
 use std::any::Any;
 use std::cell::UnsafeCell;
 use std::mem::ManuallyDrop;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::ptr::NonNull;
 
 use tracing::Span;
 
+use super::memory::{self, BLOCK};
 use super::{Spec, Task, TaskPtr, TaskRef};
-use crate::context;
 use crate::thread::{JoinError, Panic, SpawnError};
 
 pub(crate) type Output<T> = Result<T, JoinError>;
-
-/// Most tasks fit this, and carriers keep freed ones, so a warm fork does not allocate.
-const BLOCK: Layout = Layout::new::<[u128; 27]>();
 
 pub(super) struct Vtable {
     /// Runs the closure or, given a reason, drops it.
@@ -164,10 +160,7 @@ where
     T: Send,
 {
     let vtable = &Block::<F, T>::VTABLE;
-    let cached = context::carrier()
-        .filter(|_| vtable.layout == BLOCK)
-        .and_then(|carrier| carrier.blocks.borrow_mut().pop());
-    let memory = cached.map_or_else(|| allocate(vtable.layout), Spare::into_raw);
+    let memory = memory::allocate(vtable.layout);
     let this = TaskPtr(memory.cast());
     let block = memory.cast::<Block<F, T>>().as_ptr();
     // SAFETY: the memory is ours, and fits a `Block<F, T>`.
@@ -198,41 +191,8 @@ pub(crate) unsafe fn take_output<T>(task: &Task) -> Output<T> {
 pub(super) unsafe fn free(task: TaskPtr) {
     let layout = task.vtable.layout;
     // SAFETY: by the caller's promise. The closure and output have been moved out or dropped.
-    unsafe { task.as_ptr().drop_in_place() };
-    if layout != BLOCK {
-        // SAFETY: it was allocated with this layout.
-        return unsafe { alloc::dealloc(task.as_ptr().cast(), layout) };
-    }
-    let spare = Spare(task.0.cast());
-    if let Some(carrier) = context::carrier() {
-        let mut blocks = carrier.blocks.borrow_mut();
-        if blocks.len() < Spare::KEPT {
-            blocks.push(spare);
-        }
-    }
-}
-
-fn allocate(layout: Layout) -> NonNull<u8> {
-    // SAFETY: a task is not zero-sized.
-    NonNull::new(unsafe { alloc::alloc(layout) })
-        .unwrap_or_else(|| alloc::handle_alloc_error(layout))
-}
-
-/// An empty block.
-pub(crate) struct Spare(NonNull<u8>);
-
-impl Spare {
-    const KEPT: usize = 4096;
-
-    #[inline]
-    fn into_raw(self) -> NonNull<u8> {
-        ManuallyDrop::new(self).0
-    }
-}
-
-impl Drop for Spare {
-    fn drop(&mut self) {
-        // SAFETY: every spare was allocated as a `BLOCK`.
-        unsafe { alloc::dealloc(self.0.as_ptr(), BLOCK) }
+    unsafe {
+        task.as_ptr().drop_in_place();
+        memory::free(task.0.cast(), layout);
     }
 }

@@ -43,12 +43,17 @@ impl Task {
     /// Gets a task running again, for the waker that found it parked.
     #[inline]
     pub(crate) fn schedule(&self) {
+        match (self.home(), context::carrier()) {
+            (Home::Carrier(remote), Some(here)) if here.is(*remote) => here.push_ready(self.ptr()),
+            _ => self.schedule_elsewhere(),
+        }
+    }
+
+    #[inline(never)]
+    fn schedule_elsewhere(&self) {
         match self.home() {
-            Home::Carrier(remote) => match context::carrier() {
-                Some(carrier) if carrier.is(*remote) => carrier.push_ready(self.ptr()),
-                // SAFETY: the task cannot finish, nor its runtime end, until it is queued.
-                _ => unsafe { Remote::send(*remote, self.ptr()) },
-            },
+            // SAFETY: the task cannot finish, nor its runtime end, until it is queued.
+            Home::Carrier(remote) => unsafe { Remote::send(*remote, self.ptr()) },
             Home::Os(parker) => {
                 parker.thread.unpark();
                 if let Some(bell) = parker.bell.get() {

@@ -16,6 +16,7 @@
 mod body;
 mod family;
 mod home;
+mod memory;
 mod signal;
 
 use std::borrow::Cow;
@@ -28,9 +29,10 @@ use std::sync::atomic::AtomicU16;
 
 use selvage_scoped::raw::Chain;
 
-pub(crate) use body::{Spare, create, take_output};
+pub(crate) use body::{create, take_output};
 pub(crate) use family::{Family, Links, Members};
 pub(crate) use home::{Home, OsParker};
+pub(crate) use memory::Spare;
 pub(crate) use signal::Signal;
 
 use crate::cancel::Node;
@@ -90,6 +92,8 @@ pub(crate) struct Own {
     /// Null unless this is a started virtual thread.
     pub(crate) yielder: Cell<*const Yielder>,
     pub(crate) coroutine: std::cell::UnsafeCell<Option<ManuallyDrop<Coroutine>>>,
+    /// Roughly where the stack ends while the task is switched out, or 0. Only for prefetching.
+    pub(crate) innermost: Cell<usize>,
     /// The scoped values, while the task is switched out.
     pub(crate) chain: Cell<Chain>,
     pub(crate) locals: RefCell<Option<Box<Locals>>>,
@@ -126,6 +130,7 @@ impl Task {
                 node: Cell::new(unsafe { &raw const (*this.0.as_ptr()).root }),
                 yielder: Cell::new(ptr::null()),
                 coroutine: std::cell::UnsafeCell::new(None),
+                innermost: Cell::new(0),
                 chain: Cell::new(spec.chain),
                 locals: RefCell::new(spec.locals),
                 unwinding: Cell::new(false),

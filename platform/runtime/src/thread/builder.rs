@@ -269,10 +269,18 @@ impl Builder {
         let is_fork = self.destination == Destination::Anywhere;
         match (here, siblings) {
             (Some(carrier), Some(siblings)) if is_fork => {
-                let crowded = siblings > CROWD && siblings > CROWD + carrier.fresh_len();
-                match crowded.then(|| runtime.least_loaded(index)) {
-                    Some(other) if Some(other) != index => runtime.carriers[other].place(task),
-                    _ => carrier.push_fresh(task),
+                if siblings <= CROWD || siblings <= CROWD + carrier.fresh_len() {
+                    return carrier.push_fresh(task);
+                }
+                // Reading the loads takes cache lines from busy carriers, so a large scope's
+                // forks go out in runs, each a small share of it.
+                let run = 1 << (siblings / 64).clamp(1, 64).ilog2();
+                if siblings % run == 0 {
+                    carrier.favoured.set(runtime.least_loaded(index));
+                }
+                match carrier.favoured.get() {
+                    chosen if chosen == carrier.index() => carrier.push_fresh(task),
+                    chosen => runtime.carriers[chosen].place(task),
                 }
             }
             _ => runtime.carriers[runtime.least_loaded(index)].place(task),
