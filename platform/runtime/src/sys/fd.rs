@@ -1,6 +1,7 @@
 //! A non-blocking descriptor that any thread, on any driver, can wait on.
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Instant;
 use std::{fmt, io};
 
@@ -11,6 +12,9 @@ use rustix::net::{RecvFlags, SendFlags};
 use crate::driver::{self, Reactor, Registrations};
 use crate::time::Nanos;
 use crate::{cancel, carrier, context, wait};
+
+/// `IORING_RECVSEND_POLL_FIRST`: wait for readiness before the first try.
+const POLL_FIRST: u16 = 1;
 
 /// Which way a descriptor should be ready.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,6 +48,8 @@ impl Interest {
 pub struct Fd {
     fd: OwnedFd,
     registrations: Registrations,
+    /// The last read on a ring was short, so the next is likely to have to wait.
+    drained: AtomicBool,
 }
 
 impl Fd {
@@ -52,6 +58,7 @@ impl Fd {
         Self {
             fd,
             registrations: Registrations::new(),
+drained: AtomicBool::new(false),
         }
     }
 
@@ -65,14 +72,22 @@ impl Fd {
         let reactor = driver::current();
         match reactor {
             Some(Reactor::Ring(ring)) => {
-                let entry = opcode::Recv::new(self.raw(), buffer.as_mut_ptr(), length(buffer));
+                let drained = self.drained.load(Relaxed);
+                let entry = opcode::Recv::new(self.raw(), buffer.as_mut_ptr(), length(buffer))
+                    .ioprio(if drained { POLL_FIRST } else { 0 });
                 // SAFETY: the buffer and descriptor are borrowed for the whole call.
                 match unsafe { ring.submit(entry.build(), "read", until) } {
+                    Ok(count) => {
+                        self.drained.store(count < length(buffer), Relaxed);
+                        return Ok(count as usize);
+                    }
                     Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
-                    done => return done.map(|count| count as usize),
+                    // The kernel may not have tried yet, so our own timeout still gets one try.
+                    Err(error) if drained && error.kind() == io::ErrorKind::TimedOut && error.raw_os_error().is_none() => {}
+                    Err(error) => return Err(error),
                 }
             }
-            Some(Reactor::Epoll(epoll))
+Some(Reactor::Epoll(epoll))
                 if epoll.is_drained(self.as_fd(), &self.registrations, Interest::Read) =>
             {
                 // The edge may not have been collected yet, so a timeout still gets one try.
