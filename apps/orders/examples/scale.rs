@@ -25,6 +25,8 @@ use serde_json::{Value, json};
 const SMALL: u64 = 10_000;
 const ROUNDS: usize = 15;
 const REQUESTS: usize = 300;
+const ADMIN: &str = "the-key-of-the-admin";
+const WEB: &str = "the-key-of-the-web-shop";
 
 fn main() -> Result<()> {
     // This program is also the `orders` command that it measures.
@@ -65,18 +67,24 @@ fn main() -> Result<()> {
 
 fn compare(shops: [Shop; 2]) -> Result<()> {
     let client = Client::new();
-    for (name, query) in [
-        ("list the newest", Some("")),
-        ("list from the middle", Some("cursor={middle}")),
-        ("list a common status", Some("status=fulfilled")),
-        ("list a rare, old status", Some("status=cancelled")),
-        ("list a customer", Some("customer=c7")),
-        ("place", None),
+    for (name, key, query) in [
+        ("list the newest", ADMIN, Some("")),
+        ("list from the middle", ADMIN, Some("cursor={middle}")),
+        ("list a common status", ADMIN, Some("status=fulfilled")),
+        ("list a rare, old status", ADMIN, Some("status=cancelled")),
+        ("list a customer", ADMIN, Some("customer=c7")),
+        ("list a client's own", WEB, Some("")),
+        (
+            "list a client's rare, old status",
+            WEB,
+            Some("status=cancelled"),
+        ),
+        ("place", WEB, None),
     ] {
         let mut times = [Vec::new(), Vec::new()];
         for side in (0..2 * ROUNDS).map(|turn| turn % 2) {
             let (shop, start) = (&shops[side], Instant::now());
-            selvage::run(|| parallel_map(0..REQUESTS, 16, |_| shop.request(&client, query)))?;
+            selvage::run(|| parallel_map(0..REQUESTS, 16, |_| shop.request(&client, key, query)))?;
             times[side].push(start.elapsed().as_secs_f64());
         }
         let [small, large] = times.map(|mut times| {
@@ -105,6 +113,10 @@ impl Shop {
         serve.envs([
             ("ORDERS_ADMIN_LISTEN", "off"),
             ("ORDERS_LOG_FORMAT", "json"),
+            ("ORDERS_KEYS__ADMIN__SECRET", ADMIN),
+            ("ORDERS_KEYS__ADMIN__ROLE", "admin"),
+            ("ORDERS_KEYS__WEB__SECRET", WEB),
+            ("ORDERS_KEYS__WEB__ROLE", "client"),
         ]);
         let mut shop = Self {
             process: serve.stderr(Stdio::piped()).spawn()?,
@@ -126,7 +138,7 @@ impl Shop {
     }
 
     /// Lists 50 orders by `query`, or with none places an order.
-    fn request(&self, client: &Client, query: Option<&str>) -> Result<()> {
+    fn request(&self, client: &Client, key: &str, query: Option<&str>) -> Result<()> {
         let request = match query {
             Some(query) => client.get(format!(
                 "{}?{}",
@@ -142,7 +154,10 @@ impl Shop {
                 .json(&json!({"customer": customer, "items": [item]}))
             }
         };
-        let reply = request.send()?.error_for_status()?;
+        let reply = request
+            .header("authorization", format!("Bearer {key}"))
+            .send()?
+            .error_for_status()?;
         ensure!(
             query.is_none() || !reply.body().ends_with(b"null}"),
             "a short page"
@@ -176,8 +191,8 @@ fn fill(pool: &Pool, count: u64) -> Result<String> {
     pool.execute(
         &format!(
             r#"WITH RECURSIVE numbers(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM numbers WHERE n < {count})
-            INSERT INTO orders (id, placed_at, total_cents, status, customer, items, history)
-            SELECT {id}, $1, 255, {status}, 'c' || (n % {customers}),
+            INSERT INTO orders (id, placed_at, total_cents, status, customer, owner, items, history)
+            SELECT {id}, $1, 255, {status}, 'c' || (n % {customers}), 'web',
                 '[{{"sku":"{sku}","quantity":1,"price_cents":255}}]', 'confirmed ' || {status}
             FROM numbers"#,
             customers = count / 100,
@@ -186,7 +201,7 @@ fn fill(pool: &Pool, count: u64) -> Result<String> {
         (now,),
     )?;
     pool.script(&format!(
-        "INSERT INTO order_keys (key, caller, order_id) SELECT {key}, '(open)', id FROM orders;
+        "INSERT INTO order_keys (key, caller, order_id) SELECT {key}, 'web', id FROM orders;
          INSERT INTO events (order_id, status, happened_at) SELECT id, status, placed_at FROM orders"
     ))?;
     if pool.engine() == Engine::Postgres {

@@ -11,25 +11,29 @@ use selvage::{
 };
 
 const POLL: Duration = Duration::from_millis(200);
+/// A database that vanishes sends no reset, so each piece of work on it needs a deadline.
+const DATABASE_TIME: Duration = Duration::from_secs(30);
 const PAUSE_AFTER_ERROR: Duration = Duration::from_secs(1);
 
-/// Runs each claimed job on its own thread, `limit` at a time, until cancelled.
+/// Runs each claimed job on its own thread, `limit` at a time, until cancelled. A job makes one
+/// outside call, which takes at most `call_time`.
 ///
 /// It claims only what it has room for. A backlog waits in the database, and no lease runs out
 /// in a queue.
 pub(crate) fn run<Job: Send>(
     name: &str,
     limit: NonZeroUsize,
+    call_time: Duration,
     claim: impl Fn(usize) -> Result<Vec<Job>>,
     work: impl Fn(Job) -> Result<()> + Sync,
 ) -> Result<()> {
-    let bulkhead = Bulkhead::new(name, limit.get()).max_wait(Duration::MAX);
+    let bulkhead = Bulkhead::new(name, limit.get()).acquire_timeout(Duration::MAX);
     let work = &work;
     Builder::new().name(name.to_owned()).run(|scope| {
         loop {
             let mut permits = vec![bulkhead.acquire()?];
             permits.extend(iter::from_fn(|| bulkhead.try_acquire()));
-            let Some(jobs) = survive(claim(permits.len())) else {
+            let Some(jobs) = attempt(DATABASE_TIME, || claim(permits.len())) else {
                 time::sleep(PAUSE_AFTER_ERROR)?;
                 continue;
             };
@@ -37,7 +41,7 @@ pub(crate) fn run<Job: Send>(
             for (job, permit) in jobs.into_iter().zip(permits) {
                 scope.fork(move || {
                     // One job's failure must not cancel the others. Its lease brings it back.
-                    survive(work(job));
+                    attempt(call_time.saturating_add(DATABASE_TIME), || work(job));
                     drop(permit);
                     Ok(())
                 });
@@ -53,7 +57,7 @@ pub(crate) fn run<Job: Send>(
 pub(crate) fn sweep(rest: Duration, step: impl Fn(u32) -> Result<usize>) -> Result<()> {
     const BATCH: u32 = 200;
     loop {
-        match survive(step(BATCH)) {
+        match attempt(DATABASE_TIME, || step(BATCH)) {
             Some(handled) if handled == BATCH as usize => cancel::check()?,
             Some(_) => time::sleep(rest.max(POLL))?,
             None => time::sleep(PAUSE_AFTER_ERROR)?,
@@ -67,8 +71,9 @@ pub(crate) fn backoff(first: Duration, attempt: u32, longest: Duration) -> Durat
     doubled.min(longest).mul_f64(0.75 + fastrand::f64() / 4.0)
 }
 
-/// Logs an error, unless it only reports that the service is stopping.
-fn survive<T>(result: Result<T>) -> Option<T> {
+/// Gives `work` a deadline, and logs its error unless that only says that the service is stopping.
+fn attempt<T>(limit: Duration, work: impl FnOnce() -> Result<T>) -> Option<T> {
+    let result = cancel::with_timeout(limit, work);
     if let (Err(error), Ok(())) = (&result, cancel::check()) {
         tracing::warn!("background work failed and will be repeated: {error:#}");
     }
@@ -78,6 +83,34 @@ fn survive<T>(result: Result<T>) -> Option<T> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn workers_outlive_a_database_that_never_answers() {
+        use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+        // Returns how many calls began in time for three.
+        let calls = |worker: fn(&(dyn Fn() -> Result<()> + Sync)) -> Result<()>| {
+            let calls = AtomicUsize::new(0);
+            let hang = || {
+                calls.fetch_add(1, Relaxed);
+                Ok(time::sleep(Duration::MAX)?)
+            };
+            let stopped =
+                selvage::testing::run(|| cancel::with_timeout(3 * DATABASE_TIME, || worker(&hang)));
+            assert!(stopped.is_err());
+            calls.into_inner()
+        };
+        const ONE: NonZeroUsize = NonZeroUsize::MIN;
+        assert_eq!(calls(|hang| sweep(POLL, |_| hang().map(|()| 0))), 3);
+        assert_eq!(
+            calls(|hang| run("claims", ONE, POLL, |_| hang().map(|()| vec![()]), Ok)),
+            3
+        );
+        assert_eq!(
+            calls(|hang| run("jobs", ONE, POLL, |_| Ok(vec![()]), |()| hang())),
+            3
+        );
+    }
 
     #[test]
     fn backoff_doubles_up_to_its_limit() {

@@ -23,6 +23,10 @@ pub(crate) struct App {
     /// How long a request may wait for a connection before it is answered with 503.
     #[serde(deserialize_with = "duration")]
     pub(crate) pool_wait: Duration,
+    /// How many may wait for a connection. Any more are answered with 503 at once.
+    pub(crate) pool_queue: usize,
+    /// Prepared statements kept on each connection. PgBouncer's transaction mode needs 0.
+    pub(crate) statement_cache: usize,
     pub(crate) currency: Currency,
     /// The bearer key that `orders submit` sends.
     pub(crate) api_key: Option<Secret>,
@@ -90,6 +94,8 @@ impl Default for App {
             database_url: "sqlite://orders.db".into(),
             pool_size: const { NonZeroUsize::new(16).unwrap() },
             pool_wait: Duration::from_secs(5),
+            pool_queue: 2000,
+            statement_cache: 256,
             currency: Currency::default(),
             api_key: None,
             keys: BTreeMap::new(),
@@ -149,7 +155,9 @@ impl App {
     pub(crate) fn connect(&self) -> Result<Pool> {
         let pool = Pool::builder()
             .max_size(self.pool_size.get())
-            .acquire_timeout(self.pool_wait);
+            .acquire_timeout(self.pool_wait)
+            .max_waiters(self.pool_queue)
+            .statement_cache(self.statement_cache);
         Ok(pool.connect(self.database_url.expose())?)
     }
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 use selvage::{db::Pool, http::Client, service::Gauge};
 use uuid::Uuid;
 
@@ -39,17 +39,19 @@ impl Shop {
     pub(crate) fn place(&self, key: &str, request: OrderRequest) -> Result<Attempt<Order>> {
         let caller = CALLER.get();
         let basket = Basket::new(request)?;
-        let payments = match (&self.payments, basket.payment_method()) {
-            (Some(_), None) => bail!(Refusal::PaymentMethodMissing),
-            (None, Some(_)) => bail!(Refusal::PaymentsOff),
-            (payments, method) => payments.as_ref().zip(method),
+        let payments = self.payments.as_ref().zip(basket.payment_method());
+        let refusal = match (&self.payments, basket.payment_method()) {
+            (Some(_), None) => Some(Refusal::PaymentMethodMissing),
+            (None, Some(_)) => Some(Refusal::PaymentsOff),
+            _ => None,
         };
 
-        // Ask the shop's checks, all at once, unless this order is already placed.
-        if !self.approvals.is_empty() {
+        // Ask the shop's checks, all at once. An order that is already placed is past refusing.
+        if refusal.is_some() || !self.approvals.is_empty() {
             if let Some(first) = self.store.order_by_key(&caller, key)? {
                 return replay(first, &basket);
             }
+            refusal.map_or(Ok(()), Err)?;
             self.approvals.check(&basket)?;
         }
 

@@ -50,6 +50,7 @@ CREATE TABLE orders (
 CREATE INDEX orders_by_status ON orders (status, id);
 CREATE INDEX orders_by_customer ON orders (customer, id);
 CREATE INDEX orders_by_owner ON orders (owner, id) WHERE owner IS NOT NULL;
+CREATE INDEX orders_by_owner_and_status ON orders (owner, status, id) WHERE owner IS NOT NULL;
 
 -- The outbox. An event's payload is its order with this status.
 CREATE TABLE events (

@@ -46,6 +46,7 @@ CREATE TABLE orders (
 CREATE INDEX orders_by_status ON orders (status, id);
 CREATE INDEX orders_by_customer ON orders (customer, id);
 CREATE INDEX orders_by_owner ON orders (owner, id) WHERE owner IS NOT NULL;
+CREATE INDEX orders_by_owner_and_status ON orders (owner, status, id) WHERE owner IS NOT NULL;
 
 CREATE TABLE events (
     order_id    TEXT,

@@ -34,8 +34,6 @@ pub(crate) struct Entry {
 pub(crate) struct Catalogue<R> {
     rows: Rows<BufReader<Chain<Cursor<Vec<u8>>, R>>>,
     header: Header,
-    /// The width of the first product's row.
-    usual_width: Option<usize>,
     currency: Currency,
     mark: Option<DecimalMark>,
 }
@@ -60,7 +58,7 @@ impl<R: Read> Catalogue<R> {
         Ok(Self {
             rows,
             header,
-            usual_width: None,
+
             currency,
             mark,
         })
@@ -90,22 +88,16 @@ impl<R: Read> Catalogue<R> {
     }
 
     /// An unquoted separator, as in `2,55`, pushes the rest of its row into the wrong columns.
-    fn check_width(&mut self) -> Result<()> {
+    fn check_width(&self) -> Result<()> {
         let (width, expected) = (self.rows.width(), self.header.width);
-        let usual = *self.usual_width.get_or_insert(width);
         let spilled = (expected..width).any(|column| !self.rows.cell(column).is_empty());
         // A shift into a column that is ignored leaves only the row's width as evidence.
         let last_is_read = self.header.positions.contains(&(expected - 1));
-        let uneven = width.max(expected) != usual.max(expected) && !last_is_read;
         ensure!(
-            !spilled && !uneven,
-            "row {}: it has {width} cells, but {}; a value that contains {:?} needs quotation marks",
+            !spilled && (width <= expected || last_is_read),
+            "row {}: it has {width} cells, but the header has {expected}; \
+             a value that contains {:?} needs quotation marks",
             self.rows.number(),
-            if spilled {
-                format!("the header has {expected}")
-            } else {
-                format!("the first product has {usual}")
-            },
             char::from(self.header.separator),
         );
         Ok(())
@@ -260,7 +252,11 @@ mod tests {
     #[test]
     fn damaged_files_are_refused_with_the_cause() {
         let long = format!("sku,name,price,stock\nA,\"{}", "x".repeat(2 << 20));
-        let cases: [(&[u8], &str); 13] = [
+        let cases: [(&[u8], &str); 14] = [
+            (
+                b"sku,name,price,stock,note\nA,x,2,55,9,\n",
+                "row 2: it has 6",
+            ),
             (b"sku,name,price,stock\n5.01235E+12,x,1,1\n", "scientific"),
             (b"", "the file is empty"),
             (b"PK\x03\x04", "workbook"),

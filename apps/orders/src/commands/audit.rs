@@ -22,6 +22,9 @@ impl Audit {
                     "warning: order {id}: its charge is unresolved; look it up at the provider"
                 );
             }
+            for id in &report.refunding {
+                println!("warning: order {id}: its refund has not gone through yet");
+            }
             ensure!(report.faults == 0, "audit failed: {} found", report.faults);
             println!(
                 "audit passed: {} products, {} units available, {} orders, sold_cents {}",

@@ -70,6 +70,7 @@ impl Database {
 /// Runs a command that does not serve, on a runtime built from the settings.
 fn run_with(loader: Loader, command: impl FnOnce(&App) -> Result<()> + Send) -> Result<()> {
     let settings: Settings<App> = loader.load()?;
+    let _log = settings.log.install();
     let runtime = settings.runtime.builder().build()?;
     runtime.run(|| command(&settings.app))
 }

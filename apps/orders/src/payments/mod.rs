@@ -75,6 +75,7 @@ impl Payments {
         jobs::run(
             "payments",
             self.settings.concurrency,
+            self.settings.timeout,
             |room| store.claim_payments(room, after(self.lease())),
             |payment| {
                 self.settle(store, &payment).or_else(|error| {

@@ -61,6 +61,12 @@ impl Stripe {
         })
     }
 
+    /// A repeated key replays the first answer, so this asks how things stand now.
+    fn latest(&self, kind: &str, id: &str) -> Result<Object> {
+        let request = self.client.get(format!("{}/v1/{kind}/{id}", self.url));
+        Ok(self.send(request)?.error_for_status()?.json()?)
+    }
+
     fn post(&self, path: &str, key: &str, form: &[(&str, &str)]) -> Result<Reply> {
         let form = form_urlencoded::Serializer::new(String::new())
             .extend_pairs(form)
@@ -104,12 +110,7 @@ impl Provider for Stripe {
 
         let mut intent: Object = reply.json()?;
         if intent.status == "processing" {
-            // A repeated key replays the first answer, so ask how things stand now.
-            let url = format!("{}/v1/payment_intents/{}", self.url, intent.id);
-            intent = self
-                .send(self.client.get(url))?
-                .error_for_status()?
-                .json()?;
+            intent = self.latest("payment_intents", &intent.id)?;
         }
         match intent.status.as_str() {
             "succeeded" => Ok(Outcome::Charged(intent.id)),
@@ -127,11 +128,12 @@ impl Provider for Stripe {
             ensure!(done, unexpected(&reply));
             return Ok(());
         }
-        let Object { id, status } = reply.json()?;
-        ensure!(
-            matches!(status.as_str(), "succeeded" | "pending"),
-            "refund {id} is {status}"
-        );
+        let mut refund: Object = reply.json()?;
+        if refund.status == "pending" {
+            refund = self.latest("refunds", &refund.id)?;
+        }
+        let Object { id, status } = refund;
+        ensure!(status == "succeeded", "refund {id} is {status}");
         Ok(())
     }
 

@@ -19,6 +19,8 @@ pub(crate) struct Report {
     pub(crate) faults: u64,
     /// Payments whose outcome the provider never gave.
     pub(crate) unresolved: Vec<Uuid>,
+    /// Payments that have yet to be given back.
+    pub(crate) refunding: Vec<Uuid>,
 }
 
 #[derive(Default)]
@@ -116,8 +118,10 @@ impl Audit<'_> {
             payment_agrees,
             "it is {status}, but its payment is {payment}"
         );
-        if payment == "unresolved" {
-            self.report.unresolved.push(id);
+        match payment {
+            "unresolved" => self.report.unresolved.push(id),
+            "refunding" => self.report.refunding.push(id),
+            _ => {}
         }
         Ok(())
     }

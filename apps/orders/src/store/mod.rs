@@ -21,7 +21,9 @@ pub(crate) use outbox::{DeadLetter, Delivery};
 pub(crate) use payments::{Outcome, Owed, Payment};
 pub(crate) use products::Saved;
 
+// An old replica must still start in the middle of a rollout, or after a rollback.
 const MIGRATIONS: Migrations = Migrations::new()
+    .allow_newer()
     .postgres(&[(
         "0001_shop.sql",
         include_str!("../../migrations/postgres/0001_shop.sql"),

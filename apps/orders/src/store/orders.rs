@@ -147,8 +147,8 @@ impl Store {
     ) -> Result<Vec<Order>> {
         let mut filters = [
             ("customer", filter.customer),
-            ("owner", filter.owner),
             ("status", filter.status.map(Status::as_str)),
+            ("owner", filter.owner),
         ]
         .into_iter()
         .filter_map(|(column, value)| Some((column, value?)));

@@ -78,6 +78,7 @@ impl Destination {
         jobs::run(
             &self.name,
             self.settings.concurrency,
+            self.settings.timeout,
             |room| store.claim_deliveries(&self.name, room, after(lease)),
             |delivery| self.deliver(store, &delivery),
         )

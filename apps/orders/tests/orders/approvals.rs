@@ -143,11 +143,20 @@ fn a_silent_check_is_limited_and_ends_with_the_request() {
     });
     let site = Site::sqlite();
     configure(&site, &mock, "timeout = '1h'\nconcurrency = 2");
-    let api = site.serve_with("ORDERS_HTTP_REQUEST_TIMEOUT", "3s");
-    for answer in at_once(20, |n| api.place(&n.to_string(), &mug())) {
-        answer.is(503);
+
+    // Two buyers fill all three checks, and the rest are refused without a call.
+    let patient = site.serve_with("ORDERS_HTTP_REQUEST_TIMEOUT", "1h");
+    for (buyers, key) in [(1, "a"), (2, "b")] {
+        let client = (*patient).clone();
+        std::thread::spawn(move || client.try_place(key, &mug()).is_ok());
+        eventually("its checks are called", || calls.load(SeqCst) == 3 * buyers);
+    }
+    for answer in at_once(20, |n| patient.place(&n.to_string(), &mug())) {
+        answer.is_problem(503, "check-unavailable");
         assert!(answer.header("retry-after").is_some());
     }
-    // A cancelled call frees its place for one that is about to be cancelled too.
-    assert!((1..3 * 20).contains(&calls.load(SeqCst)));
+    assert_eq!(calls.load(SeqCst), 6);
+
+    let hasty = site.serve_with("ORDERS_HTTP_REQUEST_TIMEOUT", "1s");
+    hasty.place("late", &mug()).is(503);
 }

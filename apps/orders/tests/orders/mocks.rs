@@ -151,6 +151,7 @@ pub(crate) struct Books {
     /// By idempotency key: the request, and the first answer to it.
     answers: HashMap<String, (Vec<u8>, u16, Value)>,
     charges: Vec<Charge>,
+    refunds_held: bool,
 }
 
 /// Speaks enough of Stripe's API, and like Stripe replays the first answer to a key.
@@ -162,6 +163,14 @@ impl Provider {
             assert_eq!(request.header("authorization"), Some("Bearer sk_test_mock"));
             if let Some(id) = request.path().strip_prefix("/v1/payment_intents/") {
                 return Response::json(&json!({"id": id, "status": "succeeded"}));
+            }
+            if let Some(id) = request.path().strip_prefix("/v1/refunds/") {
+                let status = if books.refunds_held {
+                    "pending"
+                } else {
+                    "succeeded"
+                };
+                return Response::json(&json!({"id": id, "status": status}));
             }
             let key = request.header("idempotency-key").unwrap();
             if !books.answers.contains_key(key) {
@@ -182,6 +191,11 @@ impl Provider {
         format!("[payments]\nstripe_key = 'sk_test_mock'\nstripe_url = '{url}'\nbackoff = '20ms'")
     }
 
+    /// Keeps refunds pending, as Stripe does while an account lacks the funds.
+    pub(crate) fn hold_refunds(&self, held: bool) {
+        self.state.1.lock().refunds_held = held;
+    }
+
     pub(crate) fn charges(&self) -> Vec<Charge> {
         self.state.1.lock().charges.clone()
     }
@@ -193,7 +207,7 @@ impl Books {
         if path == "/v1/refunds" {
             let index: usize = form["payment_intent"]["pi_".len()..].parse().unwrap();
             self.charges[index].refunds += 1;
-            return (200, json!({"id": "re_1", "status": "succeeded"}));
+            return (200, json!({"id": "re_1", "status": "pending"}));
         }
         let error = |code, kind| (code, json!({"error": {"type": kind}}));
         let status = match &*form["payment_method"] {

@@ -161,3 +161,30 @@ fn a_charge_is_not_repeated_once_the_provider_may_have_forgotten_its_key() {
             .contains(&format!("warning: order {}", id(&placed)))
     );
 }
+
+#[test]
+fn a_refund_is_owed_until_it_has_gone_through() {
+    let site = Site::sqlite();
+    let (provider, api) = open(&site, "timeout = '1m'");
+    provider.hold_refunds(true);
+    let placed = api.place("key", &paid(mug(), "pm_ok")).is(201);
+    api.act(&placed, "cancel").is(200);
+    site.until_none("payments WHERE attempts < 2");
+    assert!(site.audit().contains("its refund has not gone through"));
+
+    provider.hold_refunds(false);
+    site.until_none("payments WHERE state <> 'refunded'");
+    assert!(!site.audit().contains("warning"));
+    assert_eq!(provider.charges(), [charge(&placed, 1)]);
+}
+
+#[test]
+fn an_order_from_before_payments_were_turned_on_still_replays() {
+    let site = Site::sqlite();
+    let before = site.serve();
+    before.stock("CUP", 100, 1);
+    let cup = order("ada", &[("CUP", 1)]);
+    let placed = before.place("key", &cup).is(201);
+    let (_provider, after) = open(&site, "");
+    assert_eq!(after.place("key", &cup).is(201), placed);
+}
