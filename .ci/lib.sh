@@ -6,6 +6,11 @@ as_root() {
     if [ "$(id -u)" -eq 0 ]; then "$@"; else sudo "$@"; fi
 }
 
+# not_run WHAT: says that a check cannot run on this machine, now and at the end of `.ci/run`.
+not_run() {
+    echo "NOT RUN: $*" | tee -a target/not-run >&2
+}
+
 # need_apt COMMAND PACKAGE...: installs the packages unless COMMAND is on the path.
 need_apt() {
     command -v "$1" >/dev/null && return

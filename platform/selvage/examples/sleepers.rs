@@ -47,6 +47,7 @@ fn million() -> anyhow::Result<()> {
         }
         let each = (memory_kib()? - before) as f64 / THREADS as f64;
         println!("{THREADS} threads are parked, at {each:.2} KiB each with page tables");
+        anyhow::ensure!(each <= 5.5, "a parked thread costs over 5.5 KiB");
         let start = Instant::now();
         println!(
             "{}dumped in {:.1?}",
@@ -57,13 +58,18 @@ fn million() -> anyhow::Result<()> {
         anyhow::ensure!(scope.join().is_err(), "the scope was cancelled");
         Ok(())
     })?;
-    for _ in 0..6 {
-        time::sleep(Duration::from_secs(1))?;
-        println!(
-            "{} MiB still held",
-            memory_kib()?.saturating_sub(before) / 1024
+    let start = Instant::now();
+    while memory_kib()?.saturating_sub(before) > 100 << 10 {
+        anyhow::ensure!(
+            start.elapsed().as_secs() < 120,
+            "the memory did not come back"
         );
+        time::sleep(Duration::from_millis(100))?;
     }
+    println!(
+        "under 100 MiB is still held {:.1?} after they ended",
+        start.elapsed()
+    );
     Ok(())
 }
 

@@ -69,6 +69,7 @@ fn limiting() -> Result<()> {
         Ok(())
     })?;
     println!("1,000 threads behind a semaphore of 50: at most {most:?} in flight");
+    anyhow::ensure!(most.into_inner() <= 50);
     Ok(())
 }
 
