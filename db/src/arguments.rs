@@ -11,9 +11,16 @@ use crate::{Error, ErrorKind, Result};
 
 /// The values for a statement's `$1`, `$2`, …: a tuple of up to 16, or [`Arguments`].
 #[diagnostic::on_unimplemented(note = "pass `()`, `(value,)` or a longer tuple of database values")]
-pub trait Params {
-    /// Pushes each value in order.
+pub trait Params: sealed::Sealed {
+    #[doc(hidden)]
     fn append_to(self, arguments: &mut Arguments);
+}
+
+mod sealed {
+    pub trait Sealed {}
+    impl Sealed for () {}
+    impl Sealed for super::Arguments {}
+    impl Sealed for &super::Arguments {}
 }
 
 /// A list of arguments built at run time.
@@ -197,6 +204,8 @@ impl Params for () {
 macro_rules! tuples {
     () => {};
     ($first:ident $($rest:ident)*) => {
+        impl<$first, $($rest),*> sealed::Sealed for ($first, $($rest),*) {}
+
         impl<'q, $first: Encode<'q, Db>, $($rest: Encode<'q, Db>),*> Params for ($first, $($rest),*) {
             #[expect(non_snake_case)]
             fn append_to(self, arguments: &mut Arguments) {

@@ -85,7 +85,7 @@ impl Migrations {
         self
     }
 
-    /// Reads the `.sql` files in `directory`'s `postgres` and `sqlite` subdirectories.
+    /// Parks while it reads the `.sql` files in `directory`'s `postgres` and `sqlite` subdirectories.
     pub fn from_dir(directory: impl AsRef<Path>) -> Result<Self> {
         let unreadable = |path: &Path, cause: std::io::Error| {
             Error::caused(

@@ -12,11 +12,11 @@ use std::time::Duration;
 use selvage_runtime::Cancelled;
 use selvage_runtime::wait::WaitError;
 
-pub use bulkhead::{Bulkhead, Permit};
+pub use bulkhead::{Bulkhead, BulkheadPermit};
 pub use rate::RateLimiter;
 pub use retry::Retry;
 
-const DEFAULT_MAX_WAIT: Duration = Duration::from_secs(1);
+const DEFAULT_ACQUIRE_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Why a [`Bulkhead`] or a [`RateLimiter`] did not let a call through. The call took nothing.
 #[derive(Clone, Debug, PartialEq, Eq)]

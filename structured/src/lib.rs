@@ -36,7 +36,7 @@ mod scope;
 
 pub use builder::Builder;
 pub use error::{Failure, ScopeError};
-pub use guards::{AdmitError, Bulkhead, Overloaded, Permit, RateLimiter, Retry};
+pub use guards::{AdmitError, Bulkhead, BulkheadPermit, Overloaded, RateLimiter, Retry};
 pub use helpers::{parallel_map, race, timeout};
 pub use outcome::{Outcome, Outcomes};
 pub use policy::{AwaitAll, Collect, FirstSuccess, Flow, OnTimeout, Policy, Until};

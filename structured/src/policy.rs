@@ -69,6 +69,7 @@ pub trait Policy<T, E: Failure = anyhow::Error>: Send {
 
 /// A hook's decision.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Flow {
     /// Let the children run on.
     Continue,
@@ -84,6 +85,7 @@ impl Flow {
 
 /// What a policy makes of a deadline.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum OnTimeout {
     /// The join fails with a [`ScopeError`].
     Fail,

@@ -124,7 +124,7 @@ impl Pool {
         self.acquire()?.transaction_with(options, body)
     }
 
-    /// Checks that a connection can be had and that the database answers.
+    /// Parks until a connection can be had and the database has answered.
     #[track_caller]
     pub fn ping(&self) -> Result<()> {
         self.for_one_call()?.session().ping()

@@ -44,7 +44,7 @@ pub use problem::Problem;
 pub use request::Request;
 pub use response::{Json, Response};
 pub use router::{Next, Router};
-pub use server::{RateLimit, RateLimiter, Server, ServerBuilder, Stats, serve};
+pub use server::{KeyedRateLimiter, RateLimit, Server, ServerBuilder, ServerStats, serve};
 pub use stream::{BodyWriter, Event, Events};
 pub use trace::{InvalidTraceParent, TRACEPARENT, TraceParent};
 

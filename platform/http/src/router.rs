@@ -1,13 +1,15 @@
-//! From a method and path to a handler, through middleware, and from its error to a response.
+//! From a method and path to a handler and the middleware around it.
+
+mod dispatch;
 
 use std::fmt;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::Duration;
 
 use http::{Method, StatusCode};
-use selvage_runtime::cancel::{self, Cancelled};
 
+use self::dispatch::End;
+pub use self::dispatch::Next;
 use crate::{Problem, Request, Response};
 
 type Handler<'a> = dyn Fn(&mut Request<'_>) -> anyhow::Result<Response> + Send + Sync + 'a;
@@ -163,7 +165,7 @@ impl<'a> Router<'a> {
     /// # Panics
     /// Unless it follows a route.
     #[track_caller]
-    pub fn timeout(mut self, timeout: Duration) -> Self {
+    pub fn route_timeout(mut self, timeout: Duration) -> Self {
         self.last_route().timeout = Some(timeout);
         self
     }
@@ -173,7 +175,7 @@ impl<'a> Router<'a> {
     /// # Panics
     /// Unless it follows a route.
     #[track_caller]
-    pub fn max_body(mut self, bytes: usize) -> Self {
+    pub fn route_max_body(mut self, bytes: usize) -> Self {
         self.last_route().max_body = Some(bytes);
         self
     }
@@ -198,6 +200,17 @@ impl<'a> Router<'a> {
 
     /// Wraps everything this router answers, whether its routes were added before or after.
     /// The middleware added first is outermost.
+    ///
+    /// ```
+    /// # mod selvage { pub use selvage_http as http; }
+    /// use selvage::http::{Router, TestClient};
+    ///
+    /// let router = Router::new()
+    ///     .middleware(|request, next| Ok(next.run(request).with_header("x-shop", "tea")))
+    ///     .get("/", |_| Ok("hello"));
+    /// assert_eq!(TestClient::new(router).get("/").send()?.header("x-shop"), Some("tea"));
+    /// # anyhow::Ok(())
+    /// ```
     pub fn middleware(
         mut self,
         middleware: impl Fn(&mut Request<'_>, Next<'_>) -> anyhow::Result<Response> + Send + Sync + 'a,
@@ -208,6 +221,19 @@ impl<'a> Router<'a> {
 
     /// Says how to answer errors that hold no [`Problem`], such as a database's. `None` passes
     /// the error to the next map, and in the end to the default: 503 if cancelled, or else 500.
+    ///
+    /// ```
+    /// # mod selvage { pub use selvage_http as http; }
+    /// use selvage::http::{Problem, Router, StatusCode, TestClient};
+    /// use std::num::ParseIntError;
+    ///
+    /// let bad_number = || Problem::new(StatusCode::BAD_REQUEST, "bad-number");
+    /// let router = Router::new()
+    ///     .map_error(|error| error.is::<ParseIntError>().then(bad_number))
+    ///     .get("/", |_| Ok("many".parse::<u8>()?.to_string()));
+    /// assert_eq!(TestClient::new(router).get("/").send()?.status(), 400);
+    /// # anyhow::Ok(())
+    /// ```
     pub fn map_error(
         mut self,
         map: impl Fn(&anyhow::Error) -> Option<Problem> + Send + Sync + 'a,
@@ -325,106 +351,4 @@ pub(crate) struct Found<'r> {
     pub(crate) params: matchit::Params<'r, 'r>,
     pub(crate) timeout: Option<Duration>,
     pub(crate) max_body: Option<usize>,
-}
-
-#[derive(Clone, Copy)]
-enum End<'n> {
-    Handler(&'n Handler<'n>),
-    OtherMethods(&'n Path<'n>),
-    Nothing,
-}
-
-/// The rest of the middleware and the handler; see [`Router::middleware`].
-pub struct Next<'n> {
-    outer: &'n Layers<'n>,
-    inner: &'n Layers<'n>,
-    /// How many middleware have been entered.
-    depth: usize,
-    end: End<'n>,
-}
-
-impl Next<'_> {
-    /// Runs the rest. An error or a panic in there has already become its response.
-    pub fn run(self, request: &mut Request<'_>) -> Response {
-        match catch_unwind(AssertUnwindSafe(|| self.call(request))) {
-            Ok(Ok(response)) if response.is_valid() => response,
-            Ok(Ok(response)) => {
-                let status = response.status().as_u16();
-                tracing::error!(
-                    route = request.route,
-                    status,
-                    "a response is not fit to send"
-                );
-                Problem::internal().into()
-            }
-            Ok(Err(error)) => self.explain(&error, request).into(),
-            Err(panic) => {
-                let text = panic.downcast_ref::<String>().map(String::as_str);
-                let panic = text.or(panic.downcast_ref::<&str>().copied());
-                tracing::error!(route = request.route, panic, "a handler panicked");
-                Problem::internal().into()
-            }
-        }
-    }
-
-    #[inline]
-    fn call(&self, request: &mut Request<'_>) -> anyhow::Result<Response> {
-        let mut chain = self.outer.middleware.iter().chain(&self.inner.middleware);
-        if let Some(middleware) = chain.nth(self.depth) {
-            return middleware(
-                request,
-                Self {
-                    depth: self.depth + 1,
-                    ..*self
-                },
-            );
-        }
-        Ok(match self.end {
-            End::Handler(handler) => match request.wire.check_length() {
-                Ok(()) => return handler(request),
-                Err(problem) => problem.into(),
-            },
-            End::OtherMethods(path) => path.answer_other(request.method()),
-            End::Nothing if request.path() == "*" => StatusCode::NO_CONTENT.into(),
-            End::Nothing => Problem::new(StatusCode::NOT_FOUND, "not-found").into(),
-        })
-    }
-
-    #[cold]
-    fn explain(&self, error: &anyhow::Error, request: &Request<'_>) -> Problem {
-        if let Some(problem) = Problem::find(error) {
-            return problem.clone();
-        }
-        let mut maps = self.inner.error_maps.iter().chain(&self.outer.error_maps);
-        match catch_unwind(AssertUnwindSafe(|| maps.find_map(|map| map(error)))) {
-            Ok(Some(problem)) => return problem,
-            Ok(None) => {}
-            Err(_) => tracing::error!(route = request.route, "an error map panicked"),
-        }
-        if let Some(cancelled) = Cancelled::find(error.as_ref()) {
-            return request.cancelled(cancelled);
-        }
-        let text = format!("{error:#}");
-        match cancel::check() {
-            // Probably the cancellation itself, passed through a library that drops causes.
-            Err(cancelled) => {
-                tracing::info!(
-                    route = request.route,
-                    error = text,
-                    "a cancelled handler failed"
-                );
-                request.cancelled(cancelled)
-            }
-            Ok(()) => {
-                tracing::error!(route = request.route, error = text, "a handler failed");
-                Problem::internal()
-            }
-        }
-    }
-}
-
-impl fmt::Debug for Next<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Next").finish_non_exhaustive()
-    }
 }

@@ -21,7 +21,7 @@ use selvage_runtime::time;
 pub(crate) use self::builder::Limits;
 pub use self::builder::ServerBuilder;
 pub(crate) use self::connection::{Connection, Peer};
-pub use self::rate::{RateLimit, RateLimiter};
+pub use self::rate::{KeyedRateLimiter, RateLimit};
 use self::watch::Watch;
 use crate::headers::Headers;
 use crate::wire::encode::{self, Ending, Persistence};
@@ -79,7 +79,7 @@ pub struct Server(pub(crate) Arc<Shared>);
 
 pub(crate) struct Shared {
     limits: Limits,
-    limiter: Option<RateLimiter>,
+    limiter: Option<KeyedRateLimiter>,
     #[cfg(feature = "tls")]
     tls: Option<Arc<selvage_io::tls::rustls::ServerConfig>>,
     counters: Counters,
@@ -106,9 +106,9 @@ struct Counters {
 
 /// A server's counters. Requests that are shed, rate limited or malformed never reach middleware,
 /// so they are counted only here.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, serde::Serialize)]
 #[non_exhaustive]
-pub struct Stats {
+pub struct ServerStats {
     /// Connections open now.
     pub connections: usize,
     /// Requests being handled now.
@@ -177,11 +177,11 @@ impl Server {
     }
 
     /// Begins to drain, and returns at once: accepting stops, idle and silent connections close,
-    /// and requests finish. Whatever is left after `grace` is cancelled, and answered with 503.
+    /// and requests finish. Whatever is left after `timeout` is cancelled, and answered with 503.
     ///
-    /// It is permanent, and may come before `serve`. A second call can shorten the grace.
-    pub fn shutdown(&self, grace: Duration) {
-        let by = time::after(grace);
+    /// It is permanent, and may come before `serve`. A second call can shorten the timeout.
+    pub fn shutdown(&self, timeout: Duration) {
+        let by = time::after(timeout);
         let mut drain_by = lock(&self.0.drain_by);
         *drain_by = Some(drain_by.map_or(by, |earlier| earlier.min(by)));
         drop(drain_by);
@@ -190,9 +190,9 @@ impl Server {
     }
 
     /// Reads the counters.
-    pub fn stats(&self) -> Stats {
+    pub fn stats(&self) -> ServerStats {
         let counters = &self.0.counters;
-        Stats {
+        ServerStats {
             connections: counters.connections.load(Relaxed),
             in_flight: counters.in_flight.load(Relaxed),
             accepted: counters.accepted.load(Relaxed),

@@ -47,12 +47,6 @@ impl Waker {
     pub fn wake(&self) {
         self.0.wake();
     }
-
-    /// The thread that this wakes.
-    #[inline]
-    pub fn thread_id(&self) -> ThreadId {
-        self.0.id
-    }
 }
 
 impl fmt::Debug for Waker {
@@ -76,6 +70,7 @@ impl<'a> On<'a> {
     }
 
     /// Names the thread in the way: `holder` has its [`ThreadId::as_u64`], or 0 for none.
+    #[doc(hidden)]
     #[inline]
     #[must_use]
     pub const fn held_by(mut self, holder: &'a AtomicU64) -> Self {
@@ -110,7 +105,7 @@ impl From<WaitError> for io::Error {
 
 /// The calling thread's id.
 #[inline]
-pub fn current_id() -> ThreadId {
+pub(crate) fn current_id() -> ThreadId {
     context::current().id
 }
 

@@ -75,10 +75,10 @@ fn reserve_on_card() -> anyhow::Result<()> {
 
 fn card_usage() -> PoolUsage {
     let mut usage = PoolUsage::default();
-    usage.limit = CARD_LINES;
+    usage.max_size = CARD_LINES;
     usage.idle = CARDS.available_permits();
     usage.in_use = CARD_LINES - usage.idle;
-    usage.waiting = CARDS.waiters();
+    usage.waiting = CARDS.waiting();
     usage.acquired = CHARGES.load(Relaxed);
     usage.wait_time = Duration::from_micros(WAITED_MICROS.load(Relaxed));
     usage

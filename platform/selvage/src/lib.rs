@@ -38,7 +38,10 @@ pub use selvage_io::{fs, net, process, stdio, tls};
 pub use selvage_runtime::{
     Cancelled, Runtime, block_on, cancel, offload, run, runtime, sync, testing, thread, time, wait,
 };
-pub use selvage_scoped as scoped;
+/// Values that a thread binds for a while, and that its forks inherit.
+pub mod scoped {
+    pub use selvage_scoped::{BindingList, Bindings, ScopedValue, Unbound};
+}
 pub use selvage_scoped::ScopedValue;
 #[cfg(feature = "service")]
 pub mod service;

@@ -2,9 +2,17 @@
 //!
 //! Start at [`run`].
 
+#[cfg(feature = "db")]
+mod database;
+
 use std::time::Duration;
 
-pub use selvage_service::*;
+#[cfg(feature = "db")]
+pub use database::{WithDatabase, pool_usage};
+pub use selvage_service::{
+    Bound, Counter, Gauge, Histogram, Loader, LogGuard, Metrics, PoolUsage, RequestId, Service,
+    Settings, Stopper, request_id, settings,
+};
 
 use crate::{
     http::{Problem, StatusCode},
@@ -47,8 +55,21 @@ pub fn run<A>(
     selvage_service::run(settings, |service| main(service.map_error(unavailable)))
 }
 
-/// The errors that mean "try again", from the crates that the server cannot see.
-fn unavailable(error: &anyhow::Error) -> Option<Problem> {
+/// Answers a scope's timeout, an overload or a transient database error with 503.
+///
+/// [`run`] applies it. A router that is served another way, as in a test, can add it itself.
+///
+/// ```
+/// use selvage::http::{Router, TestClient};
+/// use selvage::structured::ScopeError;
+///
+/// let router = Router::new()
+///     .map_error(selvage::service::unavailable)
+///     .get("/", |_| -> anyhow::Result<()> { Err(ScopeError::TimedOut.into()) });
+/// assert_eq!(TestClient::new(router).get("/").send()?.status(), 503);
+/// # anyhow::Ok(())
+/// ```
+pub fn unavailable(error: &anyhow::Error) -> Option<Problem> {
     let retry = |kind: &'static str, after: Duration| {
         tracing::warn!(target: "selvage::service", error = format!("{error:#}"), "unavailable");
         Some(
@@ -70,85 +91,4 @@ fn unavailable(error: &anyhow::Error) -> Option<Problem> {
             _ => None,
         }
     })
-}
-
-/// Adds [`database`](Self::database) to [`Service`].
-#[cfg(feature = "db")]
-pub trait WithDatabase: sealed::Sealed {
-    /// Shows `pool` in `/metrics` and on the console, and makes `/readyz` fail while the database does not answer.
-    ///
-    /// A pool whose connections are all in use is not probed: were busy replicas to turn unready,
-    /// their load would fall on the rest. To be ready without the database, use [`Service::pool`] with [`pool_usage`].
-    ///
-    /// ```
-    /// use selvage::service::{self, Loader, WithDatabase};
-    /// use selvage::{db::Pool, http::Client, http::Router};
-    ///
-    /// let settings = Loader::new("shop").args(["--listen=127.0.0.1:0", "--admin-listen=127.0.0.1:0"]).load::<()>()?;
-    /// service::run(&settings, |service| {
-    ///     let pool = Pool::connect("sqlite::memory:")?;
-    ///     let stopper = service.stopper();
-    ///     service
-    ///         .database("main", &pool)
-    ///         .on_listening(move |bound| {
-    ///             let admin = |path| Client::new().get(format!("http://{}{path}", bound.admin_addr().unwrap())).send().unwrap();
-    ///             assert!(admin("/readyz").text().contains(r#""main":{"ok":true}"#));
-    ///             assert!(admin("/metrics").text().contains(r#"selvage_pool_waiting{pool="main"} 0"#));
-    ///             stopper.stop();
-    ///         })
-    ///         .serve(Router::new())
-    /// })?;
-    /// # anyhow::Ok(())
-    /// ```
-    ///
-    /// # Panics
-    ///
-    /// If another pool or check has this name.
-    fn database(self, name: &str, pool: &crate::db::Pool) -> Self;
-}
-
-#[cfg(feature = "db")]
-impl WithDatabase for Service<'_> {
-    #[track_caller]
-    fn database(self, name: &str, pool: &crate::db::Pool) -> Self {
-        let (watched, checked) = (pool.clone(), pool.clone());
-        self.pool(name, move || pool_usage(&watched))
-            .check(name, move || {
-                let stats = checked.stats();
-                if stats.in_use < stats.max_size {
-                    checked.ping()?;
-                }
-                Ok(())
-            })
-    }
-}
-
-/// A database pool's statistics, in the form that [`Service::pool`] takes.
-///
-/// ```
-/// let pool = selvage::db::Pool::builder().max_size(3).connect_lazy("postgres://shop@localhost/shop")?;
-/// assert_eq!(selvage::service::pool_usage(&pool).limit, 3);
-/// # anyhow::Ok(())
-/// ```
-#[cfg(feature = "db")]
-pub fn pool_usage(pool: &crate::db::Pool) -> PoolUsage {
-    let stats = pool.stats();
-    let mut usage = PoolUsage::default();
-    usage.limit = stats.max_size;
-    usage.in_use = stats.in_use;
-    usage.idle = stats.idle;
-    usage.waiting = stats.waiting;
-    usage.acquired = stats.acquired;
-    usage.timeouts = stats.timeouts;
-    usage.rejected = stats.rejected;
-    usage.opened = stats.opened;
-    usage.wait_time = stats.wait_time;
-    usage.use_time = stats.use_time;
-    usage
-}
-
-#[cfg(feature = "db")]
-mod sealed {
-    pub trait Sealed {}
-    impl Sealed for super::Service<'_> {}
 }

@@ -302,7 +302,7 @@ fn unique<'a>(kind: &str, name: String, mut taken: impl Iterator<Item = &'a Stri
 }
 
 /// The addresses that a service is listening on, with any port 0 replaced by the real one.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct Bound {
     addr: SocketAddr,
     admin_addr: Option<SocketAddr>,

@@ -8,7 +8,7 @@ use std::time::Duration;
 use selvage_runtime::cancel;
 use selvage_runtime::sync::{self, Semaphore};
 
-use super::{AdmitError, DEFAULT_MAX_WAIT};
+use super::{AdmitError, DEFAULT_ACQUIRE_TIMEOUT};
 
 /// Limits the calls in flight to one downstream, so that a slow one cannot hold every request.
 ///
@@ -18,7 +18,7 @@ use super::{AdmitError, DEFAULT_MAX_WAIT};
 /// # mod selvage { pub use selvage_structured as structured; }
 /// use selvage::structured::{AdmitError, Bulkhead};
 ///
-/// let fraud = Bulkhead::new("fraud", 1).max_queue(0);
+/// let fraud = Bulkhead::new("fraud", 1).max_waiters(0);
 /// let permit = fraud.acquire()?;
 /// assert!(matches!(fraud.acquire(), Err(AdmitError::Overloaded(_))));
 /// drop(permit);
@@ -29,8 +29,8 @@ pub struct Bulkhead {
     name: Arc<str>,
     permits: usize,
     semaphore: Semaphore,
-    max_wait: Duration,
-    max_queue: usize,
+    acquire_timeout: Duration,
+    max_waiters: usize,
     queued: AtomicUsize,
 }
 
@@ -50,23 +50,23 @@ impl Bulkhead {
             name: name.as_ref().into(),
             permits,
             semaphore: Semaphore::new(permits),
-            max_wait: DEFAULT_MAX_WAIT,
-            max_queue: usize::MAX,
+            acquire_timeout: DEFAULT_ACQUIRE_TIMEOUT,
+            max_waiters: usize::MAX,
             queued: AtomicUsize::new(0),
         }
     }
 
     /// Refuses a caller that has waited this long.
     #[must_use]
-    pub fn max_wait(mut self, wait: Duration) -> Self {
-        self.max_wait = wait;
+    pub fn acquire_timeout(mut self, wait: Duration) -> Self {
+        self.acquire_timeout = wait;
         self
     }
 
     /// Refuses a caller at once if this many are already waiting.
     #[must_use]
-    pub fn max_queue(mut self, callers: usize) -> Self {
-        self.max_queue = callers;
+    pub fn max_waiters(mut self, callers: usize) -> Self {
+        self.max_waiters = callers;
         self
     }
 
@@ -77,31 +77,31 @@ impl Bulkhead {
     }
 
     /// Takes a permit, parking until one is free. A caller that fails has taken nothing.
-    pub fn acquire(&self) -> Result<Permit<'_>, AdmitError> {
+    pub fn acquire(&self) -> Result<BulkheadPermit<'_>, AdmitError> {
         cancel::check()?;
         if let Some(permit) = self.try_acquire() {
             return Ok(permit);
         }
-        let join_queue = |queued| (queued < self.max_queue).then_some(queued + 1);
+        let join_queue = |queued| (queued < self.max_waiters).then_some(queued + 1);
         if self
             .queued
             .fetch_update(Relaxed, Relaxed, join_queue)
             .is_err()
         {
-            return Err(AdmitError::overloaded(&self.name, self.max_wait));
+            return Err(AdmitError::overloaded(&self.name, self.acquire_timeout));
         }
-        let acquired = self.semaphore.acquire_timeout(self.max_wait);
+        let acquired = self.semaphore.acquire_timeout(self.acquire_timeout);
         self.queued.fetch_sub(1, Relaxed);
         acquired
-            .map(|held| Permit { _held: held })
-            .map_err(|error| AdmitError::after_wait(error, &self.name, self.max_wait))
+            .map(|held| BulkheadPermit { _held: held })
+            .map_err(|error| AdmitError::after_wait(error, &self.name, self.acquire_timeout))
     }
 
     /// Takes a permit if one is free and nobody is waiting for it.
-    pub fn try_acquire(&self) -> Option<Permit<'_>> {
+    pub fn try_acquire(&self) -> Option<BulkheadPermit<'_>> {
         self.semaphore
             .try_acquire()
-            .map(|held| Permit { _held: held })
+            .map(|held| BulkheadPermit { _held: held })
     }
 
     /// How many permits are held.
@@ -129,6 +129,6 @@ impl fmt::Debug for Bulkhead {
 /// A place inside a [`Bulkhead`], given back on drop.
 #[derive(Debug)]
 #[must_use = "the permit is given back as soon as it is dropped"]
-pub struct Permit<'a> {
+pub struct BulkheadPermit<'a> {
     _held: sync::Permit<'a>,
 }

@@ -12,7 +12,7 @@ use governor::state::{InMemoryState, NotKeyed};
 use selvage_runtime::sync::Semaphore;
 use selvage_runtime::{cancel, time};
 
-use super::{AdmitError, DEFAULT_MAX_WAIT};
+use super::{AdmitError, DEFAULT_ACQUIRE_TIMEOUT};
 
 /// governor counts nanoseconds in a `u64`, which holds 584 years.
 const LONGEST_REFILL: Duration = Duration::from_secs(100 * 365 * 24 * 60 * 60);
@@ -35,7 +35,7 @@ const LONGEST_REFILL: Duration = Duration::from_secs(100 * 365 * 24 * 60 * 60);
 pub struct RateLimiter {
     name: Arc<str>,
     interval: Duration,
-    max_wait: Duration,
+    acquire_timeout: Duration,
     bucket: Bucket,
     /// Held by the one waiter that sleeps until the next token. The others queue behind it, so a
     /// token wakes one thread and a cancelled waiter has reserved nothing.
@@ -84,7 +84,7 @@ impl RateLimiter {
         Self {
             name: name.as_ref().into(),
             interval,
-            max_wait: DEFAULT_MAX_WAIT,
+            acquire_timeout: DEFAULT_ACQUIRE_TIMEOUT,
             bucket: full_bucket(interval, calls),
             front: Semaphore::new(1),
         }
@@ -104,8 +104,8 @@ impl RateLimiter {
 
     /// Refuses a caller whose turn does not come within this time.
     #[must_use]
-    pub fn max_wait(mut self, wait: Duration) -> Self {
-        self.max_wait = wait;
+    pub fn acquire_timeout(mut self, wait: Duration) -> Self {
+        self.acquire_timeout = wait;
         self
     }
 
@@ -116,13 +116,13 @@ impl RateLimiter {
         if self.try_acquire() {
             return Ok(());
         }
-        let ahead = u32::try_from(self.front.waiters()).unwrap_or(u32::MAX);
+        let ahead = u32::try_from(self.front.waiting()).unwrap_or(u32::MAX);
         let backlog = self.interval.saturating_mul(ahead);
         let retry_after = backlog.saturating_add(self.interval);
-        if backlog > self.max_wait {
+        if backlog > self.acquire_timeout {
             return Err(AdmitError::overloaded(&self.name, retry_after));
         }
-        let give_up = time::after(self.max_wait);
+        let give_up = time::after(self.acquire_timeout);
         let _front = self
             .front
             .acquire_until(give_up)

@@ -27,7 +27,7 @@ use selvage_runtime::{cancel, time};
 /// assert_eq!((answer, calls), (42, 3));
 /// # anyhow::Ok(())
 /// ```
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 #[must_use]
 pub struct Retry {
     attempts: u32,

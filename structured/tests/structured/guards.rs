@@ -33,7 +33,9 @@ fn a_bulkhead_admits_its_permits_and_serves_the_rest_in_order() {
 #[test]
 fn a_bulkhead_bounds_the_wait_and_the_queue() {
     simulate(|| {
-        let bulkhead = Bulkhead::new("fraud", 1).max_wait(ms(20)).max_queue(2);
+        let bulkhead = Bulkhead::new("fraud", 1)
+            .acquire_timeout(ms(20))
+            .max_waiters(2);
         let ends = arrivals(4, |n| {
             assert_eq!(bulkhead.waiting() as u64, n.saturating_sub(1));
             bulkhead.run(|| succeed(100, ()))
@@ -83,7 +85,7 @@ fn a_rate_limiter_allows_a_burst_then_spaces_callers_in_order() {
 #[test]
 fn a_rate_limiter_refuses_callers_whose_turn_is_past_the_longest_wait() {
     simulate(|| {
-        let limiter = RateLimiter::new("emails", 1, ms(100)).max_wait(ms(150));
+        let limiter = RateLimiter::new("emails", 1, ms(100)).acquire_timeout(ms(150));
         let ends = arrivals(5, |_| Ok(limiter.acquire()?))?;
         assert_eq!(
             ends,
@@ -96,7 +98,7 @@ fn a_rate_limiter_refuses_callers_whose_turn_is_past_the_longest_wait() {
             ]
         );
 
-        let impatient = RateLimiter::new("emails", 1, ms(100)).max_wait(Duration::ZERO);
+        let impatient = RateLimiter::new("emails", 1, ms(100)).acquire_timeout(Duration::ZERO);
         impatient.acquire()?;
         time::sleep(ms(30))?;
         let refused = takes(0, || impatient.acquire());
@@ -154,7 +156,7 @@ fn pauses(retry: Retry) -> Vec<Duration> {
 fn retry_doubles_its_backoff_up_to_the_longest_and_jitters_it() {
     simulate(|| {
         let retry = Retry::new().attempts(6).backoff(ms(1000), ms(5000));
-        let runs: Vec<_> = (0..20).map(|_| pauses(retry)).collect();
+        let runs: Vec<_> = (0..20).map(|_| pauses(retry.clone())).collect();
         for run in &runs {
             assert_eq!(run.len(), 5);
             for (pause, backoff) in run.iter().zip([1000, 2000, 4000, 5000, 5000]) {
@@ -174,7 +176,7 @@ fn retry_gives_up_rather_than_sleep_past_the_deadline() {
             .attempts(u32::MAX)
             .backoff(ms(100), Duration::MAX);
         cancel::with_timeout(ms(1000), || {
-            assert!((3..=4).contains(&pauses(retry).len()));
+            assert!((3..=4).contains(&pauses(retry.clone()).len()));
             assert!(pauses(retry.backoff(Duration::MAX, Duration::MAX)).is_empty());
             Ok(cancel::check()?)
         })

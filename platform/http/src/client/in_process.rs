@@ -61,6 +61,7 @@ impl<'a> TestClient<'a> {
 
     /// Plays one connection whose reads give these pieces and then its end, and returns every
     /// byte that the server wrote. Use it for input that no client would send.
+    #[doc(hidden)]
     pub fn exchange(&self, pieces: impl IntoIterator<Item: AsRef<[u8]>>) -> Vec<u8> {
         let input = pieces
             .into_iter()

@@ -30,13 +30,18 @@ pub enum ClientError {
     Io(#[source] io::Error),
     /// The reply's body is longer than the client's `max_body`.
     #[error("the reply is over the limit of {limit} bytes")]
+    #[non_exhaustive]
     TooLarge {
         /// The limit, in bytes.
         limit: usize,
     },
     /// From [`Reply::error_for_status`].
-    #[error("the server answered {0}")]
-    Status(StatusCode),
+    #[error("the server answered {status}")]
+    #[non_exhaustive]
+    Status {
+        /// The reply's status.
+        status: StatusCode,
+    },
     /// From [`Reply::json`].
     #[error("the reply is not the expected JSON")]
     Json(#[source] serde_json::Error),
@@ -90,7 +95,9 @@ macro_rules! head_accessors {
             if self.status.as_u16() < 400 {
                 Ok(self)
             } else {
-                Err(ClientError::Status(self.status))
+                Err(ClientError::Status {
+                    status: self.status,
+                })
             }
         }
     };

@@ -7,7 +7,7 @@ use std::time::Duration;
 use selvage_io::tls::rustls::ServerConfig;
 use selvage_runtime::cancel::Token;
 
-use super::{RateLimit, RateLimiter, Server, Shared};
+use super::{KeyedRateLimiter, RateLimit, Server, Shared};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Limits {
@@ -155,7 +155,7 @@ impl ServerBuilder {
     pub fn build(self) -> Server {
         Server(Arc::new(Shared {
             limits: self.limits,
-            limiter: self.rate_limit.map(RateLimiter::new),
+            limiter: self.rate_limit.map(KeyedRateLimiter::new),
             #[cfg(feature = "tls")]
             tls: self.tls,
             counters: Default::default(),

@@ -19,7 +19,7 @@ use crate::Problem;
 const SHARDS: usize = 16;
 const FIRST_SWEEP: usize = 64;
 
-/// A steady rate of requests, and the burst allowed after a rest; see [`RateLimiter`].
+/// A steady rate of requests, and the burst allowed after a rest; see [`KeyedRateLimiter`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[must_use]
 pub struct RateLimit {
@@ -77,14 +77,14 @@ impl RateLimit {
 ///
 /// ```
 /// # mod selvage { pub use selvage_http as http; }
-/// use selvage::http::{RateLimit, RateLimiter};
+/// use selvage::http::{RateLimit, KeyedRateLimiter};
 ///
-/// let logins = RateLimiter::new(RateLimit::per_minute(1));
+/// let logins = KeyedRateLimiter::new(RateLimit::per_minute(1));
 /// assert!(logins.check("ada").is_ok());
 /// assert_eq!(logins.check("ada").unwrap_err().status(), 429);
 /// assert!(logins.check("grace").is_ok());
 /// ```
-pub struct RateLimiter {
+pub struct KeyedRateLimiter {
     limit: RateLimit,
     origin: Instant,
     hasher: RandomState,
@@ -101,7 +101,7 @@ struct Shard {
 /// its bucket, so its requests take no lock.
 pub(super) type Bucket = Arc<AtomicU64>;
 
-impl RateLimiter {
+impl KeyedRateLimiter {
     /// A limiter under which every key starts with a full burst.
     pub fn new(limit: RateLimit) -> Self {
         Self {
@@ -172,9 +172,9 @@ impl RateLimiter {
     }
 }
 
-impl fmt::Debug for RateLimiter {
+impl fmt::Debug for KeyedRateLimiter {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("RateLimiter")
+        f.debug_struct("KeyedRateLimiter")
             .field("limit", &self.limit)
             .finish_non_exhaustive()
     }
@@ -186,7 +186,7 @@ mod tests {
 
     #[test]
     fn addresses_share_a_bucket_by_subscriber() {
-        let limiter = RateLimiter::new(RateLimit::per_second(1).exempt_local());
+        let limiter = KeyedRateLimiter::new(RateLimit::per_second(1).exempt_local());
         let bucket = |address: &str| limiter.bucket_for(address.parse().unwrap());
         let same = |a, b| Arc::ptr_eq(&bucket(a).unwrap(), &bucket(b).unwrap());
         assert!(same("2001:db8::1", "2001:db8::2"));
@@ -208,7 +208,7 @@ mod tests {
     #[test]
     fn rested_keys_are_forgotten() {
         selvage_runtime::testing::run(|| {
-            let limiter = RateLimiter::new(RateLimit::per_second(1));
+            let limiter = KeyedRateLimiter::new(RateLimit::per_second(1));
             for key in 0..20_000 {
                 limiter.check(key)?;
                 time::sleep(Duration::from_millis(100))?;

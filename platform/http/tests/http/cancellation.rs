@@ -47,7 +47,7 @@ fn the_deadline_cancels_the_tree() {
     let router = Router::new()
         .get("/", |_| tree(&woke))
         .get("/brief", |_| tree(&woke))
-        .timeout(Duration::from_secs(2));
+        .route_timeout(Duration::from_secs(2));
     let client = TestClient::new(router);
     testing::run(|| {
         for (path, seconds) in [("/", 30), ("/brief", 2)] {

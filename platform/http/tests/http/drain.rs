@@ -27,7 +27,7 @@ fn a_drain_closes_silent_and_idle_connections_and_answers_the_rest() {
         let mut order = running.ask("/order");
         let mut idle = running.ask("/");
         idle.answer();
-        eventually(|| gate.waiters() == 1);
+        eventually(|| gate.waiting() == 1);
 
         running.server.shutdown(HOUR);
         for mut raw in [dozing, silent, idle] {

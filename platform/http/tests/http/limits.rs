@@ -16,7 +16,7 @@ use crate::support::{Answer, BRIEF, basics, eventually, patient, serving, thread
 fn the_body_limit_is_exact_and_a_route_may_have_its_own() -> anyhow::Result<()> {
     let router = basics()
         .post("/large", |request| Ok(request.bytes()?))
-        .max_body(8);
+        .route_max_body(8);
     let client = TestClient::with_server(Server::builder().max_body(4).build(), router);
     for (path, len, status) in [
         ("/echo", 4, 200),
@@ -106,7 +106,7 @@ fn requests_over_the_cap_are_shed_and_keep_their_connection() {
     let router = basics().get("/wait", |_| Ok(gate.acquire().map(drop)?));
     serving(patient().max_in_flight(2), router, |running| {
         let waiting = [running.ask("/wait"), running.ask("/wait")];
-        eventually(|| gate.waiters() == 2);
+        eventually(|| gate.waiting() == 2);
         let mut extra = running.ask("/");
         let answer = extra.answer();
         assert!(
@@ -176,7 +176,7 @@ fn at_the_cap_a_busy_connection_stays_and_an_idle_one_makes_way() {
     let router = basics().get("/wait", |_| Ok(gate.acquire().map(drop)?));
     serving(patient().max_connections(1), router, |running| {
         let mut first = running.ask("/wait");
-        eventually(|| gate.waiters() == 1);
+        eventually(|| gate.waiting() == 1);
         assert!(
             running
                 .connect()

@@ -139,6 +139,7 @@ macro_rules! stream_methods {
             }
 
             /// Reads, with `deadline` in place of the read timeout.
+            #[doc(hidden)]
             #[inline]
             pub fn read_until_deadline(
                 &self,
@@ -152,6 +153,7 @@ macro_rules! stream_methods {
             }
 
             /// Writes, with `deadline` in place of the write timeout.
+            #[doc(hidden)]
             #[inline]
             pub fn write_until_deadline(
                 &self,

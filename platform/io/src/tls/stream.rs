@@ -104,6 +104,7 @@ impl<S> TlsStream<S> {
     }
 
     /// Whether data or the peer's close has been decrypted and not read, so a read would not park.
+    #[doc(hidden)]
     pub fn has_buffered(&self) -> bool {
         !self.session.wants_read()
     }

@@ -140,6 +140,15 @@ pub fn with_deadline<T>(deadline: Instant, f: impl FnOnce() -> T) -> T {
 }
 
 /// [`with_deadline`], counted from now.
+///
+/// ```
+/// # use selvage_runtime as selvage;
+/// use selvage::{cancel, time};
+/// use std::time::Duration;
+///
+/// let slept = cancel::with_timeout(Duration::from_millis(1), || time::sleep(Duration::MAX));
+/// assert_eq!(slept.unwrap_err().reason(), cancel::Reason::Deadline);
+/// ```
 #[inline]
 pub fn with_timeout<T>(limit: Duration, f: impl FnOnce() -> T) -> T {
     Node::nested(context::current(), Nanos::now().after(limit)).run(f)
@@ -149,6 +158,17 @@ pub fn with_timeout<T>(limit: Duration, f: impl FnOnce() -> T) -> T {
 ///
 /// Use it for commit, rollback and compensation. It does not help a thread that is unwinding,
 /// whose cancellable calls always fail at once.
+///
+/// ```
+/// # use selvage_runtime as selvage;
+/// use selvage::cancel;
+/// use std::time::Duration;
+///
+/// cancel::with_timeout(Duration::ZERO, || {
+///     assert!(cancel::check().is_err());
+///     assert!(cancel::shield(Duration::from_secs(60), cancel::check).is_ok());
+/// });
+/// ```
 pub fn shield<T>(limit: Duration, f: impl FnOnce() -> T) -> T {
     Node::shield(context::current(), Nanos::now().after(limit)).run(f)
 }

@@ -65,7 +65,7 @@ impl Token {
         }
     }
 
-    /// Whether the token has been cancelled.
+    /// The token's cancellation, if it has been cancelled.
     pub fn cancelled(&self) -> Option<Cancelled> {
         let thrown = self.0.thrown.load(Acquire);
         thrown

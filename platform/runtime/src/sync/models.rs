@@ -89,7 +89,7 @@ fn loom_cancelled_acquirer_loses_no_permit() {
         let _either_way = greedy.join().unwrap();
         modest.join().unwrap();
         assert!(semaphore.try_acquire_many(2).is_some());
-        assert_eq!((semaphore.available_permits(), semaphore.waiters()), (2, 0));
+        assert_eq!((semaphore.available_permits(), semaphore.waiting()), (2, 0));
     });
 }
 

@@ -49,7 +49,7 @@ impl RawSemaphore {
         self.state.load(Relaxed) / PERMIT
     }
 
-    pub(super) fn waiters(&self) -> usize {
+    pub(super) fn waiting(&self) -> usize {
         self.queue.lock().len()
     }
 

@@ -101,8 +101,8 @@ impl Semaphore {
     }
 
     /// How many threads are waiting now.
-    pub fn waiters(&self) -> usize {
-        self.raw.waiters()
+    pub fn waiting(&self) -> usize {
+        self.raw.waiting()
     }
 
     #[inline]
@@ -130,7 +130,7 @@ impl fmt::Debug for Semaphore {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Semaphore")
             .field("available_permits", &self.available_permits())
-            .field("waiters", &self.waiters())
+            .field("waiters", &self.waiting())
             .finish()
     }
 }

@@ -58,7 +58,7 @@ impl Fd {
         Self {
             fd,
             registrations: Registrations::new(),
-drained: AtomicBool::new(false),
+            drained: AtomicBool::new(false),
         }
     }
 
@@ -83,11 +83,14 @@ drained: AtomicBool::new(false),
                     }
                     Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
                     // The kernel may not have tried yet, so our own timeout still gets one try.
-                    Err(error) if drained && error.kind() == io::ErrorKind::TimedOut && error.raw_os_error().is_none() => {}
+                    Err(error)
+                        if drained
+                            && error.kind() == io::ErrorKind::TimedOut
+                            && error.raw_os_error().is_none() => {}
                     Err(error) => return Err(error),
                 }
             }
-Some(Reactor::Epoll(epoll))
+            Some(Reactor::Epoll(epoll))
                 if epoll.is_drained(self.as_fd(), &self.registrations, Interest::Read) =>
             {
                 // The edge may not have been collected yet, so a timeout still gets one try.

@@ -48,6 +48,12 @@ use crate::{Cancelled, context};
 /// The thread inherits no scoped values, deadline or cancellation. Its runtime cancels and awaits
 /// it on shutdown.
 ///
+/// ```
+/// # use selvage_runtime as selvage;
+/// assert_eq!(selvage::thread::spawn(|| 6 * 7).join()?, 42);
+/// # anyhow::Ok(())
+/// ```
+///
 /// # Panics
 ///
 /// If the thread cannot be made. [`Builder::spawn`] returns that as an error.
@@ -75,6 +81,7 @@ pub fn is_virtual() -> bool {
 }
 
 /// Whether the caller is `ancestor`, or was forked or offloaded by it at any depth.
+#[doc(hidden)]
 pub fn descends_from(ancestor: ThreadId) -> bool {
     context::current()
         .root

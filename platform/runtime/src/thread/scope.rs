@@ -166,8 +166,8 @@ impl<'scope> Scope<'scope, '_> {
         self.node.cancel(reason);
     }
 
-    /// Whether the scope is cancelled: by itself, from outside, or by a deadline.
-    /// After [`join`](Self::join), whether it was then.
+    /// The scope's cancellation, if any: by itself, from outside, or by a deadline.
+    /// After [`join`](Self::join), the one that it had then.
     #[inline]
     pub fn cancelled(&self) -> Option<Cancelled> {
         self.node.cancelled()

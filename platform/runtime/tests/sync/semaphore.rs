@@ -35,7 +35,7 @@ fn nothing_overtakes_a_waiter() {
                 })?;
                 sleep(1);
             }
-            assert_eq!((semaphore.waiters(), semaphore.available_permits()), (3, 1));
+            assert_eq!((semaphore.waiting(), semaphore.available_permits()), (3, 1));
             assert!(semaphore.try_acquire().is_none());
             for _ in 0..5 {
                 semaphore.add_permits(1);
@@ -79,7 +79,7 @@ fn failed_waits_take_nothing() {
             semaphore.acquire_until(time::now()).err(),
             Some(WaitError::TimedOut)
         );
-        assert_eq!(semaphore.waiters(), 0);
+        assert_eq!(semaphore.waiting(), 0);
         thread::spawn(move || drop(permit)).join()?;
         semaphore.try_acquire_owned().unwrap().forget();
         assert_eq!(

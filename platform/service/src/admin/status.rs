@@ -67,7 +67,7 @@ pub(super) fn report(state: &State, history: &Shared<History>) -> Value {
     });
     let pools = state.pool_usage().into_iter().map(|(name, pool)| {
         json!({
-            "name": name, "limit": pool.limit, "in_use": pool.in_use, "idle": pool.idle, "waiting": pool.waiting,
+            "name": name, "limit": pool.max_size, "in_use": pool.in_use, "idle": pool.idle, "waiting": pool.waiting,
             "acquired": pool.acquired, "timeouts": pool.timeouts, "rejected": pool.rejected,
             "wait_ms": pool.wait_time.as_secs_f64() * 1e3,
         })

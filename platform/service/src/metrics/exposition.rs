@@ -207,7 +207,7 @@ fn pools(page: &mut Page, state: &State) -> fmt::Result {
     each(
         "selvage_pool_limit",
         "The most items that the pool may hold",
-        |p| Level(p.limit),
+        |p| Level(p.max_size),
     )?;
     each("selvage_pool_in_use", "Items lent out", |p| Level(p.in_use))?;
     each("selvage_pool_idle", "Items ready to lend", |p| {

@@ -19,9 +19,9 @@ pub(crate) use routes::{Latencies, Routes};
 ///
 /// fn usage() -> PoolUsage {
 ///     let mut usage = PoolUsage::default();
-///     usage.limit = 4;
+///     usage.max_size = 4;
 ///     usage.in_use = 4 - RENDERERS.available_permits();
-///     usage.waiting = RENDERERS.waiters();
+///     usage.waiting = RENDERERS.waiting();
 ///     usage
 /// }
 ///
@@ -30,11 +30,11 @@ pub(crate) use routes::{Latencies, Routes};
 /// }
 /// assert_eq!(usage().in_use, 0);
 /// ```
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct PoolUsage {
     /// The most items that it may hold.
-    pub limit: usize,
+    pub max_size: usize,
     /// Items that are lent out.
     pub in_use: usize,
     /// Items that are ready to lend.

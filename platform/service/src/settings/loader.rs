@@ -19,6 +19,8 @@ use super::{
 };
 
 const MAX_FILE: u64 = 1 << 20;
+/// New tables of the shell's go under `selvage`, where they cannot clash with an application's keys.
+const RESERVED: [&str; 2] = ["config", "selvage"];
 
 /// Gathers [`Settings`]. Flags beat `NAME_*` variables, which beat `name.toml`, which beats the defaults.
 ///
@@ -87,7 +89,7 @@ impl Loader {
         if let Some(key) = schema
             .app_keys()
             .iter()
-            .find(|key| **key == "config" || Schema::shell_keys().contains(key))
+            .find(|key| RESERVED.contains(*key) || Schema::shell_keys().contains(key))
         {
             return Err(Error::at(
                 *key,
@@ -339,15 +341,10 @@ fn read_secret(path: &str) -> Result<String, String> {
 }
 
 fn read(path: &Path) -> io::Result<String> {
-    let mut bytes = Vec::new();
-    if File::open(path)?
-        .take(MAX_FILE + 1)
-        .read_to_end(&mut bytes)? as u64
-        > MAX_FILE
-    {
+    let mut file = File::open(path)?.take(MAX_FILE + 1);
+    let text = io::read_to_string(&mut file);
+    if file.limit() == 0 {
         return Err(io::Error::other("it is larger than 1 MiB"));
     }
-    let text = String::from_utf8(bytes)
-        .map_err(|_| io::Error::other("it is not UTF-8; save it as UTF-8"))?;
-    Ok(text.trim_start_matches('\u{feff}').to_owned())
+    Ok(text?.trim_start_matches('\u{feff}').to_owned())
 }

@@ -93,7 +93,7 @@ fn serve(service: Service, app: &App) -> anyhow::Result<()> {
         })
         .pool("printers", || {
             let mut usage = PoolUsage::default();
-            (usage.limit, usage.in_use, usage.waiting) = (4, 3, 7);
+            (usage.max_size, usage.in_use, usage.waiting) = (4, 3, 7);
             usage
         })
         .worker("steady", || {

@@ -307,7 +307,7 @@ fn a_fault_in_the_file_is_named() {
     }
     assert_eq!(
         refusal(b"\xff\xfea\0", &[], &[]),
-        "shop.toml: cannot be read: it is not UTF-8; save it as UTF-8"
+        "shop.toml: cannot be read: stream did not contain valid UTF-8"
     );
     assert_eq!(
         refusal("#".repeat(2 << 20), &[], &[]),
@@ -393,5 +393,19 @@ fn an_application_cannot_take_a_key_of_the_shells() {
     assert_eq!(
         Loader::new("clash").load::<Clash>().unwrap_err().key(),
         Some("log")
+    );
+}
+
+#[test]
+fn an_application_cannot_take_the_table_kept_for_the_shell() {
+    #[derive(Debug, serde::Deserialize)]
+    struct Clash {
+        #[serde(rename = "selvage")]
+        _taken: Option<u8>,
+    }
+    let error = Loader::new("shop").load::<Clash>().unwrap_err().to_string();
+    assert!(
+        error.contains("the service shell uses that name"),
+        "{error}"
     );
 }

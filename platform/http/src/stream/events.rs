@@ -1,0 +1,102 @@
+//! The wire format of server-sent events.
+
+use std::fmt::{self, Display};
+use std::io::{self, Write};
+use std::time::Duration;
+
+/// A stream of server-sent events; see [`Request::events`](crate::Request::events).
+pub struct Events<'w>(pub(super) &'w mut (dyn Write + Send));
+
+impl Events<'_> {
+    /// Sends an event at once. Parks while the client is behind.
+    ///
+    /// # Errors
+    /// `InvalidInput`, with nothing sent, if the name or id has a line break or a NUL. Otherwise
+    /// the stream is over.
+    pub fn send(&mut self, event: Event) -> io::Result<()> {
+        let labels = [("event", &event.name), ("id", &event.id)];
+        let labels = labels.map(|(field, text)| Some((field, text.as_deref()?)));
+        if labels
+            .iter()
+            .flatten()
+            .any(|(_, text)| text.contains(['\r', '\n', '\0']))
+        {
+            let why = "an event's name or id has a line break or a NUL";
+            return Err(io::Error::new(io::ErrorKind::InvalidInput, why));
+        }
+        for (field, text) in labels.into_iter().flatten() {
+            self.field(field, text)?;
+        }
+        if let Some(retry) = event.retry {
+            writeln!(self.0, "retry: {}", retry.as_millis())?;
+        }
+        self.last_field("data", &event.data)
+    }
+
+    /// Sends a comment, which clients ignore. One every 15 seconds or so keeps proxies from
+    /// closing a quiet stream, and finds a client that vanished without closing.
+    ///
+    /// # Errors
+    /// If the stream is over.
+    pub fn comment(&mut self, text: &str) -> io::Result<()> {
+        self.last_field("", text)
+    }
+
+    /// Each line gets the field's name, so that text cannot start a field or an event of its own.
+    fn field(&mut self, name: &str, text: &str) -> io::Result<()> {
+        let mut lines = text.split("\r\n").flat_map(|part| part.split(['\r', '\n']));
+        lines.try_for_each(|line| writeln!(self.0, "{name}: {line}"))
+    }
+
+    fn last_field(&mut self, name: &str, text: &str) -> io::Result<()> {
+        self.field(name, text)?;
+        self.0.write_all(b"\n")?;
+        self.0.flush()
+    }
+}
+
+impl fmt::Debug for Events<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Events").finish_non_exhaustive()
+    }
+}
+
+/// One server-sent event; see [`Request::events`](crate::Request::events).
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Event {
+    data: String,
+    name: Option<String>,
+    id: Option<String>,
+    retry: Option<Duration>,
+}
+
+impl Event {
+    /// An event with this data, which may span lines.
+    pub fn new(data: impl Display) -> Self {
+        Self {
+            data: data.to_string(),
+            name: None,
+            id: None,
+            retry: None,
+        }
+    }
+
+    /// Sets the type that a browser's listener is chosen by.
+    pub fn name(mut self, name: impl Display) -> Self {
+        self.name = Some(name.to_string());
+        self
+    }
+
+    /// Sets the id that a reconnecting client sends back as `Last-Event-ID`.
+    pub fn id(mut self, id: impl Display) -> Self {
+        self.id = Some(id.to_string());
+        self
+    }
+
+    /// Tells the client how long to wait before it reconnects.
+    pub fn retry(mut self, wait: Duration) -> Self {
+        self.retry = Some(wait);
+        self
+    }
+}

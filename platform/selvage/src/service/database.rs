@@ -1,0 +1,82 @@
+//! Joins a database pool to the service shell, which cannot see the database crate.
+
+use super::{PoolUsage, Service};
+
+/// Adds [`database`](Self::database) to [`Service`].
+pub trait WithDatabase: sealed::Sealed {
+    /// Shows `pool` in `/metrics` and on the console, and makes `/readyz` fail while the database does not answer.
+    ///
+    /// A pool that is busy is not probed: were busy replicas to turn unready,
+    /// their load would fall on the rest. To be ready without the database, use [`Service::pool`] with [`pool_usage`].
+    ///
+    /// ```
+    /// use selvage::service::{self, Loader, WithDatabase};
+    /// use selvage::{db::Pool, http::Client, http::Router};
+    ///
+    /// let settings = Loader::new("shop").args(["--listen=127.0.0.1:0", "--admin-listen=127.0.0.1:0"]).load::<()>()?;
+    /// service::run(&settings, |service| {
+    ///     let pool = Pool::connect("sqlite::memory:")?;
+    ///     let stopper = service.stopper();
+    ///     service
+    ///         .database("main", &pool)
+    ///         .on_listening(move |bound| {
+    ///             let admin = |path| Client::new().get(format!("http://{}{path}", bound.admin_addr().unwrap())).send().unwrap();
+    ///             assert!(admin("/readyz").text().contains(r#""main":{"ok":true}"#));
+    ///             assert!(admin("/metrics").text().contains(r#"selvage_pool_waiting{pool="main"} 0"#));
+    ///             stopper.stop();
+    ///         })
+    ///         .serve(Router::new())
+    /// })?;
+    /// # anyhow::Ok(())
+    /// ```
+    ///
+    /// # Panics
+    ///
+    /// If another pool or check has this name.
+    fn database(self, name: &str, pool: &crate::db::Pool) -> Self;
+}
+
+impl WithDatabase for Service<'_> {
+    #[track_caller]
+    fn database(self, name: &str, pool: &crate::db::Pool) -> Self {
+        let (watched, checked) = (pool.clone(), pool.clone());
+        self.pool(name, move || pool_usage(&watched))
+            .check(name, move || {
+                let stats = checked.stats();
+                // Waiters show load too, while a busy pool is replacing a connection.
+                let busy = stats.in_use >= stats.max_size || stats.in_use > 0 && stats.waiting > 0;
+                if !busy {
+                    checked.ping()?;
+                }
+                Ok(())
+            })
+    }
+}
+
+/// A database pool's statistics, in the form that [`Service::pool`] takes.
+///
+/// ```
+/// let pool = selvage::db::Pool::builder().max_size(3).connect_lazy("postgres://shop@localhost/shop")?;
+/// assert_eq!(selvage::service::pool_usage(&pool).max_size, 3);
+/// # anyhow::Ok(())
+/// ```
+pub fn pool_usage(pool: &crate::db::Pool) -> PoolUsage {
+    let stats = pool.stats();
+    let mut usage = PoolUsage::default();
+    usage.max_size = stats.max_size;
+    usage.in_use = stats.in_use;
+    usage.idle = stats.idle;
+    usage.waiting = stats.waiting;
+    usage.acquired = stats.acquired;
+    usage.timeouts = stats.timeouts;
+    usage.rejected = stats.rejected;
+    usage.opened = stats.opened;
+    usage.wait_time = stats.wait_time;
+    usage.use_time = stats.use_time;
+    usage
+}
+
+mod sealed {
+    pub trait Sealed {}
+    impl Sealed for super::Service<'_> {}
+}
