@@ -291,3 +291,40 @@ fn unix_connect_waits_for_room_in_the_backlog() -> Result {
         Ok(())
     })
 }
+
+#[test]
+fn bytes_behind_an_early_end_of_a_read_still_arrive() -> Result {
+    use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, send, sendmsg};
+    use std::os::fd::AsFd;
+
+    fn check(mut reader: impl Read, write: impl FnOnce() -> Result) -> Result {
+        let mut buffer = [0; 64];
+        assert_waits(|| reader.read(&mut buffer));
+        write()?;
+        for expected in [b"abc", b"def"] {
+            let count = cancel::with_timeout(Duration::from_secs(20), || reader.read(&mut buffer))?;
+            assert_eq!(&buffer[..count], expected);
+        }
+        Ok(())
+    }
+    on_one_carrier(|| {
+        let (writer, reader) = tcp_pair()?;
+        check(reader, || {
+            send(&writer, b"abc!", SendFlags::OOB)?;
+            Ok((&writer).write_all(b"def")?)
+        })?;
+        let (writer, reader) = UnixStream::pair()?;
+        check(reader, || {
+            let (mut space, passed) = ([std::mem::MaybeUninit::uninit(); 64], [writer.as_fd()]);
+            let mut control = SendAncillaryBuffer::new(&mut space);
+            assert!(control.push(SendAncillaryMessage::ScmRights(&passed)));
+            sendmsg(
+                &writer,
+                &[IoSlice::new(b"abc")],
+                &mut control,
+                SendFlags::empty(),
+            )?;
+            Ok((&writer).write_all(b"def")?)
+        })
+    })
+}

@@ -102,7 +102,8 @@ impl Carrier {
         }
         if self.ready.borrow().is_empty() && !self.steal(start) {
             let timer = self.timers.borrow().next_wake();
-            self.sleep(timer.min(self.stacks.borrow().next_trim()).left(start));
+            let trim = (self.stacks.borrow().next_trim()).min(self.blocks.borrow().next_trim());
+            self.sleep(timer.min(trim).left(start));
             let mail = self.remote.inbox.has_mail();
             self.gather();
             self.idle

@@ -32,7 +32,7 @@ use crate::context;
 use crate::driver::Reactor;
 use crate::runtime::Shared;
 use crate::stack::Stacks;
-use crate::task::{Spare, TaskPtr};
+use crate::task::{Spares, TaskPtr};
 use crate::time::Nanos;
 
 /// The most switches in one turn.
@@ -59,7 +59,7 @@ pub(crate) struct Carrier {
     forked: Cell<u32>,
     timers: RefCell<timers::Wheel<TaskPtr>>,
     pub(crate) stacks: RefCell<Stacks>,
-    pub(crate) blocks: RefCell<Vec<Spare>>,
+    pub(crate) blocks: RefCell<Spares>,
     /// The time at the last poll.
     now: Cell<Nanos>,
     stride: Cell<u32>,
@@ -67,8 +67,8 @@ pub(crate) struct Carrier {
     /// When the fresh queue was last empty or lost its oldest, and its count of drains then.
     fresh_served: Cell<(Nanos, u64)>,
     budget: Cell<u32>,
-    /// Where this carrier last sent a fork of a crowded scope.
-    pub(crate) favoured: Cell<usize>,
+    /// Where this carrier last sent a fork of a crowded scope, and how many in a row.
+    pub(crate) favoured: Cell<(usize, usize)>,
     /// How many threads are parked in the middle of a panic.
     pub(crate) unwinding: Cell<u32>,
     idle: idle::State,
@@ -101,7 +101,7 @@ impl Carrier {
             until_poll: Cell::new(0),
             fresh_served: Cell::new((now, 0)),
             budget: Cell::new(BUDGET),
-            favoured: Cell::new(index),
+            favoured: Cell::new((index, 0)),
             unwinding: Cell::new(0),
             idle: idle::State::default(),
             sighting: Cell::new(None),
@@ -226,6 +226,7 @@ impl Carrier {
         self.take_inbox();
         self.timers.borrow_mut().expire(now, |task| task.wake());
         self.stacks.borrow_mut().trim(now);
+        self.blocks.borrow_mut().trim(now);
         self.remote.ready.store(self.ready.borrow().len(), Relaxed);
     }
 

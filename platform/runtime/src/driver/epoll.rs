@@ -16,6 +16,7 @@ use rustix::buffer::spare_capacity;
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, Event, EventData, EventFlags};
 use rustix::io::Errno;
+use rustix::net::{AddressFamily, sockopt::socket_domain};
 
 use super::Bell;
 use crate::context;
@@ -40,8 +41,9 @@ pub(crate) struct Epoll {
 struct Entry {
     /// Whose registration this is; 0 for nobody's.
     owner: u64,
-    /// The peer has closed or the socket has failed. No edge will come to say so again.
-    ended: bool,
+    /// A short read may leave something behind that no edge will announce: a close, an error, the
+    /// bytes after TCP's urgent mark, or those after a Unix message that carries descriptors.
+    always_try: bool,
     directions: [Direction; 2],
 }
 
@@ -120,7 +122,7 @@ impl Epoll {
         interest: Interest,
     ) -> bool {
         self.with_entry(fd, of, |entry| {
-            !entry.ended && entry.directions[interest as usize].drained
+            !entry.always_try && entry.directions[interest as usize].drained
         }) == Some(true)
     }
 
@@ -166,7 +168,8 @@ impl Epoll {
     #[cold]
     fn register(&self, fd: BorrowedFd<'_>, of: &Registrations) -> io::Result<()> {
         let index = fd.as_raw_fd() as usize;
-        let flags = EventFlags::IN | EventFlags::OUT | EventFlags::RDHUP | EventFlags::ET;
+        let flags =
+            EventFlags::IN | EventFlags::OUT | EventFlags::RDHUP | EventFlags::PRI | EventFlags::ET;
         epoll::add(&self.fd, fd, EventData::new_u64(index as u64), flags)?;
         of.instances.lock().push(Arc::downgrade(&self.fd));
         let mut table = self.table.borrow_mut();
@@ -175,6 +178,7 @@ impl Epoll {
         }
         table[index] = Entry {
             owner: of.id,
+            always_try: socket_domain(fd) == Ok(AddressFamily::UNIX),
             ..Entry::default()
         };
         Ok(())
@@ -192,7 +196,7 @@ impl Epoll {
                 continue;
             };
             let failed = EventFlags::HUP | EventFlags::ERR;
-            entry.ended |= flags.intersects(failed | EventFlags::RDHUP);
+            entry.always_try |= flags.intersects(failed | EventFlags::RDHUP | EventFlags::PRI);
             let masks = [EventFlags::IN | EventFlags::RDHUP, EventFlags::OUT];
             for (direction, mask) in entry.directions.iter_mut().zip(masks) {
                 if flags.intersects(mask | failed) {

@@ -73,6 +73,9 @@ pub(super) struct Scope {
     pub(super) scopes: Vec<Scope>,
 }
 
+/// The unwinder runs on the thread's own stack, so one with less left than this shows no frames.
+const ROOM_TO_WALK: usize = 16 << 10;
+
 /// A switched-out thread's own account of itself.
 pub(crate) struct Sighting {
     waits_on: Option<&'static str>,
@@ -85,7 +88,11 @@ pub(crate) struct Sighting {
 impl Sighting {
     pub(crate) fn take(current: &Task, on: Option<&On<'_>>, waited: Duration) -> Self {
         let mut addresses = Vec::new();
-        trace::walk(|address| addresses.push(address));
+        // The yielder is at the base of this stack.
+        let used = current.own.yielder.get().addr() - (&raw const addresses).addr();
+        if used + ROOM_TO_WALK < current.stack_size as usize {
+            trace::walk(|address| addresses.push(address));
+        }
         Self {
             waits_on: on.map(|on| on.what),
             holder: on.and_then(On::holder),

@@ -4,7 +4,8 @@ use std::ffi::c_void;
 
 pub(super) const MAX_FRAMES: usize = 128;
 
-/// Calls `each` with the calling thread's return addresses. It takes no lock and allocates nothing.
+/// Calls `each` with the calling thread's return addresses. It allocates nothing. Before glibc
+/// 2.35 and GCC 12 it takes the loader's lock, and otherwise none.
 #[inline(always)]
 pub(super) fn walk(mut each: impl FnMut(usize)) {
     let mut left = MAX_FRAMES;

@@ -8,16 +8,21 @@ use std::mem::{ManuallyDrop, MaybeUninit};
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::atomic::{AtomicUsize, fence};
+use std::time::Duration;
 
 use crate::context;
+use crate::time::Nanos;
 
 type Room = MaybeUninit<[u128; 27]>;
 
 /// Most tasks fit this, so a warm fork does not allocate.
 pub(super) const BLOCK: Layout = Layout::new::<Room>();
 const PER_CHUNK: usize = 64;
-/// The most empty blocks that a carrier keeps.
+/// The most empty blocks that a carrier keeps. Each may be holding a chunk, so after [`KEPT_FOR`]
+/// it keeps only [`FEW`].
 const KEPT: usize = 16_384;
+const KEPT_FOR: Duration = Duration::from_secs(1);
+const FEW: usize = 256;
 
 /// Whole cache lines, so that neighbours on different carriers share none.
 #[repr(C, align(64))]
@@ -35,14 +40,38 @@ struct Chunk {
 }
 
 /// An empty block.
-pub(crate) struct Spare(NonNull<Block>);
+struct Spare(NonNull<Block>);
+
+/// One carrier's empty blocks.
+#[derive(Default)]
+pub(crate) struct Spares {
+    list: Vec<Spare>,
+    due: Option<Nanos>,
+}
+
+impl Spares {
+    pub(crate) fn next_trim(&self) -> Nanos {
+        let many = self.list.len() > FEW;
+        self.due
+            .unwrap_or(if many { Nanos(0) } else { Nanos::NEVER })
+    }
+
+    pub(crate) fn trim(&mut self, now: Nanos) {
+        if now >= self.next_trim() {
+            match self.due.take() {
+                Some(_) => self.list.truncate(FEW),
+                None => self.due = Some(now.after(KEPT_FOR)),
+            }
+        }
+    }
+}
 
 #[inline]
 pub(super) fn allocate(layout: Layout) -> NonNull<u8> {
     if layout != BLOCK {
         return from_heap(layout);
     }
-    let kept = context::carrier().and_then(|carrier| carrier.blocks.borrow_mut().pop());
+    let kept = context::carrier().and_then(|carrier| carrier.blocks.borrow_mut().list.pop());
     ManuallyDrop::new(kept.unwrap_or_else(Spare::new)).0.cast()
 }
 
@@ -58,8 +87,8 @@ pub(super) unsafe fn free(memory: NonNull<u8>, layout: Layout) {
     let spare = Spare(memory.cast());
     if let Some(carrier) = context::carrier() {
         let mut blocks = carrier.blocks.borrow_mut();
-        if blocks.len() < KEPT {
-            blocks.push(spare);
+        if blocks.list.len() < KEPT {
+            blocks.list.push(spare);
         }
     }
 }
@@ -90,7 +119,7 @@ impl Spare {
         // SAFETY: as above.
         unsafe { (&raw mut (*chunk.as_ptr()).held).write(PER_CHUNK.into()) };
         let rest = (1..PER_CHUNK).rev().map(spare);
-        carrier.blocks.borrow_mut().extend(rest);
+        carrier.blocks.borrow_mut().list.extend(rest);
         spare(0)
     }
 }
@@ -108,5 +137,20 @@ impl Drop for Spare {
                 alloc::dealloc(chunk.cast(), Layout::new::<Chunk>());
             }
         }
+    }
+}
+
+#[cfg(all(test, not(selvage_loom)))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn spares_from_a_burst_are_let_go_after_a_while() {
+        let mut spares = Spares::default();
+        spares.list.resize_with(10 * FEW, Spare::new);
+        spares.trim(Nanos(0));
+        assert_eq!(spares.list.len(), 10 * FEW);
+        spares.trim(spares.next_trim());
+        assert_eq!((spares.list.len(), spares.next_trim()), (FEW, Nanos::NEVER));
     }
 }

@@ -32,7 +32,7 @@ use selvage_scoped::raw::Chain;
 pub(crate) use body::{create, take_output};
 pub(crate) use family::{Family, Links, Members};
 pub(crate) use home::{Home, OsParker};
-pub(crate) use memory::Spare;
+pub(crate) use memory::Spares;
 pub(crate) use signal::Signal;
 
 use crate::cancel::Node;

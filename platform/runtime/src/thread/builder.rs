@@ -274,11 +274,15 @@ impl Builder {
                 }
                 // Reading the loads takes cache lines from busy carriers, so a large scope's
                 // forks go out in runs, each a small share of it.
-                let run = 1 << (siblings / 64).clamp(1, 64).ilog2();
-                if siblings % run == 0 {
-                    carrier.favoured.set(runtime.least_loaded(index));
+                let (mut chosen, sent) = carrier.favoured.get();
+                let is_over = sent >= (siblings / 64).min(64);
+                if is_over {
+                    chosen = runtime.least_loaded(index);
                 }
-                match carrier.favoured.get() {
+                carrier
+                    .favoured
+                    .set((chosen, if is_over { 1 } else { sent + 1 }));
+                match chosen {
                     chosen if chosen == carrier.index() => carrier.push_fresh(task),
                     chosen => runtime.carriers[chosen].place(task),
                 }

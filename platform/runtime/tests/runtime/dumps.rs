@@ -139,3 +139,28 @@ fn a_very_deep_tree_still_dumps() {
     })
     .unwrap();
 }
+
+#[test]
+fn a_dump_does_not_walk_a_stack_that_is_nearly_full() {
+    #[inline(never)]
+    fn sleep_low() {
+        let ballast = [0_u8; 50 << 10];
+        std::hint::black_box(&ballast);
+        time::sleep(FOREVER).unwrap_err();
+        std::hint::black_box(&ballast);
+    }
+    testing::run(|| {
+        Builder::new()
+            .name("low")
+            .stack_size(64 << 10)
+            .spawn(sleep_low)?;
+        time::sleep(ms(1))?;
+        let text = Handle::current().dump().to_string();
+        assert!(
+            text.contains("\"low\"") && !text.contains("sleep_low"),
+            "{text}"
+        );
+        Ok(())
+    })
+    .unwrap();
+}

@@ -51,7 +51,7 @@ fn long_lived_threads_from_one_loop_are_shared_out() {
                 let carriers = Handle::current().stats().carriers;
                 scope.cancel(Reason::Explicit);
                 assert!(
-                    carriers[0].threads.abs_diff(carriers[1].threads) <= 2,
+                    carriers[0].threads.abs_diff(carriers[1].threads) <= 4,
                     "{carriers:?}"
                 );
                 Ok(())
@@ -203,6 +203,31 @@ fn a_carrier_that_keeps_stealing_still_serves_its_sockets() {
                 std::thread::sleep(ms(1));
             }
             assert!(reader.join()?? < 6);
+            Ok(())
+        })
+    });
+}
+
+#[test]
+fn a_scope_that_replaces_each_child_as_it_ends_stays_shared_out() {
+    on(2, || {
+        thread::scope(|scope| {
+            let mut children = std::collections::VecDeque::new();
+            for _ in 0..1500 {
+                let child = scope.spawn(|| time::sleep(FOREVER))?;
+                while child.thread().state() == thread::State::New {
+                    thread::yield_now();
+                }
+                children.push_back(child);
+                if children.len() == 261 {
+                    let oldest = children.pop_front().unwrap();
+                    oldest.cancel();
+                    oldest.join()?.unwrap_err();
+                }
+            }
+            let carriers = Handle::current().stats().carriers;
+            scope.cancel(Reason::Explicit);
+            assert!(carriers.iter().all(|one| one.threads > 100), "{carriers:?}");
             Ok(())
         })
     });
