@@ -36,5 +36,5 @@ need_conda() {
         return 1
     fi
     [ -d "$prefix/bin" ] || micromamba create --yes --quiet --prefix "$prefix" --channel conda-forge "$@" >/dev/null
-    export PATH=$prefix/bin:$PATH
+    export PATH=$prefix/bin:$PATH CONDA_PREFIX=$prefix
 }

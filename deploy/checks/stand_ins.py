@@ -81,11 +81,13 @@ def readable(entry: tarfile.TarInfo) -> tarfile.TarInfo:
 @contextmanager
 def image(name: str, role: str, *instructions: str) -> Iterator[Root]:
     changes = [f"--change={line}" for line in (f"LABEL selvage.check={name}", *instructions)]
-    with subprocess.Popen(["docker", "import", *changes, "-", f"{name}-{role}"], stdin=subprocess.PIPE) as docker:
-        with tarfile.open(fileobj=docker.stdin, mode="w|", bufsize=1 << 16) as archive:
-            root = Root(archive)
-            root.make("/tmp", mode=0o1777)
-            yield root
+    with (
+        subprocess.Popen(["docker", "import", *changes, "-", f"{name}-{role}"], stdin=subprocess.PIPE) as docker,
+        tarfile.open(fileobj=docker.stdin, mode="w|", bufsize=1 << 16) as archive,
+    ):
+        root = Root(archive)
+        root.make("/tmp", mode=0o1777)
+        yield root
     assert docker.returncode == 0, f"cannot import the {role} image"
 
 

@@ -22,9 +22,6 @@
 //! Threads on one carrier share OS thread-locals. Do not hold a `std::sync::Mutex` or a borrow of
 //! a thread-local `RefCell` across a park, and never park inside a `scoped-tls` binding.
 
-#[cfg(not(target_os = "linux"))]
-compile_error!("Selvage runs on Linux only: it is built on io_uring and epoll");
-
 pub mod cancel;
 mod carrier;
 mod context;

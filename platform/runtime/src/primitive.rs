@@ -1,14 +1,14 @@
 //! The building blocks that loom replaces, so that its models run the shipped code.
 
-use std::ops::{Deref, DerefMut};
+mod spin;
 
 #[cfg(all(test, selvage_loom))]
 pub(crate) use loom::{cell::UnsafeCell, sync::atomic, thread as os};
 #[cfg(not(all(test, selvage_loom)))]
 pub(crate) use std::{sync::atomic, thread as os};
 
-use atomic::AtomicBool;
-use atomic::Ordering::{Acquire, Relaxed, Release};
+#[cfg(not(all(test, selvage_loom)))]
+pub(crate) use spin::SpinLock;
 
 /// Declares a function that is `const` except under loom, whose types have no `const` constructor.
 macro_rules! const_unless_loom {
@@ -49,88 +49,20 @@ impl<T: ?Sized> UnsafeCell<T> {
     }
 }
 
-/// A lock for a few instructions' work. Its holder never parks or runs a user's code.
-///
-/// Unlocking is one store and the holder's last touch of the lock, so whoever locks it next may
-/// free it.
-pub(crate) struct SpinLock<T> {
-    locked: AtomicBool,
-    value: UnsafeCell<T>,
-}
+/// Two threads that spin can starve the holder for ever under loom. So the real lock has a model of
+/// its own, and every other model blocks.
+#[cfg(all(test, selvage_loom))]
+#[derive(Default)]
+pub(crate) struct SpinLock<T>(loom::sync::Mutex<T>);
 
-// SAFETY: the lock gives one thread at a time access to the value.
-unsafe impl<T: Send> Sync for SpinLock<T> {}
-
+#[cfg(all(test, selvage_loom))]
 impl<T> SpinLock<T> {
-    const_unless_loom! {
-        pub(crate) fn new(value: T) -> Self {
-            Self { locked: AtomicBool::new(false), value: UnsafeCell::new(value) }
-        }
+    pub(crate) fn new(value: T) -> Self {
+        Self(loom::sync::Mutex::new(value))
     }
 
-    #[inline]
-    pub(crate) fn lock(&self) -> SpinGuard<'_, T> {
-        if !self.try_acquire() {
-            self.contend();
-        }
-        SpinGuard {
-            lock: self,
-            _value: std::marker::PhantomData,
-        }
-    }
-
-    #[inline]
-    fn try_acquire(&self) -> bool {
-        // Acquire pairs with the release in `SpinGuard::drop`.
-        (self.locked.compare_exchange(false, true, Acquire, Relaxed)).is_ok()
-    }
-
-    #[cold]
-    fn contend(&self) {
-        let backoff = crossbeam::utils::Backoff::new();
-        while self.locked.load(Relaxed) || !self.try_acquire() {
-            if cfg!(all(test, selvage_loom)) {
-                os::yield_now();
-            } else {
-                backoff.snooze();
-            }
-        }
-    }
-}
-
-impl<T: Default> Default for SpinLock<T> {
-    fn default() -> Self {
-        Self::new(T::default())
-    }
-}
-
-pub(crate) struct SpinGuard<'a, T> {
-    lock: &'a SpinLock<T>,
-    _value: std::marker::PhantomData<&'a mut T>,
-}
-
-impl<T> Deref for SpinGuard<'_, T> {
-    type Target = T;
-
-    #[inline]
-    fn deref(&self) -> &T {
-        // SAFETY: the guard holds the lock.
-        self.lock.value.with(|value| unsafe { &*value })
-    }
-}
-
-impl<T> DerefMut for SpinGuard<'_, T> {
-    #[inline]
-    fn deref_mut(&mut self) -> &mut T {
-        // SAFETY: the guard holds the lock, and is borrowed exclusively.
-        self.lock.value.with_mut(|value| unsafe { &mut *value })
-    }
-}
-
-impl<T> Drop for SpinGuard<'_, T> {
-    #[inline]
-    fn drop(&mut self) {
-        self.lock.locked.store(false, Release);
+    pub(crate) fn lock(&self) -> loom::sync::MutexGuard<'_, T> {
+        self.0.lock().unwrap()
     }
 }
 

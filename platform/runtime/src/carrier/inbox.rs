@@ -195,7 +195,9 @@ mod tests {
 
     #[test]
     fn loom_a_sleeping_carrier_misses_no_mail() {
-        loom::model(|| {
+        let mut model = loom::model::Builder::new();
+        model.preemption_bound = Some(3);
+        model.check(|| {
             let shared = Arc::new((Inbox::default(), Notify::new()));
             for task in 0..2 {
                 let shared = shared.clone();

@@ -161,6 +161,16 @@ pub(crate) fn dump(runtime: &Shared) -> Dump {
     };
     survey.list_threads(runtime);
     let responsive = survey.ask_carriers(runtime);
+    // Stacks that differ only in frames that are not shown, such as the carrier's, count as one.
+    let mut named = Table(HashMap::new());
+    let walked = survey.stacks.into_list();
+    let shown: Vec<_> = walked
+        .iter()
+        .map(|stack| named.index(trace::name(stack)))
+        .collect();
+    for entry in &mut survey.entries {
+        entry.stack = entry.stack.map(|stack| shown[stack]);
+    }
     let carriers = responsive
         .into_iter()
         .enumerate()
@@ -180,12 +190,7 @@ pub(crate) fn dump(runtime: &Shared) -> Dump {
         threads: survey.entries.len(),
         carriers: carriers.collect(),
         groups: fold(&survey.entries, &survey.paths.into_list()),
-        stacks: survey
-            .stacks
-            .into_list()
-            .iter()
-            .map(|stack| trace::name(stack))
-            .collect(),
+        stacks: named.into_list(),
     }
 }
 

@@ -1,7 +1,7 @@
 //! Memory for tasks: equal blocks, allocated a chunk at a time and reused by each carrier.
 //!
-//! One allocation for each task makes glibc grow its heap a page at a time, under a lock that the
-//! other carriers need for their stacks. A chunk is freed with the last of its blocks.
+//! Chunks are mapped, and unmapped with the last of their blocks. On the heap, glibc would grow a
+//! page at a time, under a lock that other carriers need for their stacks, and keep it all afterwards.
 
 use std::alloc::{self, Layout};
 use std::mem::{ManuallyDrop, MaybeUninit};
@@ -17,12 +17,13 @@ type Room = MaybeUninit<[u128; 27]>;
 
 /// Most tasks fit this, so a warm fork does not allocate.
 pub(super) const BLOCK: Layout = Layout::new::<Room>();
-const PER_CHUNK: usize = 64;
+/// Fills 128 KiB.
+const PER_CHUNK: usize = 292;
 /// The most empty blocks that a carrier keeps. Each may be holding a chunk, so after [`KEPT_FOR`]
 /// it keeps only [`FEW`].
 const KEPT: usize = 16_384;
 const KEPT_FOR: Duration = Duration::from_secs(1);
-const FEW: usize = 256;
+const FEW: usize = PER_CHUNK;
 
 /// Whole cache lines, so that neighbours on different carriers share none.
 #[repr(C, align(64))]
@@ -37,6 +38,29 @@ struct Chunk {
     blocks: [Block; PER_CHUNK],
     /// How many blocks are in use or kept by a carrier.
     held: AtomicUsize,
+}
+
+impl Chunk {
+    fn map() -> NonNull<Self> {
+        let access = libc::PROT_READ | libc::PROT_WRITE;
+        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_POPULATE;
+        // SAFETY: a new anonymous mapping overlaps nothing.
+        let start = unsafe {
+            libc::mmap(
+                std::ptr::null_mut(),
+                size_of::<Self>(),
+                access,
+                flags,
+                -1,
+                0,
+            )
+        };
+        let mapped = NonNull::new(start).filter(|_| start != libc::MAP_FAILED);
+        mapped.map_or_else(
+            || alloc::handle_alloc_error(Layout::new::<Self>()),
+            NonNull::cast,
+        )
+    }
 }
 
 /// An empty block.
@@ -94,7 +118,7 @@ pub(super) unsafe fn free(memory: NonNull<u8>, layout: Layout) {
 }
 
 fn from_heap<T>(layout: Layout) -> NonNull<T> {
-    // SAFETY: no task, block or chunk is zero-sized.
+    // SAFETY: no task or block is zero-sized.
     let memory = NonNull::new(unsafe { alloc::alloc(layout) });
     memory.map_or_else(|| alloc::handle_alloc_error(layout), NonNull::cast)
 }
@@ -109,7 +133,7 @@ impl Spare {
             unsafe { (&raw mut (*block.as_ptr()).chunk).write(std::ptr::null_mut()) };
             return Self(block);
         };
-        let chunk = from_heap::<Chunk>(Layout::new::<Chunk>());
+        let chunk = Chunk::map();
         // SAFETY: the memory is new, and fits a chunk, which starts with its blocks.
         let spare = |index| unsafe {
             let block = chunk.cast::<Block>().add(index);
@@ -134,7 +158,7 @@ impl Drop for Spare {
                 alloc::dealloc(self.0.as_ptr().cast(), Layout::new::<Block>());
             } else if (*chunk).held.fetch_sub(1, Release) == 1 {
                 fence(Acquire);
-                alloc::dealloc(chunk.cast(), Layout::new::<Chunk>());
+                libc::munmap(chunk.cast(), size_of::<Chunk>());
             }
         }
     }
