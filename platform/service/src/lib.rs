@@ -23,6 +23,7 @@
 mod admin;
 mod drain;
 mod health;
+mod listen;
 mod log;
 mod metrics;
 #[cfg(feature = "otlp")]

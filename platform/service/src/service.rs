@@ -8,7 +8,6 @@ use std::{
 
 use anyhow::Context;
 use selvage_http::{Problem, Router};
-use selvage_io::net::TcpListener;
 use selvage_runtime::{
     cancel::{Reason, Token},
     thread::{self, Scope, ScopeBuilder},
@@ -190,8 +189,7 @@ impl<'a> Service<'a> {
             error_maps,
         } = self;
         let state = &*shell.state;
-        let listener = TcpListener::bind(shell.listen)
-            .with_context(|| format!("cannot listen on {} (setting `listen`)", shell.listen))?;
+        let listener = crate::listen::bind(shell.listen, "listen")?;
         let bound = &Bound {
             addr: listener.local_addr()?,
             admin_addr: shell.admin_addr,

@@ -11,7 +11,6 @@ use std::{
 
 use anyhow::Context;
 use selvage_http::{Problem, Request, Response, Router, Server, StatusCode};
-use selvage_io::net::TcpListener;
 use selvage_runtime::{Runtime, cancel::Reason, thread};
 use serde::{Deserialize, Serialize};
 
@@ -75,8 +74,7 @@ pub(crate) struct Admin {
 
 impl Admin {
     pub(crate) fn start(address: SocketAddr, state: &Arc<State>) -> anyhow::Result<Self> {
-        let listener = TcpListener::bind(address)
-            .with_context(|| format!("cannot listen on {address} (setting `admin_listen`)"))?;
+        let listener = crate::listen::bind(address, "admin_listen")?;
         let addr = listener.local_addr()?;
         // A large dump or scrape takes time to write, and is no news about the application.
         let runtime = Runtime::builder()

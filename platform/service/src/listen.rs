@@ -1,0 +1,45 @@
+//! Binds the service's ports.
+
+use std::io::ErrorKind;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use anyhow::Context;
+use selvage_io::net::TcpListener;
+use selvage_runtime::time;
+
+/// The kernel takes a killed process's rings apart after it has gone, and until then they hold its ports.
+const PATIENCE: Duration = Duration::from_secs(1);
+
+/// Parks for a little while the port is in use.
+pub(crate) fn bind(address: SocketAddr, setting: &str) -> anyhow::Result<TcpListener> {
+    let give_up = time::after(PATIENCE);
+    loop {
+        match TcpListener::bind(address) {
+            Err(error) if error.kind() == ErrorKind::AddrInUse && time::now() < give_up => {
+                time::sleep(PATIENCE / 50)?;
+            }
+            bound => {
+                return bound
+                    .with_context(|| format!("cannot listen on {address} (setting `{setting}`)"));
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_port_that_is_about_to_be_freed_is_waited_for() {
+        selvage_runtime::testing::run(|| {
+            let taken = TcpListener::bind("127.0.0.1:0")?;
+            let address = taken.local_addr()?;
+            selvage_runtime::thread::spawn(|| time::sleep(PATIENCE / 2).map(|()| drop(taken)));
+            assert_eq!(bind(address, "listen")?.local_addr()?, address);
+            Ok(())
+        })
+        .unwrap();
+    }
+}
