@@ -154,24 +154,24 @@ impl Store {
         .filter_map(|(column, value)| Some((column, value?)));
 
         let mut arguments = Arguments::new();
-        arguments.push(limit);
         arguments.push(before);
         // The first filter is a range, not `=`, so that only its own index gives the order. With
         // `=`, PostgreSQL may walk the primary key and read every order to find a rare status.
         let (mut condition, sort) = match filters.next() {
-            None => ("id < $2".to_owned(), String::new()),
+            None => ("id < $1".to_owned(), String::new()),
             Some((column, value)) => {
                 arguments.push(value);
-                let range = format!("{column} >= $3 AND ({column}, id) < ($3, $2)");
+                let range = format!("{column} >= $2 AND ({column}, id) < ($2, $1)");
                 (range, format!("{column} DESC, "))
             }
         };
-        for (number, (column, value)) in (4..).zip(filters) {
+        for (number, (column, value)) in (3..).zip(filters) {
             arguments.push(value);
             write!(condition, " AND {column} = ${number}")?;
         }
+        // Given the limit as a parameter, PostgreSQL would plan the query again on every call.
         let sql = format!(
-            "SELECT {COLUMNS} FROM orders WHERE {condition} ORDER BY {sort}id DESC LIMIT $1"
+            "SELECT {COLUMNS} FROM orders WHERE {condition} ORDER BY {sort}id DESC LIMIT {limit}"
         );
         let rows = self.pool.fetch_all(&sql, &arguments)?;
         rows.into_iter().map(|row| self.decode(row)).collect()
