@@ -17,7 +17,8 @@ use crate::workloads::{Measurement, Workload};
 #[derive(clap::Args)]
 pub(crate) struct Options {
     /// The folder that `peers/build` wrote.
-    #[arg(long)]
+    // Absolute, since the orders rows run their servers in another folder.
+    #[arg(long, value_parser = |folder: &str| std::path::absolute(folder))]
     peers: PathBuf,
     /// Where to write results.json, results.md and results.svg.
     #[arg(long, default_value = "target/bench")]
@@ -261,7 +262,8 @@ pub(crate) fn compare(options: &Options) -> Result<()> {
     }
     std::fs::create_dir_all(&options.out)?;
 
-    for row in &mut rows {
+    for index in 0..rows.len() {
+        let row = &mut rows[index];
         let chosen = |contender: &Contender| {
             options.contenders.is_empty() || options.contenders.contains(contender)
         };
@@ -281,15 +283,37 @@ pub(crate) fn compare(options: &Options) -> Result<()> {
                 samples.push(sample);
             }
         }
+        // After each row, so that a later failure loses nothing.
+        save(&rows[..=index], &options.out)?;
+    }
+    print!("{}", report::tables(&rows));
+    Ok(())
+}
+
+fn save(rows: &[Row], folder: &Path) -> Result<()> {
+    std::fs::write(folder.join("results.json"), serde_json::to_string(rows)?)?;
+    std::fs::write(folder.join("results.md"), report::tables(rows))?;
+    std::fs::write(folder.join("results.svg"), chart::chart(rows))?;
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::Parser;
+
+    use super::*;
+
+    #[derive(Parser)]
+    struct Flags {
+        #[command(flatten)]
+        options: Options,
     }
 
-    let table = report::tables(&rows);
-    std::fs::write(
-        options.out.join("results.json"),
-        serde_json::to_string(&rows)?,
-    )?;
-    std::fs::write(options.out.join("results.md"), &table)?;
-    std::fs::write(options.out.join("results.svg"), chart::chart(&rows))?;
-    print!("{table}");
-    Ok(())
+    #[test]
+    fn a_relative_peers_folder_is_found_from_any_working_folder() {
+        let options = Flags::parse_from(["compare", "--peers", "built"]).options;
+        let command = Contender::Tokio.command(&options, Path::new("ours"));
+        let here = std::env::current_dir().unwrap();
+        assert_eq!(command.get_program(), here.join("built/tokio"));
+    }
 }
