@@ -61,7 +61,7 @@ pub struct Sender<T> {
 
 impl<T> Sender<T> {
     /// Sends `message`, parking while the channel is full.
-    #[inline]
+    #[inline(always)]
     pub fn send(&self, message: T) -> Result<(), SendError<T>> {
         self.channel.send(message, Patience::Cancellable)
     }
@@ -99,7 +99,7 @@ pub struct Receiver<T> {
 
 impl<T> Receiver<T> {
     /// Takes the next message, parking while there is none.
-    #[inline]
+    #[inline(always)]
     pub fn recv(&self) -> Result<T, RecvError> {
         self.channel.recv(Patience::Cancellable)
     }

@@ -180,7 +180,7 @@ impl<D> Queue<D> {
     }
 
     /// Shows `judge` the waiters in order until it serves one or stops.
-    #[inline]
+    #[inline(always)]
     pub(super) fn serve(&mut self, mut judge: impl FnMut(&mut D) -> Verdict) -> Option<Wake> {
         let mut cursor = self.head;
         while let Some(link) = cursor {

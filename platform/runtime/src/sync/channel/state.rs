@@ -7,6 +7,8 @@
 //!
 //! The slot tells a served waiter the result: a sender that still has its message, or a receiver
 //! that has none, found the channel closed. No message is dropped under the lock.
+//!
+//! Sending and receiving are inlined into the caller, since each return after a park is mispredicted.
 
 use std::collections::VecDeque;
 use std::pin::{Pin, pin};
@@ -74,7 +76,7 @@ impl<T> Channel<T> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn send(&self, message: T, patience: Patience) -> Result<(), SendError<T>> {
         let mut message = Some(message);
         let result = self.exchange(Side::Send, &mut message, patience);
@@ -85,7 +87,7 @@ impl<T> Channel<T> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn recv(&self, patience: Patience) -> Result<T, RecvError> {
         let mut message = None;
         self.exchange(Side::Receive, &mut message, patience)?;
@@ -211,7 +213,7 @@ impl<T> State<T> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn put(&mut self, message: &mut Option<T>, ticket: Option<&Ticket>) -> Option<Wake> {
         if self.closed {
             redeem(ticket);
@@ -231,7 +233,7 @@ impl<T> State<T> {
         Some(Wake::NOBODY)
     }
 
-    #[inline]
+    #[inline(always)]
     fn take(&mut self, message: &mut Option<T>, ticket: Option<&Ticket>) -> Option<Wake> {
         if self.buffer.is_empty() {
             if self.closed {
@@ -258,7 +260,7 @@ impl<T> State<T> {
     }
 
     /// Runs `transfer` on the slot of the first willing waiter on `side`.
-    #[inline]
+    #[inline(always)]
     fn serve(
         &mut self,
         side: Side,
