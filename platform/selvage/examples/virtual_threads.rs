@@ -90,6 +90,8 @@ fn computing() -> Result<()> {
     Ok(())
 }
 
+/// Not inlined, so that every case times the same machine code.
+#[inline(never)]
 fn compute() {
     (0..100_000_000_u64).fold(1_u64, |hash, next| {
         std::hint::black_box(hash.rotate_left(5) ^ next)
