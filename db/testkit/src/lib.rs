@@ -1,4 +1,4 @@
-//! Throwaway PostgreSQL servers for tests and scripts.
+//! Throwaway PostgreSQL servers, standbys and poolers for tests and scripts.
 //!
 //! Every call blocks its OS thread and panics on failure.
 //!
@@ -9,12 +9,15 @@
 #![forbid(unsafe_code)]
 
 mod cluster;
+mod pooler;
 mod programs;
+mod supervisor;
 
 use std::hash::{BuildHasher, RandomState};
 use std::sync::OnceLock;
 
 pub use cluster::{Cluster, ClusterBuilder};
+pub use pooler::Pooler;
 
 /// An empty database of one test's own, dropped with this value.
 ///

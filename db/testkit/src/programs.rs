@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::{env, fs};
 
-/// The directory that holds `program`: on `PATH`, by `pg_config`, or Debian's newest.
+/// The directory that holds `program`: on `PATH`, by `pg_config`, or where Debian puts it.
 pub(crate) fn directory_of(program: &str) -> PathBuf {
     let path = env::var_os("PATH").unwrap_or_default();
     let configured = std::iter::once_with(|| output(Command::new("pg_config").arg("--bindir")));
@@ -18,11 +18,12 @@ pub(crate) fn directory_of(program: &str) -> PathBuf {
     env::split_paths(&path)
         .chain(configured.flatten().map(PathBuf::from))
         .chain(debian.into_iter().rev().map(|(_, root)| root.join("bin")))
+        .chain([PathBuf::from("/usr/sbin")])
         .find(|directory| directory.join(program).is_file())
         .unwrap_or_else(|| {
             panic!(
-                "these tests need PostgreSQL, and `{program}` is not on PATH, in `pg_config \
-                 --bindir` or in /usr/lib/postgresql/*/bin. Install it, or run `scripts/test`"
+                "these tests need `{program}`, which is not on PATH, in `pg_config --bindir`, in \
+                 /usr/lib/postgresql/*/bin or in /usr/sbin. Install it, or run `scripts/test`"
             )
         })
 }

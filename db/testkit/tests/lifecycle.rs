@@ -54,3 +54,13 @@ fn killing_the_owner_ends_the_server() {
         std::thread::sleep(Duration::from_millis(20));
     }
 }
+
+#[test]
+fn a_promoted_standby_has_what_was_committed() {
+    let primary = Cluster::start();
+    let standby = primary.synchronous_standby();
+    primary.psql("CREATE TABLE t AS SELECT 42 AS n");
+    primary.crash();
+    standby.promote();
+    assert_eq!(standby.psql("UPDATE t SET n = n + 1 RETURNING n"), "43");
+}
