@@ -64,6 +64,8 @@ pub enum ErrorKind {
     Aborted,
     /// SQLite's write lock did not come free within the acquire timeout.
     Busy,
+    /// The database's disk is full.
+    Full,
     /// A unique constraint or primary key refused a row.
     UniqueViolation,
     /// A foreign key refused a change.
@@ -123,7 +125,7 @@ impl Error {
         use ErrorKind::*;
         let pool = matches!(self.kind(), PoolTimeout | Overloaded | Closed);
         let network = matches!(self.kind(), Connect | Disconnected | CommitUnknown);
-        pool || network || self.kind() == Busy || self.calls_for_rerun()
+        pool || network || matches!(self.kind(), Busy | Full) || self.calls_for_rerun()
     }
 
     pub(crate) fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {

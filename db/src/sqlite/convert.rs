@@ -119,6 +119,7 @@ pub(super) fn error(error: &sqlx_core::Error) -> Error {
         787 | 1811 if message.starts_with("FOREIGN KEY") => {
             (ErrorKind::ForeignKeyViolation, Some("23503"))
         }
+        13 => (ErrorKind::Full, Some("53100")),
         517 => (ErrorKind::SerializationFailure, Some("40001")),
         _ if code & 0xff == 5 => (ErrorKind::Busy, None),
         _ => (ErrorKind::Database, None),

@@ -59,17 +59,25 @@ pub enum Pool {
     Dns,
     /// For thread dumps.
     Dumps,
+    /// For embedded databases. Their connection pools bound it, and a call may wait for another.
+    Databases,
 }
 
 impl Pool {
-    pub(crate) const ALL: [Self; 4] = [Self::General, Self::Files, Self::Dns, Self::Dumps];
+    pub(crate) const ALL: [Self; 5] = [
+        Self::General,
+        Self::Files,
+        Self::Dns,
+        Self::Dumps,
+        Self::Databases,
+    ];
 
     fn name(self) -> &'static str {
-        ["offload", "files", "dns", "dump"][self as usize]
+        ["offload", "files", "dns", "dump", "sqlite"][self as usize]
     }
 
     fn limit(self, runtime: &Shared) -> usize {
-        [runtime.offload_threads, 32, 16, 1][self as usize]
+        [runtime.offload_threads, 32, 16, 1, usize::MAX][self as usize]
     }
 }
 
