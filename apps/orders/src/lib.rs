@@ -3,6 +3,8 @@
 //! Start at `shop.rs`, where an order is placed. `domain` has the rules, `store` the SQL and `api`
 //! the HTTP; `approvals`, `payments` and `webhooks` call other services.
 #![forbid(unsafe_code)]
+// They panic on a closed pipe.
+#![deny(clippy::print_stdout, clippy::print_stderr)]
 
 mod api;
 mod approvals;

@@ -152,13 +152,18 @@ impl Default for Outbox {
 }
 
 impl App {
-    pub(crate) fn connect(&self) -> Result<Pool> {
+    /// Connects, runs `work`, and closes the pool whatever came of it. Closing is what leaves a
+    /// SQLite database whole in its one file.
+    pub(crate) fn with_pool<T>(&self, work: impl FnOnce(&Pool) -> Result<T>) -> Result<T> {
         let pool = Pool::builder()
             .max_size(self.pool_size.get())
             .acquire_timeout(self.pool_wait)
             .max_waiters(self.pool_queue)
-            .statement_cache(self.statement_cache);
-        Ok(pool.connect(self.database_url.expose())?)
+            .statement_cache(self.statement_cache)
+            .connect(self.database_url.expose())?;
+        let result = work(&pool);
+        pool.close();
+        result
     }
 }
 

@@ -17,7 +17,7 @@ fn main() -> ExitCode {
     match probe() {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            eprintln!("{error}");
+            let _ = writeln!(std::io::stderr(), "{error}");
             ExitCode::FAILURE
         }
     }
@@ -39,7 +39,8 @@ fn probe() -> Result<(), Box<dyn Error>> {
     let (head, body) = answer
         .split_once("\r\n\r\n")
         .ok_or_else(|| format!("{address} did not answer in HTTP"))?;
-    std::io::stdout().write_all(body.as_bytes())?;
+    // The status is the answer, whether or not anyone reads the body.
+    let _ = std::io::stdout().write_all(body.as_bytes());
     let status = head.lines().next().unwrap_or_default();
     match status.split(' ').nth(1) {
         Some("200") => Ok(()),

@@ -3,6 +3,7 @@
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpListener;
 use std::process::Command;
+use std::thread::JoinHandle;
 
 /// The exit status, then everything printed.
 fn run(arguments: &[&str]) -> (Option<i32>, String) {
@@ -12,7 +13,8 @@ fn run(arguments: &[&str]) -> (Option<i32>, String) {
     (output.status.code(), text)
 }
 
-fn run_against(answer: &'static str) -> (Option<i32>, String) {
+/// A server's address, and its thread, which returns the request's head.
+fn answer_once(answer: &'static str) -> (String, JoinHandle<Vec<String>>) {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = listener.local_addr().unwrap().to_string();
     let server = std::thread::spawn(move || {
@@ -22,6 +24,11 @@ fn run_against(answer: &'static str) -> (Option<i32>, String) {
         stream.write_all(answer.as_bytes()).unwrap();
         head
     });
+    (address, server)
+}
+
+fn run_against(answer: &'static str) -> (Option<i32>, String) {
+    let (address, server) = answer_once(answer);
     let outcome = run(&[&address, "/readyz"]);
     assert_eq!(server.join().unwrap()[0], "GET /readyz HTTP/1.0");
     outcome
@@ -58,5 +65,21 @@ fn wrong_arguments_get_the_usage() {
         let (status, text) = run(arguments);
         assert_eq!(status, Some(1));
         assert!(text.starts_with("usage:"), "{text}");
+    }
+}
+
+#[test]
+fn the_status_holds_when_nobody_reads_the_output() {
+    for (answer, status) in [
+        ("HTTP/1.1 200 OK\r\n\r\nready\n", 0),
+        ("HTTP/1.1 503 Busy\r\n\r\ndraining\n", 1),
+    ] {
+        let (address, server) = answer_once(answer);
+        let closed = || std::io::pipe().unwrap().1;
+        let mut command = Command::new(env!("CARGO_BIN_EXE_selvage-probe"));
+        command.args([&address, "/readyz"]);
+        let outcome = command.stdout(closed()).stderr(closed()).status();
+        assert_eq!(outcome.unwrap().code(), Some(status));
+        server.join().unwrap();
     }
 }

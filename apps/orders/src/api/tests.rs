@@ -86,7 +86,6 @@ fn flash_sale(url: &str) -> anyhow::Result<()> {
         scope.join()?;
         Ok(worst)
     })?;
-    println!("the slowest {BEAT:?} beat took {worst_beat:?}");
     assert_eq!((sold.load(SeqCst), refused.load(SeqCst)), (100, 900));
     assert!(worst_beat < Duration::from_secs(2), "{worst_beat:?}");
     Ok(())

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use selvage::service::settings::Loader;
 
-use super::{Database, run_with};
+use super::{Database, output::say, run_with};
 use crate::store;
 
 #[derive(clap::Args)]
@@ -15,21 +15,24 @@ pub(super) struct Audit {
 impl Audit {
     pub(super) fn run(self, loader: Loader) -> Result<()> {
         run_with(self.database.apply(loader), |app| {
-            let report = store::audit(&app.connect()?, |fault| println!("{fault}"))
-                .context("cannot read the shop; is this the right database?")?;
+            let report = app.with_pool(|pool| {
+                store::audit(pool, say).context("cannot read the shop; is this the right database?")
+            })?;
             for id in &report.unresolved {
-                println!(
+                say(format_args!(
                     "warning: order {id}: its charge is unresolved; look it up at the provider"
-                );
+                ));
             }
             for id in &report.refunding {
-                println!("warning: order {id}: its refund has not gone through yet");
+                say(format_args!(
+                    "warning: order {id}: its refund has not gone through yet"
+                ));
             }
             ensure!(report.faults == 0, "audit failed: {} found", report.faults);
-            println!(
+            say(format_args!(
                 "audit passed: {} products, {} units available, {} orders, sold_cents {}",
                 report.products, report.units_available, report.orders, report.sold_cents
-            );
+            ));
             Ok(())
         })
     }

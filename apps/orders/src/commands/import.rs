@@ -6,7 +6,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use encoding_rs::Encoding;
 use selvage::{db, fs::File, service::settings::Loader};
 
-use super::{Database, decode, progress_bar, run_with};
+use super::{Database, decode, output::say, progress_bar, run_with};
 use crate::{
     catalogue::{Catalogue, DecimalMark},
     settings::App,
@@ -57,8 +57,9 @@ impl Import {
             true => ExistingStock::Overwrite,
             false => ExistingStock::Keep,
         };
-        let store = Store::open(app.connect()?, app.currency, Vec::new())?;
-        let imported = store.import(catalogue, existing)?;
+        let imported = app.with_pool(|pool| {
+            Store::open(pool.clone(), app.currency, Vec::new())?.import(catalogue, existing)
+        })?;
         bar.finish_and_clear();
 
         let (created, updated) = (imported.created, imported.updated);
@@ -68,7 +69,9 @@ impl Import {
             _ => "",
         };
         let total = created + updated;
-        println!("imported {total} products: {created} new, {updated} updated{note}");
+        say(format_args!(
+            "imported {total} products: {created} new, {updated} updated{note}"
+        ));
         Ok(())
     }
 }

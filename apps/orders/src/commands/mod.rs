@@ -2,6 +2,7 @@
 
 mod audit;
 mod import;
+mod output;
 mod serve;
 mod submit;
 

@@ -3,9 +3,9 @@
 use std::mem;
 
 use anyhow::Result;
-use selvage::service::{self, WithDatabase, settings::Loader};
+use selvage::service::{self, Service, WithDatabase, settings::Loader};
 
-use super::Database;
+use super::{Database, output::say};
 use crate::{
     api::{self, Access},
     demo,
@@ -41,37 +41,44 @@ impl Serve {
             if self.demo {
                 demo::start_checks(&mut app)?;
             }
-            let shop = Shop::open(app.connect()?, &app)?;
-            if self.demo {
-                demo::add_products(&shop)?;
-            }
-
-            let help = "Events that a webhook never accepted";
-            let dead_letters = service.metrics().gauge("orders_dead_letters", help, &[]);
-
-            let mut service = service
-                .database("orders", shop.store.pool())
-                .worker("webhooks", || shop.webhooks.relay(&shop.store))
-                .worker("dead letters", || shop.watch_dead_letters(&dead_letters))
-                .worker("expiry", || shop.expire_unpaid(app.payments.expire_after))
-                .worker("pruning", || shop.prune_events(app.outbox.retention));
-            if let Some(payments) = &shop.payments {
-                service = service.worker("payments", || payments.recover(&shop.store));
-            }
-            if self.demo {
-                service = service.on_listening(|bound| welcome(bound, &app));
-            }
-            let demo_routes = self.demo.then(|| demo::router(&shop)).flatten();
-            service.serve(api::router(&shop, &access, demo_routes))
+            app.with_pool(|pool| {
+                let shop = Shop::open(pool.clone(), &app)?;
+                serve(service, &shop, &access, &app, self.demo)
+            })
         })
     }
 }
 
+fn serve(service: Service, shop: &Shop, access: &Access, app: &App, demo: bool) -> Result<()> {
+    if demo {
+        demo::add_products(shop)?;
+    }
+
+    let help = "Events that a webhook never accepted";
+    let dead_letters = service.metrics().gauge("orders_dead_letters", help, &[]);
+
+    let mut service = service
+        .database("orders", shop.store.pool())
+        .worker("webhooks", || shop.webhooks.relay(&shop.store))
+        .worker("dead letters", || shop.watch_dead_letters(&dead_letters))
+        .worker("expiry", || shop.expire_unpaid(app.payments.expire_after))
+        .worker("pruning", || shop.prune_events(app.outbox.retention));
+    if let Some(payments) = &shop.payments {
+        service = service.worker("payments", || payments.recover(&shop.store));
+    }
+    if demo {
+        service = service.on_listening(|bound| welcome(bound, app));
+    }
+    let demo_routes = demo.then(|| demo::router(shop)).flatten();
+    service.serve(api::router(shop, access, demo_routes))
+}
+
 fn welcome(bound: &service::Bound, app: &App) {
     let url = bound.url();
-    println!("\nThe shop and its flash sale:  {url}");
+    say(format_args!("\nThe shop and its flash sale:  {url}"));
     if let Some(admin) = bound.admin_addr() {
-        println!("The console:                  http://{admin}");
+        say(format_args!("The console:                  http://{admin}"));
     }
-    println!("\nPlace an order:\n\n{}\n", demo::curl_line(&url, app));
+    let curl = demo::curl_line(&url, app);
+    say(format_args!("\nPlace an order:\n\n{curl}\n"));
 }

@@ -16,7 +16,7 @@ use selvage::{
 };
 use serde::{Deserialize, Deserializer, de::Error};
 
-use super::{decode, progress_bar, run_with};
+use super::{decode, output, progress_bar, run_with};
 use crate::{
     domain::{Item, OrderRequest},
     settings::{self, App},
@@ -68,7 +68,10 @@ impl Submit {
             // A refusal concerns one order. An error stops them all.
             let answers = parallel_map(&entries, self.concurrency.get(), |entry| {
                 let complain = |why: &str| {
-                    bar.suspend(|| eprintln!("line {}, key {:?}: {why}", entry.line, entry.key));
+                    let Entry { line, key, .. } = entry;
+                    bar.suspend(|| {
+                        output::complain(format_args!("line {line}, key {key:?}: {why}"))
+                    });
                 };
                 let answer = RETRY.run(|| self.send(&client, app, entry, complain))?;
                 bar.inc(1);
@@ -224,11 +227,11 @@ fn summarise(answers: &[Answer]) -> Result<()> {
         *count += 1;
         total += i128::from(cents);
     }
-    println!(
+    output::say(format_args!(
         "{} orders: {placed} placed, {replayed} already placed, {pending} awaiting payment, \
          {refused} refused; total_cents {total}",
         answers.len()
-    );
+    ));
     ensure!(refused == 0, "not every order was placed");
     Ok(())
 }

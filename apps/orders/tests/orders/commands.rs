@@ -2,7 +2,6 @@
 
 use std::fmt::Write;
 
-use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 
 use crate::{
@@ -205,7 +204,7 @@ fn sigterm_lets_an_order_in_flight_finish() {
     std::thread::scope(|scope| {
         let buyer = scope.spawn(|| api.place("key", &paid(mug(), "pm_ok")));
         eventually("the charge is under way", || provider.calls() == 1);
-        kill_process(Pid::from_child(&api.process), Signal::TERM).unwrap();
+        api.terminate();
         eventually("it drains", || api.log().contains("drain"));
         provider.set(Fault::None);
         buyer.join().unwrap().is(201);

@@ -19,6 +19,7 @@ mod chaos;
 mod commands;
 mod contract;
 mod mocks;
+mod output;
 mod payments;
 mod races;
 mod site;

@@ -5,13 +5,13 @@ use std::{
     io::Write,
     ops::Deref,
     path::PathBuf,
-    process::{Child, Command},
+    process::{Child, Command, Stdio},
     sync::atomic::{AtomicUsize, Ordering::Relaxed},
     thread,
     time::{Duration, Instant},
 };
 
-use rustix::process::{Resource, getrlimit, setrlimit};
+use rustix::process::{Pid, Resource, Signal, getrlimit, kill_process, setrlimit};
 use selvage::{
     db::Pool,
     http::{Client, ClientError, Method, Reply, RequestBuilder},
@@ -114,14 +114,20 @@ impl Site {
         self.start(command)
     }
 
-    pub(crate) fn start(&self, mut command: Command) -> Replica {
+    pub(crate) fn start(&self, command: Command) -> Replica {
+        self.start_with(command, None)
+    }
+
+    /// Standard output joins the log, unless it is given.
+    pub(crate) fn start_with(&self, mut command: Command, stdout: Option<Stdio>) -> Replica {
         let log = self.path(&format!("{}.log", self.replicas.fetch_add(1, Relaxed)));
         let file = File::options()
             .create(true)
             .append(true)
             .open(&log)
             .unwrap();
-        command.stdout(file.try_clone().unwrap()).stderr(file);
+        let stdout = stdout.unwrap_or_else(|| file.try_clone().unwrap().into());
+        command.stdout(stdout).stderr(file);
         let mut replica = Replica {
             process: command.spawn().unwrap(),
             api: Api::new(""),
@@ -190,6 +196,25 @@ pub(crate) struct Replica {
 }
 
 impl Replica {
+    pub(crate) fn terminate(&self) {
+        kill_process(Pid::from_child(&self.process), Signal::TERM).unwrap();
+    }
+
+    /// Sends SIGTERM, and expects a clean exit.
+    #[track_caller]
+    pub(crate) fn stop(&mut self) {
+        self.terminate();
+        assert_eq!(self.process.wait().unwrap().code(), Some(0));
+    }
+
+    /// The most memory that the process has had resident, in MiB.
+    pub(crate) fn peak_memory(&self) -> u64 {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.process.id())).unwrap();
+        let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:"));
+        let kib = line.unwrap().trim().trim_end_matches(" kB");
+        kib.parse::<u64>().unwrap() >> 10
+    }
+
     pub(crate) fn metrics(&self) -> String {
         self.admin.get("/metrics").reply.text().into()
     }
@@ -340,6 +365,10 @@ impl From<Result<Reply, ClientError>> for Answer {
 impl Answer {
     pub(crate) fn header(&self, name: &str) -> Option<&str> {
         self.reply.header(name)
+    }
+
+    pub(crate) fn size(&self) -> usize {
+        self.reply.text().len()
     }
 
     pub(crate) fn replayed(&self) -> bool {
