@@ -31,26 +31,57 @@ impl Store {
         existing: ExistingStock,
     ) -> Result<Imported> {
         let mut connection = self.pool.acquire()?;
-        let bytewise = match connection.engine() {
-            Engine::Postgres => r#"COLLATE "C""#,
-            _ => "",
-        };
+        if connection.engine() == Engine::Postgres {
+            // A pooler keeps one server connection, and so the table, only for a transaction.
+            let mut tx = connection.begin()?;
+            let rows = without_idle_limit(&mut tx, |tx| {
+                stage(tx, r#"COLLATE "C""#, "ON COMMIT DROP", entries)
+            })?;
+            let imported = merge(&mut tx, rows, existing)?;
+            tx.commit()?;
+            return Ok(imported);
+        }
         // Staged outside the transaction, so that SQLite's one write lock stays free meanwhile.
-        connection.script(&format!(
-            "CREATE TEMPORARY TABLE staged (
-                 line bigint, sku text {bytewise}, name text, price_cents bigint, stock bigint)"
-        ))?;
-        let imported = stage(&mut connection, entries).and_then(|rows| {
-            refuse_duplicates(&mut connection)?;
-            connection.transaction(|tx| merge(tx, rows, existing))
-        });
+        let imported = stage(&mut connection, "", "", entries)
+            .and_then(|rows| connection.transaction(|tx| merge(tx, rows, existing)));
         // If this fails the connection is broken, and the table goes with it.
         let _ = connection.script("DROP TABLE staged");
         imported
     }
 }
 
+/// Lets the transaction wait for a slow file, which is harmless while it locks no product.
+fn without_idle_limit<T>(
+    tx: &mut Connection,
+    work: impl FnOnce(&mut Connection) -> Result<T>,
+) -> Result<T> {
+    const LIMIT: &str = "idle_in_transaction_session_timeout";
+    const SET: &str = "SELECT set_config($1, $2, true)";
+    let usual: String = tx.fetch_one("SELECT current_setting($1)", (LIMIT,))?;
+    tx.execute(SET, (LIMIT, "0"))?;
+    let result = work(tx)?;
+    tx.execute(SET, (LIMIT, usual))?;
+    Ok(result)
+}
+
+/// Makes and fills the table `staged`, and returns how many rows it has.
 fn stage(
+    connection: &mut Connection,
+    bytewise: &str,
+    lifetime: &str,
+    entries: impl Iterator<Item = Result<Entry>>,
+) -> Result<u64> {
+    connection.script(&format!(
+        "CREATE TEMPORARY TABLE staged (
+             line bigint, sku text {bytewise}, name text, price_cents bigint, stock bigint)
+         {lifetime}"
+    ))?;
+    let rows = insert(connection, entries)?;
+    refuse_duplicates(connection)?;
+    Ok(rows)
+}
+
+fn insert(
     connection: &mut Connection,
     mut entries: impl Iterator<Item = Result<Entry>>,
 ) -> Result<u64> {
