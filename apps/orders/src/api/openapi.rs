@@ -76,7 +76,7 @@ struct Problem {
 #[expect(dead_code, reason = "it only describes")]
 pub(super) struct IdempotencyKey(
     /// Unique to this request among the caller's, and the same when it is retried.
-    #[param(min_length = 1, max_length = 255)]
+    #[param(min_length = 1, max_length = 255, pattern = r"^[!-~]([\t -~]*[!-~])?$")]
     String,
 );
 
@@ -85,6 +85,11 @@ pub(super) struct IdempotencyKey(
 #[expect(dead_code, reason = "it only describes")]
 pub(super) struct Sku(
     /// Case-sensitive.
-    #[param(min_length = 1, max_length = 255, example = "MUG")]
+    #[param(
+        min_length = 1,
+        max_length = 255,
+        pattern = r"^[^\u0000]*$",
+        example = "MUG"
+    )]
     String,
 );

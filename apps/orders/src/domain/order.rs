@@ -12,23 +12,33 @@ const MAX_LINES: usize = 5000;
 /// What a buyer asks for. The server sets the prices.
 #[derive(Debug, Deserialize, Serialize, ToSchema)]
 pub(crate) struct OrderRequest {
-    #[schema(min_length = 1, max_length = 255, example = "ada")]
+    #[schema(
+        min_length = 1,
+        max_length = 255,
+        pattern = r"^[^\u0000]*$",
+        example = "ada"
+    )]
     pub(crate) customer: String,
     /// Lines for the same SKU are added together.
     #[schema(min_items = 1, max_items = 5000)]
     pub(crate) items: Vec<Item>,
     /// The provider's id for a payment method. Send it if, and only if, the shop takes payments.
     #[serde(skip_serializing_if = "Option::is_none")]
-    #[schema(min_length = 1, max_length = 255)]
+    #[schema(min_length = 1, max_length = 255, pattern = r"^[^\u0000]*$")]
     pub(crate) payment_method: Option<String>,
 }
 
 /// A quantity of one product.
 #[derive(Debug, Deserialize, Serialize, ToSchema, PartialEq, Eq)]
 pub(crate) struct Item {
-    #[schema(min_length = 1, max_length = 255, example = "MUG")]
+    #[schema(
+        min_length = 1,
+        max_length = 255,
+        pattern = r"^[^\u0000]*$",
+        example = "MUG"
+    )]
     pub(crate) sku: String,
-    #[schema(minimum = 1, example = 2)]
+    #[schema(minimum = 1, maximum = 9007199254740991_i64, example = 2)]
     pub(crate) quantity: i64,
 }
 

@@ -22,14 +22,19 @@ pub(crate) struct Product {
 /// A new product, or a new name and price for one.
 #[derive(Debug, Deserialize, ToSchema, PartialEq, Eq)]
 pub(crate) struct ProductRequest {
-    #[schema(min_length = 1, max_length = 1000, example = "Enamel mug")]
+    #[schema(
+        min_length = 1,
+        max_length = 1000,
+        pattern = r"^[^\u0000]*$",
+        example = "Enamel mug"
+    )]
     pub(crate) name: String,
     /// In the currency's minor unit.
-    #[schema(minimum = 0, example = 1250)]
+    #[schema(minimum = 0, maximum = 9223372036854775807_i64, example = 1250)]
     pub(crate) price_cents: i64,
     /// The opening stock. It counts only when the product is created.
     #[serde(default)]
-    #[schema(minimum = 0, example = 100)]
+    #[schema(minimum = 0, maximum = 9007199254740991_i64, example = 100)]
     pub(crate) stock: i64,
 }
 
