@@ -15,6 +15,8 @@ with serve() as shop:
         assert f": {expected}," in summary
         assert summary.endswith("total_cents 5708604\n")
         assert " 0 units available, 127 orders, sold_cents 5708604\n" in shop.run("audit")
-        stored.append(shop.get("/v1/orders?limit=1000")["items"])
+        page = shop.get("/v1/orders?limit=1000")
+        assert page["next_cursor"] is None
+        stored.append(page["items"])
     assert stored[0] == stored[1]
     assert sum(order["total_cents"] for order in stored[0]) == 5_708_604

@@ -1,12 +1,16 @@
 //! `/v1/dead-letters`
 
 use anyhow::{Result, ensure};
-use selvage::http::{Json, Request, StatusCode};
+use selvage::http::{Request, Response, StatusCode};
 use uuid::Uuid;
 
-use super::{Paging, id, require_admin};
+use super::{
+    id,
+    paging::{Page, Paging, page},
+    require_admin,
+};
 use crate::{
-    domain::{Page, Refusal},
+    domain::{Listed, Refusal},
     shop::Shop,
     store::DeadLetter,
 };
@@ -18,11 +22,11 @@ use crate::{
     get, path = "/v1/dead-letters", operation_id = "list_dead_letters", params(Paging),
     responses((status = 200, description = "One page", body = Page<DeadLetter>)),
 )]
-pub(super) fn list(shop: &Shop, request: &Request<'_>) -> Result<Json<Page<DeadLetter>>> {
+pub(super) fn list(shop: &Shop, request: &Request<'_>) -> Result<Response> {
     require_admin()?;
     let (limit, before) = Paging::read(request, |cursor| cursor.parse().ok())?;
     let letters = (shop.store).dead_letters(before.unwrap_or(Uuid::max()), limit + 1)?;
-    Ok(Json(Page::new(letters, limit, |last| last.id.to_string())))
+    page(Listed::new(letters, limit), |last| last.id.to_string())
 }
 
 /// Send a dead letter again (admin)

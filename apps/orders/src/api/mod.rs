@@ -5,12 +5,11 @@ mod dead_letters;
 mod openapi;
 mod orders;
 mod page;
+mod paging;
 mod problem;
 mod products;
 
 use selvage::http::{Problem, Request, Response, Router, StatusCode};
-use serde::Deserialize;
-use utoipa::IntoParams;
 use uuid::Uuid;
 
 use crate::{
@@ -21,7 +20,6 @@ use crate::{
 pub(crate) use access::{Access, require_admin};
 
 const MAX_KEY_BYTES: usize = 255;
-const MAX_LIMIT: u32 = 1000;
 
 /// `demo` holds the routes that `--demo` adds.
 pub(crate) fn router<'a>(
@@ -60,36 +58,6 @@ pub(crate) fn router<'a>(
         .get("/openapi.json", move |_| Ok(Response::json(&contract)))
         .merge(page::router())
         .merge(api)
-}
-
-#[derive(Deserialize, IntoParams)]
-#[into_params(parameter_in = Query)]
-struct Paging {
-    /// How many items to return.
-    #[param(minimum = 1, maximum = 1000, default = 50)]
-    limit: Option<u32>,
-    /// The previous page's `next_cursor`.
-    cursor: Option<String>,
-}
-
-impl Paging {
-    /// The limit, and the position that the cursor stands for.
-    fn read<T>(
-        request: &Request<'_>,
-        decode: impl FnOnce(&str) -> Option<T>,
-    ) -> Result<(u32, Option<T>), Problem> {
-        let Self { limit, cursor } = request.query()?;
-        let limit = limit.unwrap_or(50);
-        if !(1..=MAX_LIMIT).contains(&limit) {
-            let detail = format_args!("limit must be from 1 to {MAX_LIMIT}");
-            return Err(bad_request("invalid-limit", detail));
-        }
-        let position = cursor.filter(|cursor| !cursor.is_empty()).map(|cursor| {
-            let detail = "cursor must be the next_cursor of an earlier page";
-            decode(&cursor).ok_or_else(|| bad_request("invalid-cursor", detail))
-        });
-        Ok((limit, position.transpose()?))
-    }
 }
 
 fn bad_request(kind: &'static str, detail: impl std::fmt::Display) -> Problem {

@@ -6,9 +6,14 @@ use serde::Deserialize;
 use utoipa::IntoParams;
 use uuid::Uuid;
 
-use super::{Paging, id, idempotency_key, mark_replay, openapi::IdempotencyKey, require_admin};
+use super::{
+    id, idempotency_key, mark_replay,
+    openapi::IdempotencyKey,
+    paging::{PAGE_BYTES, Page, Paging, page},
+    require_admin,
+};
 use crate::{
-    domain::{CALLER, Order, OrderFilter, OrderRequest, Page, Role, Status},
+    domain::{CALLER, Listed, Order, OrderFilter, OrderRequest, Role, Status},
     shop::Shop,
 };
 
@@ -71,12 +76,12 @@ struct Filter {
     get, path = "/v1/orders", operation_id = "list_orders", params(Filter, Paging),
     responses((status = 200, description = "One page", body = Page<Order>)),
 )]
-pub(super) fn list(shop: &Shop, request: &Request<'_>) -> Result<Json<Page<Order>>> {
+pub(super) fn list(shop: &Shop, request: &Request<'_>) -> Result<Response> {
     let (limit, before) = Paging::read(request, |cursor| cursor.parse().ok())?;
     let Filter { status, customer } = request.query()?;
     let [status, customer] = [status, customer].map(|value| value.filter(|v| !v.is_empty()));
     if customer.as_ref().is_some_and(|name| name.contains('\0')) {
-        return Ok(Json(Page::new(Vec::new(), limit, |_| String::new())));
+        return page(Listed::<Order>::new(Vec::new(), limit), |_| String::new());
     }
     let caller = CALLER.get();
     let filter = OrderFilter {
@@ -85,8 +90,8 @@ pub(super) fn list(shop: &Shop, request: &Request<'_>) -> Result<Json<Page<Order
         status: (status.as_deref().map(str::parse).transpose())
             .map_err(|error| super::bad_request("invalid-status", error))?,
     };
-    let orders = (shop.store).orders(&filter, before.unwrap_or(Uuid::max()), limit + 1)?;
-    Ok(Json(Page::new(orders, limit, |last| last.id.to_string())))
+    let orders = (shop.store).orders(&filter, before.unwrap_or(Uuid::max()), limit, PAGE_BYTES)?;
+    page(orders, |last| last.id.to_string())
 }
 
 /// Cancel an order

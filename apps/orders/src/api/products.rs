@@ -2,17 +2,18 @@
 
 use anyhow::{Result, ensure};
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD as BASE64};
-use selvage::http::{Json, Request, StatusCode};
+use selvage::http::{Json, Request, Response, StatusCode};
 use serde::Deserialize;
 use utoipa::ToSchema;
 
 use super::{
-    Paging, idempotency_key, mark_replay,
+    idempotency_key, mark_replay,
     openapi::{IdempotencyKey, Sku},
+    paging::{Page, Paging, page},
     require_admin,
 };
 use crate::{
-    domain::{Adjustment, CALLER, MAX_ID, Page, Product, ProductRequest, Refusal, text_fault},
+    domain::{Adjustment, CALLER, Listed, MAX_ID, Product, ProductRequest, Refusal, text_fault},
     shop::Shop,
     store::Saved,
 };
@@ -60,21 +61,22 @@ pub(super) fn read(shop: &Shop, request: &Request<'_>) -> Result<Json<Product>> 
     get, path = "/v1/products", operation_id = "list_products", params(Paging),
     responses((status = 200, description = "One page", body = Page<Product>)),
 )]
-pub(super) fn list(shop: &Shop, request: &Request<'_>) -> Result<Json<Page<Product>>> {
+pub(super) fn list(shop: &Shop, request: &Request<'_>) -> Result<Response> {
     let (limit, after) = Paging::read(request, |cursor| {
         let sku = String::from_utf8(BASE64.decode(cursor).ok()?).ok()?;
         text_fault(&sku, MAX_ID).is_none().then_some(sku)
     })?;
     let products = shop.store.products(&after.unwrap_or_default(), limit + 1)?;
-    let cursor = |last: &Product| BASE64.encode(&last.sku);
-    Ok(Json(Page::new(products, limit, cursor)))
+    page(Listed::new(products, limit), |last| {
+        BASE64.encode(&last.sku)
+    })
 }
 
 /// A change to stock.
 #[derive(Deserialize, ToSchema)]
 struct AdjustmentRequest {
     /// Positive for goods received, negative for goods lost.
-    #[schema(example = 25)]
+    #[schema(minimum = -9007199254740991_i64, maximum = 9007199254740991_i64, example = 25)]
     delta: i64,
 }
 
@@ -109,13 +111,13 @@ pub(super) fn adjust(shop: &Shop, request: &mut Request<'_>) -> Result<Json<Prod
         (status = 404, description = "No such product"),
     ),
 )]
-pub(super) fn ledger(shop: &Shop, request: &Request<'_>) -> Result<Json<Page<Adjustment>>> {
+pub(super) fn ledger(shop: &Shop, request: &Request<'_>) -> Result<Response> {
     require_admin()?;
     let (limit, before) = Paging::read(request, |cursor| cursor.parse().ok())?;
     let sku = sku(request)?;
     shop.store.product(&sku)?.ok_or(NO_PRODUCT)?;
     let entries = (shop.store).adjustments(&sku, before.unwrap_or(i64::MAX), limit + 1)?;
-    Ok(Json(Page::new(entries, limit, |last| last.id.to_string())))
+    page(Listed::new(entries, limit), |last| last.id.to_string())
 }
 
 /// The `{sku}` in the path. Text that could not be stored names no product.

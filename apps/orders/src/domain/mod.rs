@@ -8,8 +8,6 @@ mod refusal;
 mod status;
 
 use jiff::Timestamp;
-use serde::Serialize;
-use utoipa::ToSchema;
 
 pub(crate) use caller::{CALLER, Caller, Role};
 pub(crate) use money::Currency;
@@ -31,22 +29,19 @@ pub(crate) enum Attempt<T> {
     Replayed(T),
 }
 
-/// One page of a list.
-#[derive(Serialize, ToSchema)]
-pub(crate) struct Page<T> {
+/// The start of a list.
+pub(crate) struct Listed<T> {
     pub(crate) items: Vec<T>,
-    /// Send as `cursor` to get the next page. Null on the last one.
-    #[schema(required)]
-    pub(crate) next_cursor: Option<String>,
+    /// Whether the list goes on after them.
+    pub(crate) more: bool,
 }
 
-impl<T> Page<T> {
-    /// Takes up to `limit + 1` items: the spare one only shows that there is another page.
-    pub(crate) fn new(mut items: Vec<T>, limit: u32, cursor: impl Fn(&T) -> String) -> Self {
+impl<T> Listed<T> {
+    /// Takes up to `limit + 1` items: the spare one only shows that there are more.
+    pub(crate) fn new(mut items: Vec<T>, limit: u32) -> Self {
         let more = items.len() > limit as usize;
         items.truncate(limit as usize);
-        let next_cursor = items.last().filter(|_| more).map(cursor);
-        Self { items, next_cursor }
+        Self { items, more }
     }
 }
 

@@ -5,6 +5,7 @@
 
 mod audit;
 mod import;
+mod listing;
 mod orders;
 mod outbox;
 mod payments;
@@ -24,14 +25,26 @@ pub(crate) use products::Saved;
 // An old replica must still start in the middle of a rollout, or after a rollback.
 const MIGRATIONS: Migrations = Migrations::new()
     .allow_newer()
-    .postgres(&[(
-        "0001_shop.sql",
-        include_str!("../../migrations/postgres/0001_shop.sql"),
-    )])
-    .sqlite(&[(
-        "0001_shop.sql",
-        include_str!("../../migrations/sqlite/0001_shop.sql"),
-    )]);
+    .postgres(&[
+        (
+            "0001_shop.sql",
+            include_str!("../../migrations/postgres/0001_shop.sql"),
+        ),
+        (
+            "0002_filters.sql",
+            include_str!("../../migrations/postgres/0002_filters.sql"),
+        ),
+    ])
+    .sqlite(&[
+        (
+            "0001_shop.sql",
+            include_str!("../../migrations/sqlite/0001_shop.sql"),
+        ),
+        (
+            "0002_filters.sql",
+            include_str!("../../migrations/sqlite/0002_filters.sql"),
+        ),
+    ]);
 
 pub(crate) struct Store {
     pool: Pool,
@@ -66,6 +79,18 @@ impl Store {
 
     pub(crate) fn currency(&self) -> Currency {
         self.currency
+    }
+
+    /// Makes a transaction that only reads a row wait, at its commit, until the row is durable.
+    ///
+    /// A commit that never reached the synchronous standby becomes visible all the same, and a
+    /// failover would lose it. This lock blocks no update, but it is logged after that commit, so
+    /// the standby cannot acknowledge the one without having the other.
+    fn durably(&self) -> &'static str {
+        match self.pool.engine() {
+            Engine::Postgres => "FOR KEY SHARE",
+            _ => "",
+        }
     }
 
     /// Lets workers on several replicas claim different rows. SQLite has one writer at a time.

@@ -1,14 +1,14 @@
-//! Placing, reading and moving orders.
+//! Placing, reading and moving one order.
 
-use std::{fmt::Write, time::Duration};
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use jiff::Timestamp;
-use selvage::db::{Arguments, Batch, Connection};
+use selvage::db::{Batch, Connection, Engine};
 use uuid::Uuid;
 
 use super::{Store, payments};
-use crate::domain::{Attempt, Basket, Caller, Order, OrderFilter, Refusal, Status, after, now};
+use crate::domain::{Attempt, Basket, Caller, Order, Refusal, Status, after, now};
 
 const CLAIM_KEY: &str =
     "INSERT INTO order_keys (key, caller, order_id) VALUES ($1, $2, $3) ON CONFLICT DO NOTHING";
@@ -18,7 +18,7 @@ const PRICE: &str = "SELECT price_cents FROM products WHERE sku = $1";
 const RETURN_STOCK: &str = "UPDATE products SET available = available + $2 WHERE sku = $1";
 
 const COLUMNS: &str = "id, status, customer, items, total_cents, placed_at, owner, history";
-type OrderRow = (
+pub(super) type OrderRow = (
     Uuid,
     String,
     String,
@@ -129,52 +129,17 @@ impl Store {
         row.map(|row| self.decode(row)).transpose()
     }
 
+    /// The order that was placed under a key. Like placing it, this succeeds only once it is durable.
     pub(crate) fn order_by_key(&self, caller: &Caller, key: &str) -> Result<Option<Order>> {
-        let sql = format!(
-            "SELECT {COLUMNS} FROM orders
-             WHERE id = (SELECT order_id FROM order_keys WHERE key = $1 AND caller = $2)"
-        );
-        let row = self.pool.fetch_optional(&sql, (key, caller.name()))?;
-        row.map(|row| self.decode(row)).transpose()
-    }
-
-    /// Orders older than `before`, newest first.
-    pub(crate) fn orders(
-        &self,
-        filter: &OrderFilter<'_>,
-        before: Uuid,
-        limit: u32,
-    ) -> Result<Vec<Order>> {
-        let mut filters = [
-            ("customer", filter.customer),
-            ("status", filter.status.map(Status::as_str)),
-            ("owner", filter.owner),
-        ]
-        .into_iter()
-        .filter_map(|(column, value)| Some((column, value?)));
-
-        let mut arguments = Arguments::new();
-        arguments.push(before);
-        // The first filter is a range, not `=`, so that only its own index gives the order. With
-        // `=`, PostgreSQL may walk the primary key and read every order to find a rare status.
-        let (mut condition, sort) = match filters.next() {
-            None => ("id < $1".to_owned(), String::new()),
-            Some((column, value)) => {
-                arguments.push(value);
-                let range = format!("{column} >= $2 AND ({column}, id) < ($2, $1)");
-                (range, format!("{column} DESC, "))
-            }
+        let sql = "SELECT order_id FROM order_keys WHERE key = $1 AND caller = $2";
+        let mut connection = self.pool.acquire()?;
+        let Some(id) = connection.fetch_optional(sql, (key, caller.name()))? else {
+            return Ok(None);
         };
-        for (number, (column, value)) in (3..).zip(filters) {
-            arguments.push(value);
-            write!(condition, " AND {column} = ${number}")?;
+        match connection.engine() {
+            Engine::Postgres => connection.transaction(|tx| self.durable_order(tx, id)),
+            _ => self.order_on(&mut connection, id),
         }
-        // Given the limit as a parameter, PostgreSQL would plan the query again on every call.
-        let sql = format!(
-            "SELECT {COLUMNS} FROM orders WHERE {condition} ORDER BY {sort}id DESC LIMIT {limit}"
-        );
-        let rows = self.pool.fetch_all(&sql, &arguments)?;
-        rows.into_iter().map(|row| self.decode(row)).collect()
     }
 
     /// Orders that were placed before `cutoff` and still wait for their payment.
@@ -190,8 +155,20 @@ impl Store {
         self.pool
             .transaction(|tx| match self.try_move(tx, id, to)? {
                 Some(moved) => Ok(moved),
-                None => Ok(self.order_on(tx, id)?.ok_or(Refusal::NotFound("order"))?),
+                None => Ok(self
+                    .durable_order(tx, id)?
+                    .ok_or(Refusal::NotFound("order"))?),
             })
+    }
+
+    /// Reads an order so that the commit of `tx` waits until what was read is durable.
+    pub(super) fn durable_order(&self, tx: &mut Connection, id: Uuid) -> Result<Option<Order>> {
+        let sql = format!(
+            "SELECT {COLUMNS} FROM orders WHERE id = $1 {}",
+            self.durably()
+        );
+        let row = tx.fetch_optional(&sql, (id,))?;
+        row.map(|row| self.decode(row)).transpose()
     }
 
     /// Of all who race to move an order, one gets a row back. Only that one writes the event,
@@ -224,7 +201,7 @@ impl Store {
         Ok(Some(order))
     }
 
-    fn decode(&self, row: OrderRow) -> Result<Order> {
+    pub(super) fn decode(&self, row: OrderRow) -> Result<Order> {
         let (id, status, customer, items, total_cents, placed_at, owner, history) = row;
         Ok(Order {
             id,

@@ -75,7 +75,9 @@ impl Store {
             )?;
             match moved {
                 Some(order) => Ok(order),
-                None => self.order_on(tx, id)?.context("a payment has no order"),
+                None => self
+                    .durable_order(tx, id)?
+                    .context("a payment has no order"),
             }
         })
     }

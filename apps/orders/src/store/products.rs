@@ -75,10 +75,12 @@ impl Store {
                 (key, caller.name(), sku, delta, now()),
             )?;
             let Some(entry) = entry else {
-                let (first_sku, first_delta, answer): (String, i64, String) = tx.fetch_one(
-                    "SELECT sku, delta, answer FROM adjustments WHERE key = $1 AND caller = $2",
-                    (key, caller.name()),
-                )?;
+                let sql = format!(
+                    "SELECT sku, delta, answer FROM adjustments WHERE key = $1 AND caller = $2 {}",
+                    self.durably()
+                );
+                let (first_sku, first_delta, answer): (String, i64, String) =
+                    tx.fetch_one(&sql, (key, caller.name()))?;
                 if (first_sku.as_str(), first_delta) != (sku, delta) {
                     bail!(Refusal::KeyReused);
                 }
