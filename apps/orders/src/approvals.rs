@@ -73,6 +73,7 @@ impl Check {
             let reply = request
                 .header("x-caller", caller.name())
                 .json(basket)
+                .idempotent()
                 .send()?;
             Ok(match reply.status() {
                 StatusCode::FORBIDDEN | StatusCode::UNPROCESSABLE_ENTITY => reply,

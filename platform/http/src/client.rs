@@ -2,11 +2,11 @@
 
 mod connect;
 mod in_process;
+mod link;
 mod reply;
 mod request;
 
 use std::fmt;
-#[cfg(feature = "tls")]
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -14,7 +14,7 @@ use http::Method;
 #[cfg(feature = "tls")]
 use selvage_io::tls::rustls::ClientConfig;
 
-use self::connect::{Connector, NoResolver};
+use self::connect::{Connect, Connector, NoResolver};
 pub use self::in_process::TestClient;
 pub use self::reply::{ClientError, Reply, StreamingReply};
 pub use self::request::RequestBuilder;
@@ -38,8 +38,11 @@ use verbs;
 /// An HTTP/1.1 client. Make one and share it: it keeps connections for reuse, and so do its clones.
 ///
 /// A call parks, stops at the caller's deadline or cancellation, and passes on
-/// [`TRACEPARENT`](crate::TRACEPARENT). It is never retried, and proxy variables in the environment
-/// are ignored.
+/// [`TRACEPARENT`](crate::TRACEPARENT). Proxy variables in the environment are ignored.
+///
+/// If a kept-alive connection closes before any of the reply has come, the request is sent once
+/// more on a new one, provided that none of it had left or it is
+/// [idempotent](RequestBuilder::idempotent). Nothing else is retried.
 ///
 /// ```no_run
 /// # mod selvage { pub use selvage_http as http; }
@@ -155,8 +158,7 @@ impl ClientBuilder {
         self
     }
 
-    /// How long a connection may be idle and still be reused. Keep it below the server's own
-    /// limit, or a request can cross the server's close. Default: 30 s.
+    /// How long a connection may be idle and still be reused. Default: 30 s.
     pub fn idle_timeout(mut self, timeout: Duration) -> Self {
         self.idle_timeout = timeout;
         self
@@ -188,9 +190,9 @@ impl ClientBuilder {
             .max_idle_connections_per_host(self.max_idle_per_host)
             .max_idle_connections(self.max_idle_per_host.saturating_mul(4))
             .max_idle_age(self.idle_timeout.min(FOREVER))
-            .max_response_header_size(connect::MAX_HEAD)
+            .max_response_header_size(link::MAX_HEAD)
             .build();
-        let agent = ureq::Agent::with_parts(config, self.connector, NoResolver);
+        let agent = ureq::Agent::with_parts(config, Connect(Arc::new(self.connector)), NoResolver);
         Client {
             agent,
             timeout: self.timeout,

@@ -20,6 +20,46 @@ pub(crate) fn items(value: &[u8]) -> impl Iterator<Item = &[u8]> {
         .filter(|item| !item.is_empty())
 }
 
+/// Fields whose items stand alone, so that each part of a server may add its own.
+const LISTS: [&str; 23] = [
+    "accept-ch",
+    "accept-patch",
+    "accept-post",
+    "access-control-allow-headers",
+    "access-control-allow-methods",
+    "access-control-expose-headers",
+    "allow",
+    "alt-svc",
+    "cache-status",
+    "clear-site-data",
+    "content-language",
+    "link",
+    "preference-applied",
+    "proxy-authenticate",
+    "proxy-status",
+    "server-timing",
+    "set-cookie",
+    "timing-allow-origin",
+    "vary",
+    "via",
+    "warning",
+    "www-authenticate",
+    "x-robots-tag",
+];
+
+/// Fields that may repeat, and whose items can contradict each other. Setting one again replaces
+/// it, but a response's own does not lift what was set for every response.
+const POLICIES: [&str; 4] = [
+    "cache-control",
+    "content-security-policy",
+    "content-security-policy-report-only",
+    "permissions-policy",
+];
+
+fn is_among(names: &[&str], name: &str) -> bool {
+    names.iter().any(|known| name.eq_ignore_ascii_case(known))
+}
+
 /// Validated response fields. Those that frame the message are held apart, so that a handler
 /// cannot contradict the server.
 #[derive(Clone, Debug, Default)]
@@ -60,6 +100,37 @@ impl Headers {
         self.lines.truncate(start);
     }
 
+    /// Adds to a list, and replaces any other field.
+    pub(crate) fn set(&mut self, name: &str, value: &dyn Display) {
+        // `append` itself replaces a content type.
+        if !self.lines.is_empty()
+            && !is_among(&LISTS, name)
+            && !name.eq_ignore_ascii_case("content-type")
+        {
+            self.remove_first(name);
+        }
+        self.append(name, value);
+    }
+
+    /// Writes these fields and then a response's `own`, leaving out those that it replaces.
+    #[inline]
+    pub(crate) fn write_merged(&self, own: &Self, is_problem: bool, out: &mut Vec<u8>) {
+        if own.lines.is_empty() && !is_problem {
+            return out.extend_from_slice(self.lines.as_bytes());
+        }
+        for line in self.lines.split_inclusive('\n') {
+            let name = line.split_once(':').map_or(line, |(name, _)| name);
+            let is_replaced =
+                own.find(name).is_some() && !is_among(&LISTS, name) && !is_among(&POLICIES, name);
+            let is_for_another_body =
+                is_problem && is_among(&["content-type", "content-encoding"], name);
+            if !is_replaced && !is_for_another_body {
+                out.extend_from_slice(line.as_bytes());
+            }
+        }
+        out.extend_from_slice(own.lines.as_bytes());
+    }
+
     pub(crate) fn remove_first(&mut self, name: &str) {
         if let Some((start, line)) = self.find(name) {
             self.lines.replace_range(start..start + line.len(), "");
@@ -83,10 +154,6 @@ impl Headers {
             start += line.len();
         }
         None
-    }
-
-    pub(crate) fn as_bytes(&self) -> &[u8] {
-        self.lines.as_bytes()
     }
 
     /// Empties the list and keeps its allocation.

@@ -40,7 +40,7 @@ pub use client::{
     Client, ClientBuilder, ClientError, Reply, RequestBuilder, StreamingReply, TestClient,
 };
 pub use http::{Method, StatusCode};
-pub use problem::Problem;
+pub use problem::{Problem, unavailable};
 pub use request::Request;
 pub use response::{Json, Response};
 pub use router::{Next, Router};

@@ -1,5 +1,7 @@
 //! Errors as clients see them.
 
+mod unavailable;
+
 use std::borrow::Cow;
 use std::fmt::{self, Display};
 use std::io;
@@ -10,6 +12,7 @@ use selvage_runtime::cancel::{Cancelled, Reason};
 use serde::ser::{Serialize, SerializeMap, Serializer};
 use serde_json::{Map, Value};
 
+pub use self::unavailable::unavailable;
 use crate::headers::Headers;
 
 /// An error meant for the client, sent as RFC 9457 `application/problem+json`.

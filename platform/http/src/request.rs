@@ -1,7 +1,8 @@
 //! What a handler is asked.
 
+mod body;
+
 use std::fmt::{self, Display};
-use std::io;
 use std::net::SocketAddr;
 use std::str::FromStr;
 use std::time::Instant;
@@ -14,11 +15,11 @@ use serde::de::DeserializeOwned;
 use crate::Problem;
 use crate::server::{Peer, Shared, Slot};
 use crate::stream::Streamed;
+use crate::wire::Wire;
 use crate::wire::head::Head;
-use crate::wire::{BodyError, Wire};
 
 /// A request whose head has arrived. The body is read on demand, by [`json`](Self::json),
-/// [`bytes`](Self::bytes), [`text`](Self::text) or [`io::Read`], all of which park and are
+/// [`bytes`](Self::bytes), [`text`](Self::text) or [`Read`](std::io::Read), all of which park and are
 /// cancellable.
 ///
 /// Strings from the head live for `'r`, so they can be kept while the body is read.
@@ -125,7 +126,8 @@ impl<'r> Request<'r> {
         text.parse().map_err(|error| invalid(&error))
     }
 
-    /// The query's parameters as a struct, a map or a list of pairs.
+    /// The query's parameters as a struct, a map or a list of pairs. A parameter that is
+    /// repeated fills a `Vec`.
     ///
     /// # Errors
     /// A 400 that names the parameter at fault.
@@ -138,59 +140,40 @@ impl<'r> Request<'r> {
         percent_decode_str(query)
             .decode_utf8()
             .map_err(|error| invalid(&error))?;
-        let pairs = serde_urlencoded::Deserializer::new(form_urlencoded::parse(query.as_bytes()));
-        serde_path_to_error::deserialize(pairs).map_err(|error| invalid(&error))
-    }
-
-    /// Reads the body as JSON, whatever its `Content-Type`.
-    ///
-    /// # Errors
-    /// Those of [`bytes`](Self::bytes), a 400 if it is not JSON, and a 422 that names the field
-    /// at fault if it is JSON of another shape.
-    pub fn json<T: DeserializeOwned>(&mut self) -> Result<T, Problem> {
-        let body = self.bytes()?;
-        // Files saved on Windows often start with a byte order mark.
-        let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&body);
-        serde_json::from_slice(body).map_err(|error| json_problem::<T>(body, &error))
-    }
-
-    /// Reads the body as UTF-8.
-    ///
-    /// # Errors
-    /// Those of [`bytes`](Self::bytes), and a 400 if it is not UTF-8.
-    pub fn text(&mut self) -> Result<String, Problem> {
-        String::from_utf8(self.bytes()?).map_err(|error| {
-            Problem::new(StatusCode::BAD_REQUEST, "invalid-text").with_detail(error)
-        })
-    }
-
-    /// Reads what is left of the body.
-    ///
-    /// # Errors
-    /// A 413 past the limit, a 408 if it comes too slowly, a 400 if its framing is broken and a
-    /// 503 if the request is cancelled. The part read so far is dropped.
-    pub fn bytes(&mut self) -> Result<Vec<u8>, Problem> {
-        // Memory follows the bytes that arrive, not the length that the client claims.
-        let mut body = Vec::new();
-        while !self.wire.is_body_done() {
-            match self
-                .wire
-                .read_body(usize::MAX, |part| body.extend_from_slice(part))
-            {
-                Ok(_) => {}
-                Err(BodyError::Refused(problem)) => return Err(problem),
-                Err(BodyError::Cancelled(cancelled)) => return Err(self.cancelled(cancelled)),
+        let pairs = serde_html_form::Deserializer::from_bytes(query.as_bytes());
+        serde_path_to_error::deserialize(pairs).map_err(|error| {
+            // The parser's words for several values where one is wanted.
+            if error.inner().to_string() == "unsupported value" {
+                invalid(&format_args!("{}: duplicate parameter", error.path()))
+            } else {
+                invalid(&error)
             }
-        }
-        Ok(body)
+        })
     }
 
     /// Sets a header on whichever response answers this request, even an error or a stream.
     /// Call it before [`Next::run`](crate::Next::run): a stream's head has left by the time that
     /// returns. The rules of [`Response::with_header`](crate::Response::with_header) apply.
+    ///
+    /// A header that gathers items, such as `Set-Cookie`, `Vary` or `Link`, keeps every value.
+    /// Any other is replaced by a later call or by the response's own, except that a response's
+    /// `Cache-Control` or `Content-Security-Policy` is sent as well as this one.
+    ///
+    /// ```
+    /// # mod selvage { pub use selvage_http as http; }
+    /// use selvage::http::{Router, TestClient};
+    ///
+    /// let client = TestClient::new(Router::new().get("/", |request| {
+    ///     request.set_response_header("set-cookie", "session=1");
+    ///     request.set_response_header("set-cookie", "cart=2");
+    ///     Ok(())
+    /// }));
+    /// let reply = client.get("/").send()?;
+    /// assert_eq!(reply.headers().filter(|(name, _)| *name == "set-cookie").count(), 2);
+    /// # anyhow::Ok(())
+    /// ```
     pub fn set_response_header(&mut self, name: impl AsRef<str>, value: impl Display) {
-        self.wire.extra.remove_first(name.as_ref());
-        self.wire.extra.append(name.as_ref(), &value);
+        self.wire.extra.set(name.as_ref(), &value);
     }
 
     pub(crate) fn cancelled(&self, cancelled: Cancelled) -> Problem {
@@ -205,40 +188,6 @@ impl<'r> Request<'r> {
     #[inline]
     pub(crate) fn may_persist(&self) -> bool {
         self.head.keep_alive && !self.wire.extra.close && !self.server.is_draining()
-    }
-}
-
-/// Parses again to explain a failure, which keeps the tracking of paths off the fast path.
-#[cold]
-fn json_problem<T: DeserializeOwned>(body: &[u8], first: &serde_json::Error) -> Problem {
-    let malformed = |error: &serde_json::Error| {
-        Problem::new(StatusCode::BAD_REQUEST, "malformed-json").with_detail(error)
-    };
-    if !first.is_data() {
-        return malformed(first);
-    }
-    if let Err(error) = serde_json::from_slice::<serde::de::IgnoredAny>(body) {
-        return malformed(&error);
-    }
-    let problem = Problem::new(StatusCode::UNPROCESSABLE_ENTITY, "invalid-body");
-    let mut parser = serde_json::Deserializer::from_slice(body);
-    match serde_path_to_error::deserialize::<_, T>(&mut parser) {
-        Err(error) => problem.with_detail(error),
-        Ok(_) => problem.with_detail(first),
-    }
-}
-
-/// Streams the body. An error carries the [`Problem`] or the cancellation behind it, so a handler
-/// that returns it with `?` answers with the right status.
-impl io::Read for Request<'_> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let read = self.wire.read_body(buffer.len(), |part| {
-            buffer[..part.len()].copy_from_slice(part);
-        });
-        read.map_err(|error| match error {
-            BodyError::Refused(problem) => io::Error::other(problem),
-            BodyError::Cancelled(cancelled) => cancelled.into(),
-        })
     }
 }
 

@@ -220,7 +220,8 @@ impl<'a> Router<'a> {
     }
 
     /// Says how to answer errors that hold no [`Problem`], such as a database's. `None` passes
-    /// the error to the next map, and in the end to the default: 503 if cancelled, or else 500.
+    /// the error to the next map, and in the end to the default: 503 for a cancellation or
+    /// what [`unavailable`](crate::unavailable) knows, or else 500.
     ///
     /// ```
     /// # mod selvage { pub use selvage_http as http; }

@@ -71,7 +71,7 @@ impl<'r> Request<'r> {
         self.wire.send_continue()?;
 
         let allows_content = encode::allows_content(head.status());
-        let ending = match head.headers.length {
+        let ending = match head.headers.length.or(self.wire.extra.length) {
             None if allows_content && self.head.is_http10 => Ending::Unstated,
             None if allows_content => Ending::Chunked,
             length => encode::sized(head.status(), length.unwrap_or(0)),

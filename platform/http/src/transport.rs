@@ -78,7 +78,8 @@ impl Transport {
             #[cfg(feature = "tls")]
             Self::Tls(stream) => {
                 stream.get_mut().deadline = by;
-                stream.write(bytes)
+                // Unlike `write`, this takes nothing once the thread is cancelled.
+                stream.write_vectored(&[io::IoSlice::new(bytes)])
             }
             Self::Memory(memory) => memory.output.write(bytes),
         };

@@ -4,6 +4,7 @@ pub(crate) mod body;
 pub(crate) mod encode;
 pub(crate) mod head;
 mod input;
+mod kept;
 
 use std::io;
 use std::time::{Duration, Instant};
@@ -15,6 +16,8 @@ use selvage_runtime::time;
 use self::body::Decoder;
 use self::head::Head;
 use self::input::Input;
+use self::kept::Kept;
+pub(crate) use self::kept::Reader;
 use crate::headers::{Headers, is_token};
 use crate::server::Limits;
 use crate::transport::Transport;
@@ -36,6 +39,7 @@ pub(crate) struct Wire {
     pub(crate) output: Vec<u8>,
     /// Headers for whichever response answers the current request.
     pub(crate) extra: Headers,
+    pub(crate) kept: Kept,
     body: Body,
     body_timeout: Duration,
     write_timeout: Duration,
@@ -66,6 +70,7 @@ impl Wire {
             input: Input::default(),
             output: Vec::new(),
             extra: Headers::default(),
+            kept: Kept::default(),
             body: Body::default(),
             body_timeout: limits.body_timeout,
             write_timeout: limits.write_timeout,
@@ -149,11 +154,33 @@ impl Wire {
         }
     }
 
+    /// Reads the rest of the body into `kept`.
+    pub(crate) fn keep_body(&mut self) -> Result<(), BodyError> {
+        self.kept.check()?;
+        // Memory follows the bytes that arrive, not the length that the client claims.
+        while !self.is_body_done() {
+            self.read_body(usize::MAX, |kept, part| kept.bytes.extend_from_slice(part))?;
+        }
+        Ok(())
+    }
+
+    /// Gives the current reader its next bytes of the body.
+    pub(crate) fn stream_body(&mut self, buffer: &mut [u8]) -> Result<usize, BodyError> {
+        self.kept.check()?;
+        if !self.kept.unread().is_empty() {
+            return Ok(self.kept.replay(buffer));
+        }
+        self.read_body(buffer.len(), |kept, part| {
+            buffer[..part.len()].copy_from_slice(part);
+            kept.record(part);
+        })
+    }
+
     /// Passes some of the body, at most `max` bytes, to `take`. Returns zero at its end.
-    pub(crate) fn read_body(
+    fn read_body(
         &mut self,
         max: usize,
-        take: impl FnOnce(&[u8]),
+        take: impl FnOnce(&mut Kept, &[u8]),
     ) -> Result<usize, BodyError> {
         if let Some(failure) = &self.body.failure {
             return Err(failure.clone());
@@ -166,7 +193,7 @@ impl Wire {
         })?;
         let len = ready.min(max);
         if len > 0 {
-            take(&self.input.bytes()[..len]);
+            take(&mut self.kept, &self.input.bytes()[..len]);
             self.input.consume(len);
             self.body.decoder.took_content(len);
         }
@@ -234,7 +261,7 @@ impl Wire {
     pub(crate) fn discard_body(&mut self) -> bool {
         let limit = self.body.decoder.announced().saturating_add(MAX_DISCARD);
         self.body.limit = self.body.limit.min(limit);
-        while let Ok(1..) = self.read_body(usize::MAX, |_| ()) {}
+        while let Ok(1..) = self.read_body(usize::MAX, |_, _| ()) {}
         self.is_body_done()
     }
 
@@ -319,7 +346,7 @@ impl Wire {
 
     /// Frees the buffers between requests.
     pub(crate) fn release_buffers(&mut self) {
-        (self.output, self.extra) = Default::default();
+        (self.output, self.extra, self.kept) = Default::default();
         if self.input.is_empty() {
             self.input = Input::default();
         }

@@ -44,6 +44,10 @@ pub(super) fn document() -> openapi::OpenApi {
     for operation in operations.flatten() {
         let responses = &mut operation.responses.responses;
         responses.extend(COMMON.map(|(status, why)| (status.into(), Response::new(why).into())));
+        if operation.request_body.is_some() {
+            let why = "The `Content-Type` is not `application/json`";
+            responses.insert("415".into(), Response::new(why).into());
+        }
         for (status, response) in responses {
             if let (RefOr::T(response), false) = (response, status.starts_with('2')) {
                 let problem = Content::new(Some(Ref::from_schema_name("Problem")));

@@ -127,8 +127,16 @@ fn bad_orders_change_nothing(site: Site) {
     assert_eq!(short["skus"], json!(["MUG", "TEA"]));
 
     let post = || api.request(Method::POST, "/v1/orders");
-    let raw =
-        |body: String| Answer::from(post().header("idempotency-key", "key").body(body).send());
+    let keyed = || post().header("idempotency-key", "key");
+    let raw = |body: String| {
+        Answer::from(
+            keyed()
+                .header("content-type", "application/json")
+                .body(body)
+                .send(),
+        )
+    };
+    Answer::from(keyed().body(mug().to_string()).send()).is_problem(415, "unsupported-media-type");
     raw("{".into()).is(400);
     raw(r#"{"customer":"ada","items":[{"sku":"MUG","quantity":1.5}]}"#.into()).is(422);
     raw(" ".repeat((1 << 20) + 1)).is(413);

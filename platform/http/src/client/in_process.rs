@@ -5,13 +5,14 @@ use std::net::{Ipv4Addr, SocketAddr};
 
 use http::Method;
 use http::header::{CONTENT_LENGTH, HOST, TRANSFER_ENCODING};
+use selvage_runtime::cancel;
 
 use super::request::{Body, Target};
 use super::{RequestBuilder, verbs};
 use crate::server::{Connection, Peer};
 use crate::transport::{Memory, Transport};
 use crate::wire::body::{Decoder, Framing};
-use crate::wire::encode;
+use crate::wire::{BATCH, encode};
 use crate::{FOREVER, Router, Server};
 
 /// Calls a router without a socket. Parsing, limits, middleware and deadlines are the real ones.
@@ -85,7 +86,10 @@ impl<'a> TestClient<'a> {
         request: &http::Request<()>,
         body: Body<'_>,
     ) -> io::Result<http::Response<Box<dyn Read + Send>>> {
-        let output = self.exchange([encode_request(request, body)?]);
+        let input = encode_request(request, body)?;
+        // As on a socket: cancellation may have ended the body's reader early.
+        cancel::check()?;
+        let output = self.exchange([input]);
         let output = output.strip_prefix(encode::CONTINUE).unwrap_or(&output);
         let response = parse_response(output, request.method() == Method::HEAD);
         let cut_off = || io::Error::new(io::ErrorKind::UnexpectedEof, "the response was cut off");
@@ -108,11 +112,22 @@ fn encode_request(request: &http::Request<()>, body: Body<'_>) -> io::Result<Vec
     let mut content = Vec::new();
     match body {
         Body::None => {}
-        Body::Bytes(bytes) => content = bytes,
-        Body::Reader(mut reader) => drop(reader.read_to_end(&mut content)?),
-    }
-    if !is_framed && !content.is_empty() {
-        write!(out, "content-length: {}\r\n", content.len())?;
+        Body::Bytes(bytes) => {
+            if !is_framed {
+                write!(out, "content-length: {}\r\n", bytes.len())?;
+            }
+            content = bytes;
+        }
+        Body::Reader(mut reader) if is_framed => drop(reader.read_to_end(&mut content)?),
+        Body::Reader(mut reader) => {
+            out.extend_from_slice(b"transfer-encoding: chunked\r\n");
+            let mut whole = Vec::new();
+            reader.read_to_end(&mut whole)?;
+            for chunk in whole.chunks(BATCH) {
+                encode::chunk(&mut content, chunk);
+            }
+            content.extend_from_slice(encode::LAST_CHUNK);
+        }
     }
     out.extend_from_slice(b"\r\n");
     out.append(&mut content);

@@ -48,6 +48,11 @@ pub enum ClientError {
 }
 
 impl ClientError {
+    /// Carries the error through ureq untouched.
+    pub(super) fn wrap(self) -> ureq::Error {
+        ureq::Error::Other(self.into())
+    }
+
     /// Sorts an error from inside the call's timeout. Must be called outside it, where it can
     /// tell that timeout from the caller's deadline.
     pub(super) fn sort(error: ureq::Error) -> Self {
@@ -157,6 +162,8 @@ pub struct StreamingReply {
     pub(super) headers: HeaderMap,
     pub(super) body: Box<dyn Read + Send>,
     pub(super) timeout: Duration,
+    /// After the body has broken off, ureq would report a proper end.
+    pub(super) failure: Option<io::ErrorKind>,
 }
 
 impl StreamingReply {
@@ -168,7 +175,7 @@ impl StreamingReply {
             .take((limit as u64).saturating_add(1))
             .read_to_end(&mut body)?;
         if body.len() > limit {
-            return Err(ureq::Error::Other(ClientError::TooLarge { limit }.into()));
+            return Err(ClientError::TooLarge { limit }.wrap());
         }
         Ok(Reply {
             status: self.status,
@@ -180,12 +187,24 @@ impl StreamingReply {
 
 impl Read for StreamingReply {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if let Some(kind) = self.failure {
+            return Err(io::Error::new(kind, "the reply has broken off"));
+        }
+        if buffer.is_empty() {
+            return Ok(0);
+        }
         let read = cancel::with_timeout(self.timeout, || self.body.read(buffer));
         read.map_err(|error| match ClientError::sort(error.into()) {
             ClientError::Cancelled(cancelled) => cancelled.into(),
             ClientError::TimedOut => io::ErrorKind::TimedOut.into(),
-            ClientError::Io(error) => error,
-            error => io::Error::other(error),
+            error => {
+                let error = match error {
+                    ClientError::Io(error) => error,
+                    error => io::Error::other(error),
+                };
+                self.failure = Some(error.kind());
+                error
+            }
         })
     }
 }

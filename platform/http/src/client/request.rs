@@ -10,6 +10,7 @@ use selvage_runtime::cancel;
 use serde::Serialize;
 use ureq::SendBody;
 
+use super::link::{CALL, Call};
 use super::{ClientError, Reply, StreamingReply, TestClient};
 use crate::trace;
 
@@ -44,6 +45,7 @@ pub struct RequestBuilder<'c> {
     headers: HeaderMap,
     body: Body<'c>,
     is_json: bool,
+    is_idempotent: bool,
     timeout: Duration,
     max_body: usize,
     fault: Option<String>,
@@ -61,6 +63,7 @@ impl<'c> RequestBuilder<'c> {
         let (headers, body) = (HeaderMap::new(), Body::None);
         Self {
             target,
+            is_idempotent: method.is_idempotent(),
             method,
             url,
             headers,
@@ -88,9 +91,10 @@ impl<'c> RequestBuilder<'c> {
         }
     }
 
-    /// Adds a struct's fields, a map or a list of pairs to the query, encoded.
+    /// Adds a struct's fields, a map or a list of pairs to the query, encoded. A `Vec` becomes a
+    /// repeated parameter.
     pub fn query(mut self, parameters: &(impl Serialize + ?Sized)) -> Self {
-        match serde_urlencoded::to_string(parameters) {
+        match serde_html_form::to_string(parameters) {
             Ok(query) if query.is_empty() => {}
             Ok(query) => self
                 .url
@@ -118,6 +122,23 @@ impl<'c> RequestBuilder<'c> {
     /// Streams what `reader` gives, in chunks unless you add a `Content-Length`.
     pub fn body_reader(mut self, reader: impl Read + Send + 'c) -> Self {
         (self.body, self.is_json) = (Body::Reader(Box::new(reader)), false);
+        self
+    }
+
+    /// Declares that sending this request twice does no harm, as its method or an
+    /// `Idempotency-Key` header otherwise does. It is then sent once more if a kept-alive
+    /// connection closes before any of the reply has come.
+    ///
+    /// ```
+    /// # mod selvage { pub use selvage_http as http; }
+    /// # use selvage::http::{Router, TestClient};
+    /// # let client = TestClient::new(Router::new().post("/quotes", |_| Ok("250")));
+    /// let quote = client.post("/quotes").json(&["tea"]).idempotent().send()?;
+    /// assert_eq!(quote.text(), "250");
+    /// # anyhow::Ok(())
+    /// ```
+    pub fn idempotent(mut self) -> Self {
+        self.is_idempotent = true;
         self
     }
 
@@ -155,25 +176,29 @@ impl<'c> RequestBuilder<'c> {
         if !self.headers.contains_key("traceparent") {
             trace::pass_on(|name, value| self.append(name, value));
         }
-        let uri = self
-            .uri()
-            .map_err(|why| ureq::Error::Other(ClientError::Invalid(why).into()))?;
+        let uri = self.uri().map_err(|why| ClientError::Invalid(why).wrap())?;
         let expects_body = matches!(self.method, Method::POST | Method::PUT | Method::PATCH);
+        if expects_body && matches!(self.body, Body::None) {
+            self.body = Body::Bytes(Vec::new());
+        }
+        let key = self.headers.get("idempotency-key");
+        let is_idempotent = self.is_idempotent || key.is_some_and(|key| !key.is_empty());
+        let call = Call::new(is_idempotent, &self.body);
         let mut request = http::Request::new(());
         (*request.method_mut(), *request.uri_mut()) = (self.method, uri);
         *request.headers_mut() = self.headers;
 
         let response = match (self.target, self.body) {
             (Target::InProcess(client), body) => client.call(&request, body)?,
-            (Target::Network(agent), body) => match body {
-                Body::None if expects_body => agent.run(request.map(|()| b"")),
-                Body::None => agent.run(request),
-                Body::Bytes(bytes) => agent.run(request.map(|()| bytes)),
-                Body::Reader(mut reader) => {
-                    agent.run(request.map(|()| SendBody::from_reader(&mut reader)))
-                }
-            }?
-            .map(|body| Box::new(body.into_reader()) as _),
+            (Target::Network(agent), body) => CALL
+                .bind(call, || match body {
+                    Body::None => agent.run(request),
+                    Body::Bytes(bytes) => agent.run(request.map(|()| bytes)),
+                    Body::Reader(mut reader) => {
+                        agent.run(request.map(|()| SendBody::from_reader(&mut reader)))
+                    }
+                })?
+                .map(|body| Box::new(body.into_reader()) as _),
         };
         let (head, body) = response.into_parts();
         Ok(StreamingReply {
@@ -181,6 +206,7 @@ impl<'c> RequestBuilder<'c> {
             headers: head.headers,
             body,
             timeout: self.timeout,
+            failure: None,
         })
     }
 

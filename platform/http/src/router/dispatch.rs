@@ -7,7 +7,8 @@ use http::StatusCode;
 use selvage_runtime::cancel::{self, Cancelled};
 
 use super::{Handler, Layers, Path};
-use crate::{Problem, Request, Response};
+use crate::wire::Reader;
+use crate::{Problem, Request, Response, unavailable};
 
 #[derive(Clone, Copy)]
 pub(super) enum End<'n> {
@@ -28,7 +29,9 @@ pub struct Next<'n> {
 impl Next<'_> {
     /// Runs the rest. An error or a panic in there has already become its response.
     pub fn run(self, request: &mut Request<'_>) -> Response {
-        match catch_unwind(AssertUnwindSafe(|| self.call(request))) {
+        let outcome = catch_unwind(AssertUnwindSafe(|| self.call(request)));
+        request.wire.kept.hand_to(Reader::Middleware);
+        match outcome {
             Ok(Ok(response)) if response.is_valid() => response,
             Ok(Ok(response)) => {
                 let status = response.status().as_u16();
@@ -53,6 +56,7 @@ impl Next<'_> {
     fn call(&self, request: &mut Request<'_>) -> anyhow::Result<Response> {
         let mut chain = self.outer.middleware.iter().chain(&self.inner.middleware);
         if let Some(middleware) = chain.nth(self.depth) {
+            request.wire.kept.hand_to(Reader::Middleware);
             return middleware(
                 request,
                 Self {
@@ -63,7 +67,10 @@ impl Next<'_> {
         }
         Ok(match self.end {
             End::Handler(handler) => match request.wire.check_length() {
-                Ok(()) => return handler(request),
+                Ok(()) => {
+                    request.wire.kept.hand_to(Reader::Handler);
+                    return handler(request);
+                }
                 Err(problem) => problem.into(),
             },
             End::OtherMethods(path) => path.answer_other(request.method()),
@@ -82,6 +89,9 @@ impl Next<'_> {
             Ok(Some(problem)) => return problem,
             Ok(None) => {}
             Err(_) => tracing::error!(route = request.route, "an error map panicked"),
+        }
+        if let Some(problem) = unavailable(error) {
+            return problem;
         }
         if let Some(cancelled) = Cancelled::find(error.as_ref()) {
             return request.cancelled(cancelled);

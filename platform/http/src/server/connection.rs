@@ -281,6 +281,7 @@ fn respond(request: &mut Request<'_>, mut response: Response, now: &mut Instant)
     };
     let (wire, peer) = (&mut *request.wire, request.peer);
     wire.extra.clear();
+    wire.kept.clear();
     if sent.is_err() {
         return After::Reset;
     }

@@ -63,7 +63,8 @@ pub(crate) fn head(
             out.extend_from_slice(part.as_bytes());
         }
     }
-    if !response.content_type.is_empty() && !extra.has_content_type {
+    let is_problem = response.problem().is_some();
+    if !response.content_type.is_empty() && (is_problem || !extra.has_content_type) {
         line(out, b"content-type: ", response.content_type);
     }
     match ending {
@@ -79,8 +80,7 @@ pub(crate) fn head(
         Persistence::Close => line(out, b"connection: ", "close"),
     }
     date(out, now);
-    out.extend_from_slice(response.headers.as_bytes());
-    out.extend_from_slice(extra.as_bytes());
+    extra.write_merged(&response.headers, is_problem, out);
     out.extend_from_slice(b"\r\n");
 }
 

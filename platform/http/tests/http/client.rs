@@ -272,3 +272,68 @@ fn a_broken_reply_is_an_error_and_an_unusual_one_is_not() {
         assert_eq!(scripted(unusual).unwrap().text(), "abc");
     }
 }
+
+#[test]
+fn interim_replies_have_a_limit() {
+    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("http://{}/", listener.local_addr().unwrap());
+    let server = std::thread::spawn(move || {
+        let (mut socket, _) = listener.accept()?;
+        // Paced, so that no one read finds a buffer full of them.
+        for _ in 0..100 {
+            socket.write_all("HTTP/1.1 102 Processing\r\n\r\n".repeat(200).as_bytes())?;
+            std::thread::sleep(Duration::from_millis(5));
+        }
+        socket.write_all(b"HTTP/1.1 204 No Content\r\n\r\n")?;
+        std::io::copy(&mut socket, &mut std::io::sink())
+    });
+    let result = Client::new().get(url).send();
+    assert!(matches!(result, Err(ClientError::Io(_))), "{result:?}");
+    // The client hangs up while the server writes.
+    let _ = server.join().unwrap();
+}
+
+#[test]
+fn one_reply_can_be_the_body_of_another_call() {
+    let router = basics().get("/large", |_| Ok(vec![7; 900_000]));
+    serving(patient(), router, |running| {
+        let client = Client::new();
+        let source = client.get(running.url("/large")).stream().unwrap();
+        let call = client.post(running.url("/echo")).body_reader(source);
+        assert!(call.send().unwrap().body() == vec![7; 900_000]);
+    });
+}
+
+#[test]
+fn a_body_shorter_than_its_length_fails_at_once() {
+    serving(patient(), basics(), |running| {
+        let client = Client::builder().timeout(PATIENCE).build();
+        let call = client
+            .post(running.url("/echo"))
+            .header("content-length", 9);
+        let result = call.body_reader(&b"abc"[..]).send();
+        assert!(
+            matches!(&result, Err(ClientError::Io(why)) if why.to_string().contains("Content-Length")),
+            "{result:?}"
+        );
+    });
+}
+
+#[test]
+fn a_reply_that_broke_off_does_not_end_in_order_on_the_next_read() {
+    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("http://{}/", listener.local_addr().unwrap());
+    let server = std::thread::spawn(move || {
+        let (mut socket, _) = listener.accept().unwrap();
+        BufReader::new(&socket)
+            .lines()
+            .find(|line| line.as_ref().unwrap().is_empty());
+        socket.write_all(b"HTTP/1.1 200 OK\r\nContent-Length: 5\r\n\r\nabc")
+    });
+    let mut reply = Client::new().get(url).stream().unwrap();
+    server.join().unwrap().unwrap();
+    for _ in 0..2 {
+        let error = reply.read_to_end(&mut Vec::new()).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::UnexpectedEof);
+    }
+}

@@ -128,7 +128,10 @@ fn a_bad_query_names_its_parameter() -> anyhow::Result<()> {
 #[test]
 fn bad_json_is_told_from_json_of_the_wrong_shape() -> anyhow::Result<()> {
     let client = TestClient::new(Router::new().post("/", |r| Ok(Json(r.json::<Vec<Line>>()?))));
-    let post = |body: &str| client.post("/").body(body).send();
+    let post = |body: &str| {
+        let call = client.post("/").header("content-type", "application/json");
+        call.body(body).send()
+    };
     let good = r#"[{"sku":"a","quantity":1}]"#;
     assert_eq!(post(good)?.text(), good);
     assert_eq!(post(&format!("\u{feff}{good}\r\n"))?.text(), good);

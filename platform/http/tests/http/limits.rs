@@ -2,15 +2,16 @@
 
 use std::fs::File;
 use std::io::{ErrorKind, Write};
-use std::process::Command;
 use std::time::{Duration, Instant};
 
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use selvage_http::{RateLimit, Router, Server, TestClient};
 use selvage_runtime::sync::Semaphore;
 use selvage_runtime::{testing, time};
 
-use crate::support::{Answer, BRIEF, basics, eventually, patient, serving, threads};
+use crate::support::{
+    Answer, BRIEF, basics, eventually, limit_descriptors, patient, ran_in_own_process, serving,
+    threads,
+};
 
 #[test]
 fn the_body_limit_is_exact_and_a_route_may_have_its_own() -> anyhow::Result<()> {
@@ -211,32 +212,13 @@ fn idle_connections_hold_no_thread_and_still_answer() {
 
 #[test]
 fn running_out_of_descriptors_only_pauses_accepting() {
-    // The limit belongs to the process, so the test runs in one of its own.
-    const INSIDE: &str = "SELVAGE_TEST_OWN_PROCESS";
-    if std::env::var_os(INSIDE).is_none() {
-        let mut command = Command::new(std::env::current_exe().unwrap());
-        let output = command
-            .arg("running_out_of_descriptors")
-            .env(INSIDE, "1")
-            .output()
-            .unwrap();
-        assert!(
-            String::from_utf8_lossy(&output.stdout).contains("ok. 1 passed"),
-            "{output:?}"
-        );
+    if ran_in_own_process() {
         return;
     }
     serving(patient(), basics(), |running| {
         assert_eq!(running.ask("/").answer().status, 200);
         eventually(|| running.server.stats().connections == 0);
-        setrlimit(
-            Resource::Nofile,
-            Rlimit {
-                current: Some(128),
-                ..getrlimit(Resource::Nofile)
-            },
-        )
-        .unwrap();
+        limit_descriptors(128);
         let socket = rustix::net::socket(
             rustix::net::AddressFamily::INET,
             rustix::net::SocketType::STREAM,

@@ -6,6 +6,8 @@ mod drain;
 mod framing;
 mod handlers;
 mod limits;
+mod requests;
+mod reuse;
 mod splitting;
 mod streaming;
 mod support;

@@ -4,6 +4,7 @@ use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{SocketAddr, TcpStream};
 use std::time::{Duration, Instant};
 
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use selvage_http::{Response, Router, Server, ServerBuilder};
 use selvage_io::net::TcpListener;
 use selvage_runtime::Runtime;
@@ -118,6 +119,31 @@ pub(crate) fn eventually(mut condition: impl FnMut() -> bool) {
         assert!(start.elapsed() < PATIENCE, "the condition never held");
         std::thread::sleep(Duration::from_millis(10));
     }
+}
+
+/// Runs the calling test in a process of its own, unless this is that process.
+pub(crate) fn ran_in_own_process() -> bool {
+    const INSIDE: &str = "SELVAGE_TEST_OWN_PROCESS";
+    if std::env::var_os(INSIDE).is_some() {
+        return false;
+    }
+    let output = std::process::Command::new(std::env::current_exe().unwrap())
+        .args(["--exact", std::thread::current().name().unwrap()])
+        .env(INSIDE, "1")
+        .output()
+        .unwrap();
+    let printed = String::from_utf8_lossy(&output.stdout);
+    assert!(printed.contains("ok. 1 passed"), "{printed}");
+    true
+}
+
+/// The limit belongs to the process; see [`ran_in_own_process`].
+pub(crate) fn limit_descriptors(limit: u64) {
+    let limit = Rlimit {
+        current: Some(limit),
+        ..getrlimit(Resource::Nofile)
+    };
+    setrlimit(Resource::Nofile, limit).unwrap();
 }
 
 pub(crate) struct Raw(pub(crate) BufReader<TcpStream>);

@@ -1,18 +1,26 @@
 //! Server and client over rustls.
 
+use std::io::{BufRead, BufReader, Write};
+use std::sync::Arc;
+
 use selvage_http::{Client, ClientError, ServerBuilder};
-use selvage_io::tls::{self, Identity};
+use selvage_io::tls::{self, Identity, TlsStream};
 
 use crate::support::{BRIEF, HOUR, basics, eventually, patient, serving, threads};
 
-/// A server for `localhost` with a new certificate, and a client that trusts only that.
-fn pair() -> (ServerBuilder, Client) {
+/// Settings for `localhost` with a new certificate, and a client that trusts only that.
+fn credentials() -> (tls::ServerConfig, Client) {
     let made = rcgen::generate_simple_self_signed(["localhost".to_owned()]).unwrap();
     let (certificate, key) = (made.cert.pem(), made.signing_key.serialize_pem());
     let identity = Identity::from_pem(certificate.as_bytes(), key.as_bytes()).unwrap();
     let roots = tls::roots_from_pem(certificate.as_bytes()).unwrap();
     let client = Client::builder().tls(tls::client_config(roots)).build();
-    (patient().tls(tls::server_config(identity).unwrap()), client)
+    (tls::server_config(identity).unwrap(), client)
+}
+
+fn pair() -> (ServerBuilder, Client) {
+    let (config, client) = credentials();
+    (patient().tls(config), client)
 }
 
 #[test]
@@ -73,5 +81,56 @@ fn a_silent_handshake_ends_at_the_timeout_or_at_shutdown() {
         eventually(|| running.server.stats().connections == 1);
         running.server.shutdown(HOUR);
         eventually(|| running.has_stopped());
+    });
+}
+
+#[test]
+fn a_body_with_no_length_is_whole_only_if_tls_says_so() {
+    let (config, client) = credentials();
+    let config = Arc::new(config);
+    for (length, closes, is_whole) in [
+        ("", true, true),
+        ("", false, false),
+        ("Content-Length: 3\r\n", false, true),
+    ] {
+        let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let port = listener.local_addr().unwrap().port();
+        let config = config.clone();
+        let server = std::thread::spawn(move || {
+            let mut stream = TlsStream::accept(config, listener.accept()?.0)?;
+            BufReader::new(&mut stream)
+                .lines()
+                .find(|line| line.as_ref().unwrap().is_empty());
+            write!(stream, "HTTP/1.1 200 OK\r\n{length}\r\nabc")?;
+            if closes {
+                stream.close()?
+            } else {
+                stream.flush()?
+            }
+            stream.get_ref().shutdown(std::net::Shutdown::Both)
+        });
+        match client.get(format!("https://localhost:{port}/")).send() {
+            Ok(reply) => assert!(is_whole && reply.text() == "abc", "{reply:?}"),
+            Err(error) => assert!(
+                !is_whole && matches!(error, ClientError::Io(_)),
+                "{error:?}"
+            ),
+        }
+        // The client may have closed first.
+        let _ = server.join().unwrap();
+    }
+}
+
+#[test]
+fn a_reader_that_pauses_loses_nothing() {
+    let (builder, client) = pair();
+    let body: Vec<u8> = (0..8_000_000u32).map(|n| (n % 251) as u8).collect();
+    let router = basics().get("/large", |_| Ok(body.clone()));
+    serving(builder, router, |running| {
+        let url = format!("https://localhost:{}/large", running.address.port());
+        let (mut reply, mut read) = (client.get(url).stream().unwrap(), Vec::new());
+        std::thread::sleep(BRIEF * 3);
+        std::io::copy(&mut reply, &mut read).unwrap();
+        assert!(read == body);
     });
 }

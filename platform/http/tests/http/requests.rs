@@ -1,0 +1,222 @@
+//! What one part of a server sets or reads is there for the others.
+
+use std::io::{self, Read};
+use std::sync::Mutex;
+
+use anyhow::bail;
+use selvage_http::{Json, Problem, Reply, Request, Response, Router, StatusCode, TestClient};
+use serde::{Deserialize, Serialize};
+
+fn values<'a>(reply: &'a Reply, name: &str) -> Vec<&'a str> {
+    let named = reply.headers().filter(|(found, _)| *found == name);
+    named
+        .map(|(_, value)| str::from_utf8(value).unwrap())
+        .collect()
+}
+
+/// Middleware sets `name` to `outer`, and then `handler` answers.
+fn after_middleware(
+    name: &str,
+    handler: impl Fn(&mut Request) -> anyhow::Result<Response> + Send + Sync,
+) -> Reply {
+    let router = Router::new().get("/", handler).middleware(|request, next| {
+        request.set_response_header(name.to_uppercase(), "outer");
+        Ok(next.run(request))
+    });
+    TestClient::new(router).get("/").send().unwrap()
+}
+
+#[test]
+fn headers_that_hold_lists_add_up_on_every_kind_of_response() {
+    for name in ["set-cookie", "vary", "link", "www-authenticate"] {
+        for kind in ["plain", "problem", "stream"] {
+            let reply = after_middleware(name, |request| {
+                request.set_response_header(name, "inner");
+                let own = Response::text("").with_header(name, "own");
+                match kind {
+                    "plain" => Ok(own),
+                    "stream" => request.stream(own, |_| Ok(())),
+                    _ => bail!(Problem::new(StatusCode::GONE, "gone").with_header(name, "own")),
+                }
+            });
+            assert_eq!(values(&reply, name), ["outer", "inner", "own"], "{kind}");
+        }
+    }
+}
+
+#[test]
+fn any_other_header_is_sent_once_with_its_last_value() {
+    for name in ["location", "content-type", "retry-after", "x-own"] {
+        let reply = after_middleware(name, |request| {
+            request.set_response_header(name, "inner");
+            Ok(Response::text(""))
+        });
+        assert_eq!(values(&reply, name), ["inner"]);
+        let reply = after_middleware(name, |_| Ok(Response::text("").with_header(name, "own")));
+        assert_eq!(values(&reply, name), ["own"]);
+    }
+}
+
+#[test]
+fn a_response_does_not_lift_a_policy_that_middleware_set() {
+    for name in ["cache-control", "content-security-policy"] {
+        let reply = after_middleware(name, |_| Ok(Response::text("").with_header(name, "own")));
+        assert_eq!(values(&reply, name), ["outer", "own"]);
+        let reply = after_middleware(name, |request| {
+            request.set_response_header(name, "inner");
+            Ok(Response::text(""))
+        });
+        assert_eq!(values(&reply, name), ["inner"]);
+    }
+}
+
+#[test]
+fn a_problem_is_not_labelled_as_the_body_that_it_replaces() {
+    let reply = after_middleware("content-type", |request| {
+        request.set_response_header("content-encoding", "gzip");
+        bail!("no export")
+    });
+    assert_eq!(values(&reply, "content-type"), ["application/problem+json"]);
+    assert_eq!(reply.header("content-encoding"), None);
+}
+
+type Reader = fn(&mut Request) -> anyhow::Result<String>;
+
+const READERS: [Reader; 4] = [
+    |request| Ok(String::from_utf8(request.bytes()?)?),
+    |request| Ok(request.text()?),
+    |request| Ok(request.json::<serde_json::Value>()?.to_string()),
+    |request| Ok(io::read_to_string(request)?),
+];
+
+#[test]
+fn a_handler_gets_the_whole_body_however_middleware_read_it() -> anyhow::Result<()> {
+    let peek: Reader = |request| Ok(io::read_to_string(request.take(3))?);
+    for len in [5, 100_000] {
+        let body = "a".repeat(len);
+        for (first, second) in READERS
+            .into_iter()
+            .chain([peek])
+            .flat_map(|first| READERS.map(|second| (first, second)))
+        {
+            let router = Router::new().post("/", second).middleware(|request, next| {
+                assert!(first(request)?.starts_with("\"aa"));
+                Ok(next.run(request))
+            });
+            let reply = TestClient::new(router).post("/").json(&body).send()?;
+            assert!(reply.json::<String>()? == body);
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn middleware_that_reads_last_gets_the_body_or_an_error() -> anyhow::Result<()> {
+    let seen = Mutex::new(Vec::new());
+    for reader in READERS {
+        let router = Router::new().post("/", reader).middleware(|request, next| {
+            let response = next.run(request);
+            let again = request.text().map_err(|problem| problem.status().as_u16());
+            seen.lock().unwrap().push(again);
+            Ok(response)
+        });
+        assert_eq!(
+            TestClient::new(router).post("/").json(&7).send()?.text(),
+            "7"
+        );
+    }
+    let whole = || Ok("7".to_owned());
+    assert_eq!(*seen.lock().unwrap(), [whole(), whole(), whole(), Err(500)]);
+    Ok(())
+}
+
+#[test]
+fn a_kept_body_does_not_reach_the_next_request() {
+    let post = |body: &str| {
+        let len = body.len();
+        format!("POST /echo HTTP/1.1\r\nHost: a\r\nContent-Length: {len}\r\n\r\n{body}")
+    };
+    let output = TestClient::new(crate::support::basics()).exchange(["one", "", "two"].map(post));
+    let answers = crate::support::Answer::all(&output);
+    let bodies: Vec<_> = answers.iter().map(|answer| &answer.body).collect();
+    assert_eq!(bodies, ["one", "", "two"]);
+}
+
+#[test]
+fn a_list_crosses_the_query_as_a_repeated_parameter() -> anyhow::Result<()> {
+    #[derive(Debug, Deserialize, PartialEq, Serialize)]
+    struct Filter {
+        #[serde(default)]
+        id: Vec<u32>,
+        tag: String,
+    }
+    let client = TestClient::new(Router::new().get("/", |r| Ok(Json(r.query::<Filter>()?))));
+    let reply = client.get("/?id=1&tag=a&id=2").send()?;
+    assert_eq!(reply.text(), r#"{"id":[1,2],"tag":"a"}"#);
+    for id in [vec![], vec![1], vec![3, 1, 3]] {
+        let tag = "a&b".to_owned();
+        let filter = Filter { id, tag };
+        assert_eq!(
+            client.get("/").query(&filter).send()?.json::<Filter>()?,
+            filter
+        );
+    }
+    let reply = client.get("/?id=1&id=x&tag=a").send()?;
+    assert!(
+        reply.status() == 400 && reply.text().contains("id[1]"),
+        "{reply:?}"
+    );
+    Ok(())
+}
+
+#[test]
+fn json_needs_a_type_that_another_site_cannot_send_unasked() -> anyhow::Result<()> {
+    let client = TestClient::new(Router::new().post("/", |r| Ok(Json(r.json::<u8>()?))));
+    for (kind, status) in [
+        ("application/json", 200),
+        ("Application/JSON ; charset=utf-8", 200),
+        ("application/merge-patch+json", 200),
+        ("text/plain", 415),
+        ("text/plain; application/json", 415),
+        ("text/plain;a=+json", 415),
+        ("application/x-www-form-urlencoded", 415),
+        ("multipart/form-data", 415),
+        ("application/jsonp", 415),
+        ("", 415),
+    ] {
+        let reply = client
+            .post("/")
+            .header("content-type", kind)
+            .body("1")
+            .send()?;
+        assert_eq!(reply.status(), status, "{kind}");
+    }
+    let untyped = client.post("/").body("1").send()?;
+    assert!(untyped.status() == 415 && untyped.text().contains("application/json"));
+    Ok(())
+}
+
+#[test]
+fn both_clients_frame_a_request_alike() {
+    let router = || {
+        Router::new().post("/", |request| {
+            let framing = ["content-length", "transfer-encoding"].map(|name| request.header(name));
+            Ok(format!("{framing:?} {}", request.text()?))
+        })
+    };
+    crate::support::serving(crate::support::patient(), router(), |running| {
+        let (real, test) = (selvage_http::Client::new(), TestClient::new(router()));
+        for case in 0..4 {
+            let [real, test] = [real.post(running.url("/")), test.post("/")].map(|call| {
+                let call = match case {
+                    0 => call,
+                    1 => call.body("abc"),
+                    2 => call.body_reader(&b"abc"[..]),
+                    _ => call.body_reader(io::empty()),
+                };
+                call.send().unwrap().text().into_owned()
+            });
+            assert_eq!(real, test);
+        }
+    });
+}
