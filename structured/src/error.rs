@@ -68,22 +68,8 @@ pub trait Failure: From<ScopeError> + fmt::Debug + Send + 'static {}
 
 impl<E: From<ScopeError> + fmt::Debug + Send + 'static> Failure for E {}
 
-fn as_anyhow<E: Failure>(error: &E) -> Option<&anyhow::Error> {
+pub(crate) fn as_anyhow<E: Failure>(error: &E) -> Option<&anyhow::Error> {
     (error as &dyn Any).downcast_ref()
-}
-
-/// Whether `error` only passes `cancelled` on, and so says nothing new.
-///
-/// A typed error need not implement `Error`, and a transparent wrapper hides its content from
-/// `source`. Both still show the cancellation when they are printed.
-pub(crate) fn echoes<E: Failure>(error: &E, cancelled: Cancelled) -> bool {
-    match as_anyhow(error) {
-        Some(error) => match Cancelled::find(error.as_ref()) {
-            Some(found) => found == cancelled,
-            None => error.root_cause().to_string() == cancelled.to_string(),
-        },
-        None => format!("{error:?}").contains(&format!("{cancelled:?}")),
-    }
 }
 
 /// What identifies a scope in logs and panics.
@@ -97,17 +83,32 @@ impl Label {
     /// Logs an error that is about to be dropped unseen. `fork` is `None` for the owner's.
     #[cold]
     pub(crate) fn log_unread<E: Failure>(&self, fork: Option<usize>, error: &E) {
-        // The `Debug` of an anyhow error would symbolise its backtrace on the carrier.
-        let describe =
-            || as_anyhow(error).map_or_else(|| format!("{error:?}"), |e| format!("{e:#}"));
         tracing::warn!(
             scope = self.name.as_deref(),
             opened_at = %self.opened_at,
             fork,
-            error = describe(),
+            error = describe(error),
             "unread error in a scope"
         );
     }
+
+    /// As [`Self::log_unread`], for an error that the scope's own cancellation caused. Any number
+    /// of siblings may end so, and the scope has reported the cause.
+    #[cold]
+    pub(crate) fn log_cancelled<E: Failure>(&self, fork: Option<usize>, error: &E) {
+        tracing::debug!(
+            scope = self.name.as_deref(),
+            opened_at = %self.opened_at,
+            fork,
+            error = describe(error),
+            "unread error of a cancelled thread"
+        );
+    }
+}
+
+/// The `Debug` of an anyhow error would symbolise its backtrace on the carrier.
+fn describe<E: Failure>(error: &E) -> String {
+    as_anyhow(error).map_or_else(|| format!("{error:?}"), |error| format!("{error:#}"))
 }
 
 impl fmt::Display for Label {

@@ -5,7 +5,11 @@
 //!
 //! A child is *in time* if the scope was not cancelled when it returned. Only children that are in
 //! time decide the result; the values and errors of the others are kept as late ones.
+//!
+//! An `Ok` does not count if the scope's cancellation, or one from outside, ended a loop that made
+//! it. A timeout or token inside the work is the work's own affair, and its mark is passed up.
 
+use std::any::Any;
 use std::borrow::Cow;
 use std::marker::PhantomData;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
@@ -15,13 +19,14 @@ use std::time::Instant;
 use selvage_runtime::cancel::{self, Cancelled, Reason};
 use selvage_runtime::sync::Semaphore;
 use selvage_runtime::thread::{self, ScopeBuilder, ScopedJoinHandle, SpawnError};
+use selvage_runtime::time;
 
-use crate::error::{Label, echoes};
+use crate::cause::Cause;
+use crate::error::Label;
 use crate::{Failure, ScopeError};
 
 pub(crate) struct Frame {
     pub(crate) label: Label,
-    /// Set only if it is earlier than the inherited deadline.
     deadline: Option<Instant>,
     slots: Option<Semaphore>,
     /// Set once a cancellation has cost the scope something: a child was late, or never ran.
@@ -37,7 +42,7 @@ impl Frame {
     pub(crate) fn new(label: Label, deadline: Option<Instant>, limit: Option<usize>) -> Self {
         Self {
             label,
-            deadline: deadline.filter(|&own| is_earliest(own)),
+            deadline,
             slots: limit.map(Semaphore::new),
             interrupted: OnceLock::new(),
             forks: AtomicUsize::new(0),
@@ -47,8 +52,9 @@ impl Frame {
     }
 
     /// Runs `body` in a bare scope. If the body fails without joining, `cause` may give a better
-    /// error, such as a child's. It is told whether the body only passed the cancellation on.
+    /// error, such as a child's. It is told whether the cancellation caused the body's.
     #[inline]
+    #[track_caller]
     pub(crate) fn open<'frame, R, E: Failure>(
         &'frame self,
         body: impl for<'scope> FnOnce(Control<'scope>, Outlives<'scope, 'frame>) -> Result<R, E>,
@@ -63,22 +69,30 @@ impl Frame {
         }
         builder.run(|bare: &thread::Scope<'_, 'frame>| {
             let control = Control { bare, frame: self };
-            let result = body(control, PhantomData);
-            if self.joined.load(Relaxed) {
-                result
-            } else {
-                control.abandon(result, cause)
+            let (result, cut_short) = cancel::track(|| body(control, PhantomData));
+            let joined = self.joined.load(Relaxed);
+            match (result, cut_short) {
+                (Ok(value), None) if joined || control.forks() == 0 => Ok(value),
+                (Ok(_), _) if !joined && control.forks() > 0 => control.forgot_to_join(),
+                (Ok(value), cut_short) => match cut_short.and_then(|mark| control.claim(mark)) {
+                    Some(cancelled) => Err(control.error_for(cancelled).into()),
+                    None => Ok(value),
+                },
+                (Err(error), _) if joined => Err(error),
+                (Err(error), _) => Err(control.abandon(error, cause)),
             }
         })
     }
 
-    /// The error for a scope that `cancelled` cut short.
-    pub(crate) fn error_for(&self, cancelled: Cancelled) -> ScopeError {
-        match (self.take_spawn_error(), cancelled.reason(), self.deadline) {
-            (Some(error), ..) => error,
-            (None, Reason::Deadline, Some(_)) => ScopeError::TimedOut,
-            (None, ..) => ScopeError::Cancelled(cancelled),
-        }
+    /// Makes `own` the error, keeping `error` as its cause where the type allows that.
+    fn replace<E: Failure>(&self, mut error: E, own: ScopeError) -> E {
+        let Some(slot) = (&mut error as &mut dyn Any).downcast_mut::<anyhow::Error>() else {
+            self.label.log_unread(None, &error);
+            return own.into();
+        };
+        let placeholder = ScopeError::TimedOut.into();
+        *slot = std::mem::replace(slot, placeholder).context(own);
+        error
     }
 
     pub(crate) fn take_spawn_error(&self) -> Option<ScopeError> {
@@ -86,9 +100,17 @@ impl Frame {
     }
 }
 
-/// Whether `deadline` comes before the one that the calling thread already has.
-pub(crate) fn is_earliest(deadline: Instant) -> bool {
-    cancel::deadline().is_none_or(|inherited| deadline < inherited)
+/// Runs a child's closure, which fails if a cancellation from outside it cut a loop short.
+#[inline]
+pub(crate) fn run_child<T, E: Failure>(child: impl FnOnce() -> Result<T, E>) -> Result<T, E> {
+    match cancel::track(child) {
+        (Ok(_), Some(mark)) if mark.is_in_force() => Err(ScopeError::Cancelled(mark).into()),
+        (Ok(value), Some(mark)) => {
+            cancel::mark_incomplete(mark);
+            Ok(value)
+        }
+        (result, _) => result,
+    }
 }
 
 /// Locks a mutex that is never held across a park or user code.
@@ -192,6 +214,10 @@ impl<'scope> Control<'scope> {
     /// Waits for every child and resumes a child's panic. Returns what interrupted the scope.
     #[inline]
     pub(crate) fn join(self) -> Option<Cancelled> {
+        let cut_short = cancel::take_incomplete().and_then(|mark| self.claim(mark));
+        if let Some(cancelled) = cut_short {
+            self.cancel(cancelled.reason());
+        }
         if self.forks() == 0 {
             self.observe();
         }
@@ -205,38 +231,67 @@ impl<'scope> Control<'scope> {
         self.frame.interrupted.get().copied()
     }
 
-    /// Closes a scope whose body returned `result` without joining.
+    /// The error for a scope that `cancelled` cut short.
+    pub(crate) fn error_for(self, cancelled: Cancelled) -> ScopeError {
+        // A fork that gives up waiting for a slot cancels the scope for its own deadline.
+        let due = self.frame.deadline.is_some_and(|at| at <= time::now());
+        match self.frame.take_spawn_error() {
+            Some(error) => error,
+            None if due && cancelled.reason() == Reason::Deadline && self.caused(cancelled) => {
+                ScopeError::TimedOut
+            }
+            None => ScopeError::Cancelled(cancelled),
+        }
+    }
+
+    fn caused(self, cancelled: Cancelled) -> bool {
+        cancelled.origin() == Some(self.bare.origin())
+    }
+
+    /// Returns the owner's mark of incomplete work if it fails this scope, or else puts it back.
     #[cold]
-    fn abandon<R, E: Failure>(
-        self,
-        result: Result<R, E>,
-        cause: impl FnOnce(bool) -> Option<E>,
-    ) -> Result<R, E> {
-        let cancelled = self.observe();
+    fn claim(self, mark: Cancelled) -> Option<Cancelled> {
+        if mark.is_in_force() || self.caused(mark) {
+            return Some(mark);
+        }
+        cancel::mark_incomplete(mark);
+        None
+    }
+
+    #[cold]
+    fn forgot_to_join(self) -> ! {
         self.cancel(Reason::Explicit);
         self.join();
-        let label = &self.frame.label;
-        let error = match result {
-            Ok(value) if self.forks() == 0 => return Ok(value),
-            Ok(_) => panic!(
-                "{label} returned Ok without joining its children, which were cancelled: \
-                 call `scope.join()?` before returning"
-            ),
-            Err(error) => error,
-        };
+        panic!(
+            "{} returned Ok without joining its children, which were cancelled: \
+             call `scope.join()?` before returning",
+            self.frame.label
+        )
+    }
+
+    /// Closes a scope whose body returned `error` without joining, and returns the scope's error.
+    #[cold]
+    fn abandon<E: Failure>(self, error: E, cause: impl FnOnce(bool) -> Option<E>) -> E {
+        let cancelled = self.observe();
         // The owner is cancelled with its children, so its error may be a symptom, not the cause.
-        let echo = cancelled.filter(|&cancelled| echoes(&error, cancelled));
-        match (cause(echo.is_some()), echo) {
-            (Some(first), Some(_)) => Err(first),
-            (Some(first), None) => {
-                label.log_unread(None, &error);
-                Err(first)
+        let owners = Cause::of(&error, cancelled);
+        if self.forks() > 0 {
+            self.cancel(Reason::Explicit);
+            self.join();
+        }
+        let label = &self.frame.label;
+        if let Some(first) = cause(owners != Cause::Own) {
+            match owners {
+                Cause::Own => label.log_unread(None, &error),
+                Cause::Wrapped => label.log_cancelled(None, &error),
+                Cause::Bare => {}
             }
-            (None, Some(cancelled)) => match self.frame.error_for(cancelled) {
-                ScopeError::Cancelled(_) => Err(error),
-                own => Err(own.into()),
-            },
-            (None, None) => Err(error),
+            return first;
+        }
+        match (cancelled.map(|cancelled| self.error_for(cancelled)), owners) {
+            (None | Some(ScopeError::Cancelled(_)), _) | (_, Cause::Own) => error,
+            (Some(own), Cause::Bare) => own.into(),
+            (Some(own), Cause::Wrapped) => self.frame.replace(error, own),
         }
     }
 }

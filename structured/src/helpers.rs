@@ -3,12 +3,8 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use selvage_runtime::cancel::{self, Cancelled, Reason};
-use selvage_runtime::time;
 
-use crate::error::echoes;
-use crate::frame::is_earliest;
-use crate::{Builder, FirstSuccess, ScopeError};
+use crate::{Builder, FirstSuccess};
 
 /// Runs both at once and returns the first success, after the other has been cancelled and has
 /// ended. If both fail it returns the earlier error.
@@ -39,10 +35,11 @@ pub fn race<T: Send>(
     })
 }
 
-/// Runs `f` on the calling thread, cancelling it after `limit`.
+/// Runs `f` on the calling thread, cancelling it after `limit`. It is a scope with no children.
 ///
-/// If that cancellation is what `f` fails with, the error is [`ScopeError::TimedOut`]. Anything
-/// else that `f` returns is passed on, however late, so a value is never lost.
+/// If that cancellation makes `f` fail, or ends a loop over a channel early, the error is
+/// [`ScopeError::TimedOut`](crate::ScopeError::TimedOut), with any context that `f` gave it as its
+/// cause. Anything else that `f` returns is passed on, however late, so finished work is never lost.
 ///
 /// ```
 /// # mod selvage { pub use {selvage_runtime::*, selvage_structured as structured}; }
@@ -55,17 +52,9 @@ pub fn race<T: Send>(
 /// assert!(matches!(slow.unwrap_err().downcast()?, ScopeError::TimedOut));
 /// # anyhow::Ok(())
 /// ```
+#[track_caller]
 pub fn timeout<T>(limit: Duration, f: impl FnOnce() -> Result<T>) -> Result<T> {
-    let deadline = time::after(limit);
-    let own = is_earliest(deadline);
-    cancel::with_deadline(deadline, f).map_err(|error| {
-        let expired = own && time::now() >= deadline;
-        if expired && echoes(&error, Cancelled::new(Reason::Deadline)) {
-            ScopeError::TimedOut.into()
-        } else {
-            error
-        }
-    })
+    Builder::new().name("timeout").timeout(limit).run(|_| f())
 }
 
 /// Calls `f` on each item in a thread of its own, at most `limit` at once, and returns the values

@@ -23,6 +23,7 @@
 #![forbid(unsafe_code)]
 
 mod builder;
+mod cause;
 mod error;
 mod frame;
 mod guards;

@@ -49,6 +49,8 @@ impl<T, E> From<Result<T, E>> for Outcome<T, E> {
 /// logged when this is dropped.
 pub struct Outcomes<T, E: Failure = anyhow::Error> {
     pub(crate) list: Vec<Outcome<T, E>>,
+    /// The errors of unavailable children that added something to the cancellation.
+    pub(crate) cancelled: Vec<(usize, E)>,
     pub(crate) decisive: Option<usize>,
     pub(crate) first_error: Option<usize>,
     label: Label,
@@ -58,6 +60,7 @@ impl<T, E: Failure> Outcomes<T, E> {
     pub(crate) fn new(label: Label) -> Self {
         Self {
             list: Vec::new(),
+            cancelled: Vec::new(),
             decisive: None,
             first_error: None,
             label,
@@ -99,12 +102,16 @@ impl<T, E: Failure> Outcomes<T, E> {
         })
     }
 
-    /// Takes every error, with the index of its child.
+    /// Takes every error, with the index of its child. That includes the error of a child that was
+    /// cancelled, if it adds something to the cancellation.
     pub fn take_errors(&mut self) -> Vec<(usize, E)> {
-        self.take_each(|outcome| match outcome {
+        let mut errors = self.take_each(|outcome| match outcome {
             Outcome::Failed(_) => outcome.take().into_result()?.err(),
             _ => None,
-        })
+        });
+        errors.append(&mut self.cancelled);
+        errors.sort_by_key(|&(index, _)| index);
+        errors
     }
 
     fn take_each<U>(&mut self, take: impl Fn(&mut Outcome<T, E>) -> Option<U>) -> Vec<(usize, U)> {
@@ -121,6 +128,9 @@ impl<T, E: Failure> Drop for Outcomes<T, E> {
             if let Outcome::Failed(error) = outcome {
                 self.label.log_unread(Some(index), error);
             }
+        }
+        for (index, error) in &self.cancelled {
+            self.label.log_cancelled(Some(*index), error);
         }
     }
 }

@@ -7,8 +7,8 @@ use std::marker::PhantomData;
 use selvage_runtime::cancel::Reason;
 use selvage_runtime::sync::Mutex;
 
-use crate::error::echoes;
-use crate::frame::{Control, Frame, Outlives, OwnerOnly};
+use crate::cause::Cause;
+use crate::frame::{Control, Frame, Outlives, OwnerOnly, run_child};
 use crate::{Builder, Failure, Flow, OnTimeout, Outcome, Outcomes, Policy, ScopeError};
 
 /// Opens a scope that follows `policy`, and runs `body` on the calling thread.
@@ -41,6 +41,7 @@ where
     Builder::new().run_with(policy, body)
 }
 
+#[track_caller]
 pub(crate) fn open<'env, P, T, R, E>(
     frame: &Frame,
     policy: P,
@@ -143,7 +144,7 @@ impl<'scope, P: Policy<T, E>, T: Send, E: Failure> PolicyScope<'scope, '_, P, T,
                 let finish = decided
                     || cancelled.reason() == Reason::Deadline
                         && policy.on_timeout() == OnTimeout::Finish;
-                (!finish).then(|| frame.error_for(cancelled))
+                (!finish).then(|| self.control.error_for(cancelled))
             })
         });
         let result = match error {
@@ -179,19 +180,20 @@ impl<'scope, P: Policy<T, E>, T: Send, E: Failure> PolicyScope<'scope, '_, P, T,
             .expect(UNTIL_JOIN)
             .fork(control, index);
         control.start(name, move |control| {
-            let result = child();
-            // Siblings that only pass the cancellation on need not queue for the lock.
-            let echo = |error| {
-                control
-                    .observe()
-                    .is_some_and(|cancelled| echoes(error, cancelled))
+            let result = run_child(child);
+            let cause = match &result {
+                Ok(_) => Cause::Own,
+                Err(error) => Cause::of(error, control.observe()),
             };
-            if !result.as_ref().is_err_and(echo) {
-                ledger
-                    .lock()
-                    .as_mut()
-                    .expect(UNTIL_JOIN)
-                    .complete(control, index, result);
+            // Siblings that only pass the cancellation on need not queue for the lock.
+            if cause == Cause::Bare {
+                return;
+            }
+            let mut ledger = ledger.lock();
+            let ledger = ledger.as_mut().expect(UNTIL_JOIN);
+            match (result, cause) {
+                (Err(error), Cause::Wrapped) => ledger.outcomes.cancelled.push((index, error)),
+                (result, _) => ledger.complete(control, index, result),
             }
         });
     }

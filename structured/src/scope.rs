@@ -8,8 +8,9 @@ use std::{fmt, mem};
 use selvage_runtime::cancel::Reason;
 use selvage_runtime::thread::ScopedJoinHandle;
 
-use crate::error::{Label, echoes};
-use crate::frame::{Brand, Control, Frame, Outlives, OwnerOnly, lock};
+use crate::cause::Cause;
+use crate::error::Label;
+use crate::frame::{Brand, Control, Frame, Outlives, OwnerOnly, lock, run_child};
 use crate::{Builder, Failure};
 
 /// Opens a scope in which every child must succeed, and runs `body` on the calling thread.
@@ -43,6 +44,7 @@ pub fn scope<'env, R>(
 }
 
 #[inline]
+#[track_caller]
 pub(crate) fn open<'env, R, E: Failure>(
     frame: &Frame,
     body: impl for<'scope> FnOnce(Scope<'scope, 'env, E>) -> Result<R, E>,
@@ -168,7 +170,7 @@ impl<'scope, E: Failure> Scope<'scope, '_, E> {
         Err(Failed {
             error: match first {
                 Some((_, error)) => error,
-                None => self.control.frame.error_for(cancelled).into(),
+                None => self.control.error_for(cancelled).into(),
             },
             errors: self.errors,
             brand: PhantomData,
@@ -195,7 +197,7 @@ impl<'scope, E: Failure> Scope<'scope, '_, E> {
     ) -> Fork<'scope, T> {
         let (control, errors) = (self.control, self.errors);
         let index = control.next_index();
-        let thread = control.start(name, move |control| match child() {
+        let thread = control.start(name, move |control| match run_child(child) {
             Ok(value) => {
                 control.observe();
                 Some(value)
@@ -284,11 +286,11 @@ impl<'scope, E: Failure> Failed<'scope, E> {
         fork.into_value()
     }
 
-    /// The errors after the first, in the order that they happened, without those that only pass
-    /// the cancellation on. Errors that are not taken are logged when the scope ends.
+    /// The errors after the first, in the order that they happened, without those that add nothing
+    /// to the cancellation. Errors that are not taken are logged when the scope ends.
     pub fn take_late_errors(&self) -> Vec<E> {
         let late = mem::take(&mut lock(&self.errors.recorded).late);
-        late.into_iter().map(|(_, error)| error).collect()
+        late.into_iter().map(|(_, _, error)| error).collect()
     }
 }
 
@@ -301,21 +303,22 @@ struct Errors<'frame, E: Failure> {
 /// Each error is kept with the index of its fork.
 struct Recorded<E> {
     first: Option<(usize, E)>,
-    late: Vec<(usize, E)>,
+    late: Vec<(usize, Cause, E)>,
 }
 
 impl<E: Failure> Errors<'_, E> {
     #[cold]
     fn record(&self, control: Control<'_>, index: usize, error: E) {
         let cancelled = control.observe();
-        if cancelled.is_some_and(|cancelled| echoes(&error, cancelled)) {
+        let cause = Cause::of(&error, cancelled);
+        if cause == Cause::Bare {
             return;
         }
         let mut recorded = lock(&self.recorded);
         if cancelled.is_none() && recorded.first.is_none() {
             recorded.first = Some((index, error));
         } else {
-            recorded.late.push((index, error));
+            recorded.late.push((index, cause, error));
         }
         drop(recorded);
         control.cancel(Reason::SiblingFailed);
@@ -329,8 +332,14 @@ impl<E: Failure> Drop for Errors<'_, E> {
             .recorded
             .get_mut()
             .unwrap_or_else(|poisoned| poisoned.into_inner());
-        for (index, error) in recorded.first.iter().chain(&recorded.late) {
+        if let Some((index, error)) = &recorded.first {
             self.label.log_unread(Some(*index), error);
+        }
+        for (index, cause, error) in &recorded.late {
+            match cause {
+                Cause::Own => self.label.log_unread(Some(*index), error),
+                _ => self.label.log_cancelled(Some(*index), error),
+            }
         }
     }
 }

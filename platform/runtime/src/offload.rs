@@ -31,8 +31,10 @@ thread_local! {
 /// blocking calls that Selvage does not own.
 ///
 /// `f` may borrow, and inherits scoped values, the deadline and cancellation, which it can poll with
-/// [`cancel::check`]. It fails only if it is cancelled before `f` starts: started work is always
-/// awaited. Inside another offloaded call, `f` runs in place. A panic in `f` resumes here.
+/// [`cancel::check`]. It fails if it is cancelled before `f` starts, or while `f` loops over a
+/// channel. Started work is always awaited.
+///
+/// Inside another offloaded call, `f` runs in place. A panic in `f` resumes here.
 ///
 /// ```
 /// # use selvage_runtime as selvage;
@@ -86,7 +88,7 @@ impl Pool {
 pub fn offload_on<T: Send>(pool: Pool, f: impl FnOnce() -> T + Send) -> Result<T, Cancelled> {
     cancel::check()?;
     if WORKER.get().is_some() {
-        return Ok(f());
+        return unless_cut_short(f);
     }
     let site = std::panic::Location::caller();
     let mut builder = Builder::new().name(pool.name());
@@ -104,9 +106,19 @@ pub fn offload_on<T: Send>(pool: Pool, f: impl FnOnce() -> T + Send) -> Result<T
         call.join()
     });
     output.map_err(|error| match error {
-        JoinError::NotStarted(SpawnError::Cancelled(cancelled)) => cancelled,
+        JoinError::NotStarted(SpawnError::Cancelled(cancelled))
+        | JoinError::Incomplete(cancelled) => cancelled,
         error => panic!("cannot offload: {error}"),
     })
+}
+
+/// Runs `f` in place, with the result that it would have on a thread of its own.
+fn unless_cut_short<T>(f: impl FnOnce() -> T) -> Result<T, Cancelled> {
+    let (value, cut_short) = cancel::track(f);
+    cut_short.into_iter().for_each(cancel::mark_incomplete);
+    cut_short
+        .filter(|cancelled| cancelled.is_in_force())
+        .map_or(Ok(value), Err)
 }
 
 /// The runtime that this OS thread works for, if it is a worker.

@@ -3,7 +3,8 @@
 use std::io;
 
 use anyhow::{Context, Result, bail};
-use selvage_runtime::{Cancelled, time};
+use selvage_runtime::cancel::{self, Reason};
+use selvage_runtime::{Cancelled, sync, time};
 use selvage_structured::*;
 
 use crate::support::*;
@@ -175,4 +176,74 @@ fn cancelled_siblings_are_not_logged_however_they_wrap_the_cancellation() {
     });
     assert_eq!(lines.len(), 1, "{lines:?}");
     assert!(lines[0].contains("OrderCancelled"), "{lines:?}");
+}
+
+/// Outlasts a cancellation, then runs out of a time limit of its own.
+fn undo_too_slowly() -> Result<()> {
+    assert!(time::sleep(ms(HOUR)).is_err());
+    Ok(cancel::shield(ms(5), || time::sleep(ms(HOUR)))?)
+}
+
+#[test]
+fn an_inner_timeout_is_not_taken_for_the_scopes_own() {
+    simulate(|| {
+        let result = timeout(ms(10), undo_too_slowly);
+        assert!(!timed_out(&result));
+        assert_eq!(reason(&result), Some(Reason::Deadline));
+        Ok(())
+    });
+    let lines = logged("inner-timeout", || {
+        let builder = || Builder::new().name("inner-timeout").timeout(ms(10));
+        assert!(timed_out(&builder().map([()], |()| undo_too_slowly())));
+        let typed = builder().error::<Wrapper>().map([()], |()| {
+            Err::<(), _>(Wrapper::Cancelled(
+                undo_too_slowly().unwrap_err().downcast().unwrap(),
+            ))
+        });
+        assert!(matches!(typed, Err(Wrapper::Scope(ScopeError::TimedOut))));
+        Ok(())
+    });
+    assert_eq!(lines.len(), 2, "{lines:?}");
+}
+
+#[test]
+fn what_an_error_adds_to_the_scopes_cancellation_can_be_read() {
+    let annotated = || succeed(HOUR, ()).context("seat 4 is still held");
+    simulate(|| {
+        let result = timeout(ms(10), annotated);
+        assert!(timed_out(&result));
+        assert!(format!("{:#}", result.unwrap_err()).contains("seat 4"));
+
+        let builder = || Builder::new().timeout(ms(10));
+        builder().run(|scope| {
+            scope.fork(annotated);
+            scope.fork(|| succeed(HOUR, ()));
+            scope.fork(|| {
+                let (sender, _receiver) = sync::bounded(0);
+                Ok(sender.send(7)?)
+            });
+            let late = scope.settle().unwrap_err().take_late_errors();
+            assert_eq!(late.len(), 1, "{late:?}");
+            assert_eq!(late[0].to_string(), "seat 4 is still held");
+            Ok(())
+        })?;
+        builder().run_with(Until::new(|_| false), |scope| {
+            scope.fork(annotated);
+            let (outcomes, mut rest) = scope.settle();
+            assert!(matches!(outcomes?[..], [Outcome::Unavailable]));
+            assert!(matches!(rest.take_errors()[..], [(0, _)]));
+            Ok(())
+        })
+    });
+}
+
+#[test]
+fn a_token_that_gives_a_deadline_as_its_reason_is_not_the_scopes_timeout() {
+    simulate(|| {
+        let token = cancel::Token::new();
+        token.cancel(Reason::Deadline);
+        let builder = Builder::new().timeout(ms(HOUR));
+        assert!(!timed_out(&token.run(|| builder.run(|_| succeed(1, ())))));
+        Ok(())
+    });
 }

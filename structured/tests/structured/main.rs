@@ -7,6 +7,7 @@ mod dumps;
 mod fork_join;
 mod guards;
 mod helpers;
+mod incomplete;
 mod late;
 mod model;
 mod policies;

@@ -17,90 +17,20 @@
 //! });
 //! ```
 
+mod error;
+mod incomplete;
 mod node;
 mod token;
 
-use std::error::Error;
 use std::time::{Duration, Instant};
-use std::{fmt, io};
 
+pub use error::{Cancelled, Origin, Reason};
+pub use incomplete::{complete, mark_incomplete, take_incomplete, track};
 pub(crate) use node::Node;
 pub use token::Token;
 
 use crate::context;
 use crate::time::Nanos;
-
-/// Why a thread was cancelled.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Reason {
-    /// Another child of the scope failed.
-    SiblingFailed = 1,
-    /// A deadline passed.
-    Deadline,
-    /// The runtime or service is stopping.
-    Shutdown,
-    /// Someone called `cancel`.
-    Explicit,
-    /// The thread, or the owner of its scope, is unwinding from a panic.
-    Panicking,
-}
-
-/// The error of a cancellable call in a cancelled scope.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Cancelled(Reason);
-
-impl Cancelled {
-    /// A cancellation for `reason`.
-    pub const fn new(reason: Reason) -> Self {
-        Self(reason)
-    }
-
-    /// Why the call was cancelled.
-    pub const fn reason(self) -> Reason {
-        self.0
-    }
-
-    /// Finds a cancellation in `error` or its causes, also inside an [`io::Error`].
-    ///
-    /// ```
-    /// # use selvage_runtime as selvage;
-    /// use selvage::cancel::{Cancelled, Reason};
-    ///
-    /// let error = std::io::Error::from(Cancelled::new(Reason::Shutdown));
-    /// assert_eq!(Cancelled::find(&error).map(Cancelled::reason), Some(Reason::Shutdown));
-    /// ```
-    pub fn find(error: &(dyn Error + 'static)) -> Option<Self> {
-        std::iter::successors(Some(error), |&error| {
-            match error.downcast_ref::<io::Error>() {
-                Some(error) => error.get_ref().map(|inner| inner as &dyn Error),
-                None => error.source(),
-            }
-        })
-        .find_map(|error| error.downcast_ref().copied())
-    }
-}
-
-impl fmt::Display for Cancelled {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self.0 {
-            Reason::SiblingFailed => "cancelled: a sibling failed",
-            Reason::Deadline => "cancelled: the deadline passed",
-            Reason::Shutdown => "cancelled: shutting down",
-            Reason::Explicit => "cancelled",
-            Reason::Panicking => "cancelled: unwinding from a panic",
-        })
-    }
-}
-
-impl Error for Cancelled {}
-
-/// The kind is `Other`. It is never `Interrupted`, which `read_exact` and `write_all` would retry.
-impl From<Cancelled> for io::Error {
-    fn from(cancelled: Cancelled) -> Self {
-        Self::other(cancelled)
-    }
-}
 
 /// Fails if the calling thread is cancelled. Call it now and then in long computations.
 ///
@@ -133,8 +63,10 @@ pub fn remaining() -> Option<Duration> {
 
 /// Runs `f` on this thread, cancelling it and all that it forks at `deadline`.
 ///
-/// An earlier deadline that is already in force still holds.
+/// An earlier deadline that is already in force still holds. The value of `f` is returned as it
+/// is; to fail when the deadline ends a loop over a channel, call [`complete`] inside.
 #[inline]
+#[track_caller]
 pub fn with_deadline<T>(deadline: Instant, f: impl FnOnce() -> T) -> T {
     Node::nested(context::current(), deadline.into()).run(f)
 }
@@ -150,6 +82,7 @@ pub fn with_deadline<T>(deadline: Instant, f: impl FnOnce() -> T) -> T {
 /// assert_eq!(slept.unwrap_err().reason(), cancel::Reason::Deadline);
 /// ```
 #[inline]
+#[track_caller]
 pub fn with_timeout<T>(limit: Duration, f: impl FnOnce() -> T) -> T {
     Node::nested(context::current(), Nanos::now().after(limit)).run(f)
 }
@@ -169,6 +102,7 @@ pub fn with_timeout<T>(limit: Duration, f: impl FnOnce() -> T) -> T {
 ///     assert!(cancel::shield(Duration::from_secs(60), cancel::check).is_ok());
 /// });
 /// ```
+#[track_caller]
 pub fn shield<T>(limit: Duration, f: impl FnOnce() -> T) -> T {
     Node::shield(context::current(), Nanos::now().after(limit)).run(f)
 }

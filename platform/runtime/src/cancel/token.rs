@@ -74,6 +74,10 @@ impl Token {
     }
 
     /// Runs `f` on this thread, cancelling it and all that it forks when the token is cancelled.
+    ///
+    /// The value of `f` is returned as it is; to fail when the token ends a loop over a channel,
+    /// call [`complete`](super::complete) inside.
+    #[track_caller]
     pub fn run<T>(&self, f: impl FnOnce() -> T) -> T {
         let node = Node::nested(context::current(), Nanos::NEVER);
         let _listed = self.list(&node);

@@ -5,7 +5,7 @@
 //! kernel never holds a buffer, a descriptor or that address for longer than they live.
 
 use std::cell::{Cell, RefCell};
-use std::io;
+use std::io::{self, Write};
 use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::time::Duration;
 
@@ -170,7 +170,7 @@ impl Ring {
             ];
             if !passing.contains(&error.raw_os_error().unwrap_or(0)) {
                 // Unwinding would free buffers that the kernel may still write to.
-                eprintln!("selvage: io_uring_enter failed: {error}");
+                let _ = writeln!(io::stderr(), "selvage: io_uring_enter failed: {error}");
                 std::process::abort();
             }
         }

@@ -17,11 +17,13 @@ use crate::context;
 use crate::runtime::Shared;
 use crate::task::{Task, TaskRef};
 use crate::thread::{State, ThreadId};
+use crate::time::Nanos;
 use crate::wait::On;
 
 /// How many threads a carrier describes in one go: about a millisecond's work.
 const BATCH: usize = 128;
 const PATIENCE: Duration = Duration::from_secs(1);
+const LONGEST_SHIELD: Duration = Duration::from_secs(600);
 /// How many ids a folded group lists.
 const IDS_SHOWN: usize = 8;
 /// Threads nested deeper than this are listed again from the top, which bounds all recursion.
@@ -38,6 +40,28 @@ pub struct Dump {
     pub(super) carriers: Vec<CarrierState>,
     pub(super) stacks: Vec<Vec<String>>,
     pub(super) groups: Vec<Group>,
+    #[serde(skip)]
+    shielded_for: Option<Duration>,
+}
+
+impl Dump {
+    /// The longest time left on a [shield](crate::cancel::shield) that a thread was under, which is
+    /// how long a stop should wait for commits. A shield with over ten minutes left only hides work
+    /// from a deadline, and does not count.
+    ///
+    /// ```
+    /// # use selvage_runtime as selvage;
+    /// use selvage::{cancel, runtime::Handle};
+    /// use std::time::Duration;
+    ///
+    /// let left = |limit| selvage::run(|| Ok(cancel::shield(limit, || Handle::current().dump()).shielded_for()));
+    /// assert!(left(Duration::from_secs(300))?.is_some());
+    /// assert_eq!(left(Duration::MAX)?, None);
+    /// # anyhow::Ok(())
+    /// ```
+    pub fn shielded_for(&self) -> Option<Duration> {
+        self.shielded_for
+    }
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -83,6 +107,7 @@ pub(crate) struct Sighting {
     waited: Duration,
     addresses: Vec<usize>,
     scopes: Vec<String>,
+    shielded_for: Option<Duration>,
 }
 
 impl Sighting {
@@ -93,7 +118,12 @@ impl Sighting {
         if used + ROOM_TO_WALK < current.stack_size as usize {
             trace::walk(|address| addresses.push(address));
         }
+        let now = Nanos::now();
+        let shielded_until = current.node().shielded_until(now.after(LONGEST_SHIELD));
         Self {
+            shielded_for: shielded_until
+                .filter(|&end| end > now)
+                .map(|end| end.since(now)),
             waits_on: on.map(|on| on.what),
             holder: on.and_then(On::holder),
             waited,
@@ -150,6 +180,7 @@ struct Survey {
     entries: Vec<Entry>,
     paths: Table<Vec<String>>,
     stacks: Table<Vec<usize>>,
+    shielded_for: Option<Duration>,
 }
 
 /// Takes a dump. It blocks the OS thread, so a carrier that calls it does not answer.
@@ -158,6 +189,7 @@ pub(crate) fn dump(runtime: &Shared) -> Dump {
         entries: Vec::new(),
         paths: Table(HashMap::new()),
         stacks: Table(HashMap::new()),
+        shielded_for: None,
     };
     survey.list_threads(runtime);
     let responsive = survey.ask_carriers(runtime);
@@ -191,6 +223,7 @@ pub(crate) fn dump(runtime: &Shared) -> Dump {
         carriers: carriers.collect(),
         groups: fold(&survey.entries, &survey.paths.into_list()),
         stacks: named.into_list(),
+        shielded_for: survey.shielded_for,
     }
 }
 
@@ -282,6 +315,7 @@ impl Survey {
             };
             awaited[carrier] = ask(carrier, &self.entries, false);
             for (at, sighting) in seen {
+                self.shielded_for = self.shielded_for.max(sighting.shielded_for);
                 let entry = &mut self.entries[at];
                 entry.state = if sighting.waits_on.is_some() {
                     State::Parked
@@ -324,7 +358,7 @@ fn fold(entries: &[Entry], paths: &[Vec<String>]) -> Vec<Group> {
             .trim_end_matches(|letter: char| letter.is_ascii_digit());
         let looks = (
             stem,
-            task.spawned_at,
+            task.spawned_at(),
             entry.state,
             entry.waits_on,
             entry.holder,
@@ -371,7 +405,7 @@ impl Group {
             waits_on: entry.waits_on,
             holder: entry.holder,
             waited_ms: None,
-            spawned_at: entry.task.spawned_at.to_string(),
+            spawned_at: entry.task.spawned_at().to_string(),
             stack: entry.stack,
             scopes: Vec::new(),
         };

@@ -60,11 +60,13 @@ fn name_panics() {
             if REPORTER.get().is_some_and(|report| report(info)) {
                 return;
             }
-            eprint!(
+            // `eprint!` panics on a closed pipe, and a panic here would abort.
+            let _ = write!(
+                io::stderr(),
                 "\nvirtual thread {:?} #{}, spawned at {}, panicked:",
                 task.label(),
                 task.id,
-                task.spawned_at
+                task.spawned_at()
             );
         }
         previous(info);
@@ -94,7 +96,8 @@ extern "C" fn on_fault(signal: c_int, info: *mut libc::siginfo_t, registers: *mu
                 cursor,
                 "\nvirtual thread {name:?} #{}, spawned at {}, {what} its stack of {size} KiB; \
                  see `stack_size` on the thread and runtime builders",
-                task.id, task.spawned_at
+                task.id,
+                task.spawned_at()
             );
             let length = cursor.position() as usize;
             // SAFETY: the buffer holds `length` bytes.

@@ -215,7 +215,7 @@ impl Watchdog {
                 thread: task.id,
                 name: task.label().to_owned(),
                 scope_path: scopes.join("/"),
-                spawned_at: task.spawned_at.to_string(),
+                spawned_at: task.spawned_at().to_string(),
                 carrier: index,
                 duration: run.seen.elapsed(),
                 at: SystemTime::now(),

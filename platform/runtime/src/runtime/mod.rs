@@ -25,7 +25,12 @@ pub(crate) use shared::Shared;
 
 pub use crate::driver::Driver;
 pub use crate::inspect::{CarrierStats, Dump, Event, Pinning, PinningReport, Stats};
-use crate::{context, inspect, offload, primitive, thread};
+use crate::{cancel, context, inspect, offload, primitive, thread};
+
+/// How often a shield, as around a commit, may put off the exit. A loop of them must not for ever.
+const SHIELD_EXTENSIONS: u32 = 3;
+/// The time that a thread gets to end once its shield has.
+const AFTER_SHIELD: Duration = Duration::from_secs(1);
 
 /// Runs `f` on a virtual thread of a new runtime with default settings. See [`Runtime::run`].
 ///
@@ -66,6 +71,7 @@ impl Runtime {
     /// `f` may borrow, inherits the caller's scoped values and cancellation, and its panic resumes
     /// here. A live stack is never freed, so if threads outlast the
     /// [shutdown timeout](Builder::shutdown_timeout) the process prints them and exits with status 1.
+    /// It first waits for those that are [under a shield](Dump::shielded_for).
     #[track_caller]
     pub fn run<T: Send>(
         mut self,
@@ -73,6 +79,11 @@ impl Runtime {
     ) -> anyhow::Result<T> {
         let main = thread::Builder::new().name("main").runtime(&self.handle);
         let site = std::panic::Location::caller();
+        // An error of its own says more than that it was cut short.
+        let f = || {
+            let (result, cut_short) = cancel::track(f);
+            result.inspect(|_| cut_short.into_iter().for_each(cancel::mark_incomplete))
+        };
         let result = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
             thread::ScopeBuilder::new().name("run").run(|scope| {
                 let main = main.spawn_scoped_from(site, scope, f)?;
@@ -87,12 +98,24 @@ impl Runtime {
     fn stop(&mut self) {
         let runtime = &self.handle.0;
         runtime.close();
-        if !runtime.await_stop(self.shutdown_timeout) {
-            let (limit, dump) = (self.shutdown_timeout, inspect::dump(runtime));
-            inspect::exit(
-                1,
-                format_args!("threads still run {limit:?} after shutdown began\n{dump}"),
-            );
+        let (mut waited, mut wait) = (Duration::ZERO, self.shutdown_timeout);
+        for extension in 0.. {
+            if runtime.await_stop(wait) {
+                break;
+            }
+            waited = waited.saturating_add(wait);
+            let dump = inspect::dump(runtime);
+            match dump
+                .shielded_for()
+                .filter(|_| extension < SHIELD_EXTENSIONS)
+            {
+                Some(left) => wait = left + AFTER_SHIELD,
+                None if runtime.await_stop(Duration::ZERO) => break,
+                None => inspect::exit(
+                    1,
+                    format_args!("threads still run {waited:?} after shutdown began\n{dump}"),
+                ),
+            }
         }
         for os_thread in self.os_threads.drain(..) {
             // A carrier aborts rather than unwinds.
@@ -160,7 +183,7 @@ impl Handle {
             return dump();
         }
         let offloaded = || offload::offload_on(offload::Pool::Dumps, dump);
-        crate::cancel::shield(Duration::MAX, offloaded).unwrap_or_else(|_| dump())
+        cancel::shield(Duration::MAX, offloaded).unwrap_or_else(|_| dump())
     }
 }
 

@@ -125,8 +125,10 @@ impl<T> Receiver<T> {
         })
     }
 
-    /// Receives until the channel is closed and empty, or the thread is cancelled. Where a partial
-    /// result would be wrong, call [`cancel::check`](crate::cancel::check) afterwards.
+    /// Receives until the channel is closed and empty, or the thread is cancelled.
+    ///
+    /// If a cancellation ends it early, the scope, timeout or [`complete`](crate::cancel::complete)
+    /// around the loop fails, even though its closure returns `Ok`.
     pub fn iter(&self) -> Iter<'_, T> {
         Iter { receiver: self }
     }
@@ -202,7 +204,7 @@ impl<T> Iterator for Iter<'_, T> {
 
     #[inline]
     fn next(&mut self) -> Option<T> {
-        self.receiver.recv().ok()
+        self.receiver.channel.next()
     }
 }
 
@@ -226,7 +228,7 @@ impl<T> Iterator for IntoIter<T> {
 
     #[inline]
     fn next(&mut self) -> Option<T> {
-        self.receiver.recv().ok()
+        self.receiver.channel.next()
     }
 }
 

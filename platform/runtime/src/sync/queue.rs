@@ -12,6 +12,7 @@
 //! Wakers are counted, so they are taken out under the lock and used after it is released.
 
 use std::cell::Cell;
+use std::io::Write;
 use std::marker::{PhantomData, PhantomPinned};
 use std::pin::Pin;
 use std::ptr::{self, NonNull};
@@ -99,7 +100,10 @@ impl<D> Drop for Waiter<D> {
 
 #[cold]
 fn unwound_while_queued() -> ! {
-    eprintln!("selvage: a thread unwound while it was queued on a lock or channel");
+    let _ = writeln!(
+        std::io::stderr(),
+        "selvage: a thread unwound while it was queued on a lock or channel"
+    );
     std::process::abort();
 }
 

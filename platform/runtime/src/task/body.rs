@@ -58,7 +58,16 @@ impl<F: FnOnce() -> T, T> Block<F, T> {
             let (f, span) = unsafe { ManuallyDrop::take(&mut (*stage).start) };
             let _life = Life::begin(&task, abandoned.is_none());
             match abandoned {
-                None => Ok(span.in_scope(f)),
+                None => {
+                    let value = span.in_scope(f);
+                    match task.take_incomplete() {
+                        // SAFETY: the task is still running.
+                        Some(mark) if unsafe { task.end_incomplete(mark) } => {
+                            Err(JoinError::Incomplete(mark))
+                        }
+                        _ => Ok(value),
+                    }
+                }
                 Some(why) => Err(not_started(&task, why)),
             }
         }));

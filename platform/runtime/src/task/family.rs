@@ -6,7 +6,7 @@ use std::any::Any;
 use std::cell::UnsafeCell;
 
 use super::{Task, TaskPtr, TaskRef};
-use crate::cancel::{Node, Reason};
+use crate::cancel::{Cancelled, Node, Reason};
 use crate::primitive::atomic::Ordering::{Acquire, Release};
 use crate::thread::SpawnError;
 
@@ -33,6 +33,8 @@ pub(crate) struct Roll {
     pub(crate) closed: bool,
     pub(crate) panic: Option<Box<dyn Any + Send>>,
     pub(crate) unstarted: Option<SpawnError>,
+    /// What cut a child's work short with no error.
+    pub(crate) incomplete: Option<Cancelled>,
 }
 
 impl Members {

@@ -13,10 +13,13 @@ use std::time::Duration;
 use crate::context;
 use crate::time::Nanos;
 
-type Room = MaybeUninit<[u128; 27]>;
+type Room = MaybeUninit<[u64; 55]>;
 
 /// Most tasks fit this, so a warm fork does not allocate.
-pub(super) const BLOCK: Layout = Layout::new::<Room>();
+pub(super) const BLOCK: Layout = match Layout::from_size_align(size_of::<Room>(), 16) {
+    Ok(layout) => layout,
+    Err(_) => unreachable!(),
+};
 /// Fills 128 KiB.
 const PER_CHUNK: usize = 292;
 /// The most empty blocks that a carrier keeps. Each may be holding a chunk, so after [`KEPT_FOR`]

@@ -35,7 +35,7 @@ pub(crate) use home::{Home, OsParker};
 pub(crate) use memory::Spares;
 pub(crate) use signal::Signal;
 
-use crate::cancel::Node;
+use crate::cancel::{Cancelled, Node};
 use crate::carrier::{Coroutine, Yielder};
 use crate::primitive::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use crate::primitive::atomic::{AtomicBool, AtomicU8, AtomicUsize, fence};
@@ -82,7 +82,6 @@ pub(crate) struct Task {
     joiners: SpinLock<Option<Box<Vec<TaskRef>>>>,
     pub(crate) id: ThreadId,
     pub(crate) name: Option<Cow<'static, str>>,
-    pub(crate) spawned_at: &'static Location<'static>,
 }
 
 /// What only the task's own OS thread touches (invariant 3).
@@ -97,6 +96,8 @@ pub(crate) struct Own {
     /// The scoped values, while the task is switched out.
     pub(crate) chain: Cell<Chain>,
     pub(crate) locals: RefCell<Option<Box<Locals>>>,
+    /// What cut the task's work short with no error. Boxed, to keep every task small.
+    pub(crate) incomplete: Cell<Option<Box<Cancelled>>>,
     /// Whether the OS thread's panic, if there is one, is known to be this task's.
     pub(crate) unwinding: Cell<bool>,
     /// Whether it was sent to a chosen carrier.
@@ -133,11 +134,12 @@ impl Task {
                 innermost: Cell::new(0),
                 chain: Cell::new(spec.chain),
                 locals: RefCell::new(spec.locals),
+                incomplete: Cell::new(None),
                 unwinding: Cell::new(false),
                 placed: Cell::new(false),
             },
             // SAFETY: the forking scope is open, and outlives the task (invariant 4).
-            root: unsafe { Node::root(this, spec.scope) },
+            root: unsafe { Node::root(this, spec.scope, spec.spawned_at) },
             family: SpinLock::default(),
             links: UnsafeCell::new(Links::default()),
             refs: AtomicUsize::new(2),
@@ -148,7 +150,6 @@ impl Task {
             joiners: SpinLock::new(None),
             id: ThreadId::next(),
             name: spec.name,
-            spawned_at: spec.spawned_at,
         }
     }
 
@@ -162,6 +163,10 @@ impl Task {
     pub(crate) fn retain(&self) -> TaskRef {
         self.refs.fetch_add(1, Relaxed);
         TaskRef(self.ptr())
+    }
+
+    pub(crate) fn spawned_at(&self) -> &'static Location<'static> {
+        self.root.site
     }
 
     pub(crate) fn label(&self) -> &str {

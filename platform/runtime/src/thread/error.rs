@@ -28,6 +28,10 @@ pub enum JoinError {
     /// The joining thread was cancelled. The other thread goes on.
     #[error("the join was cancelled")]
     Cancelled(#[from] Cancelled),
+    /// A cancellation from outside the thread ended one of its loops over a channel, so its value
+    /// was dropped. Cancelling the thread by its own handle does not count.
+    #[error("the thread did not finish its work")]
+    Incomplete(#[source] Cancelled),
     /// The thread panicked.
     #[error("the thread panicked: {0}")]
     Panicked(Panic),

@@ -31,6 +31,7 @@ pub struct Executor<'scope, 'env> {
 impl<'env> Executor<'_, 'env> {
     /// Opens an executor whose threads come from `threads`, and closes it when `f` returns.
     /// Closing parks until every task has ended; if the caller is cancelled, so are they.
+    #[track_caller]
     pub fn run<T>(threads: Builder, f: impl for<'scope> FnOnce(&Executor<'scope, 'env>) -> T) -> T {
         let threads = threads.spread();
         ScopeBuilder::new()

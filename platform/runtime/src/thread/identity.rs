@@ -96,7 +96,7 @@ impl Thread {
 
     /// The call that started it.
     pub fn spawned_at(&self) -> &'static Location<'static> {
-        self.0.spawned_at
+        self.0.spawned_at()
     }
 
     /// Its state a moment ago.

@@ -10,7 +10,7 @@ use std::time::Instant;
 use selvage_scoped::raw::{self, Chain};
 
 use super::{Builder, ScopedJoinHandle, SpawnError};
-use crate::cancel::{Cancelled, Node, Reason};
+use crate::cancel::{self, Cancelled, Node, Origin, Reason};
 use crate::context;
 use crate::task::Members;
 use crate::time::Nanos;
@@ -33,6 +33,7 @@ use crate::wait::{self, On};
 /// # anyhow::Ok(())
 /// ```
 #[inline]
+#[track_caller]
 pub fn scope<'env, T>(f: impl for<'scope> FnOnce(&'scope Scope<'scope, 'env>) -> T) -> T {
     ScopeBuilder::new().run(f)
 }
@@ -77,6 +78,7 @@ impl ScopeBuilder {
 
     /// Opens the scope and runs `f` in it.
     #[inline]
+    #[track_caller]
     pub fn run<'env, T>(self, f: impl for<'scope> FnOnce(&'scope Scope<'scope, 'env>) -> T) -> T {
         let state = ScopeState {
             name: self.name,
@@ -173,6 +175,12 @@ impl<'scope> Scope<'scope, '_> {
         self.node.cancelled()
     }
 
+    /// The [origin](Cancelled::origin) of what this scope's own deadline or
+    /// [`cancel`](Self::cancel) cancels.
+    pub fn origin(&self) -> Origin {
+        self.node.origin()
+    }
+
     /// Parks until every child has ended, then closes the scope. Cancellation does not cut it short.
     ///
     /// The rest of the body is free of this scope's own cancellation and deadline. The error says
@@ -206,7 +214,13 @@ impl<'scope> Scope<'scope, '_> {
             let roll = unsafe { self.node.members().roll(&mut family) };
             if roll.pending == 0 {
                 roll.closed = true;
-                return (roll.panic.take(), roll.unstarted.take());
+                let failures = (roll.panic.take(), roll.unstarted.take());
+                let incomplete = roll.incomplete.take();
+                drop(family);
+                if let Some(cancelled) = incomplete {
+                    cancel::mark_incomplete(cancelled);
+                }
+                return failures;
             }
             roll.awaited = true;
             drop(family);

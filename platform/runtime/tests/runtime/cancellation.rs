@@ -3,8 +3,8 @@
 use std::io::Read;
 
 use selvage_runtime::cancel::{self, Cancelled, Reason, Token};
-use selvage_runtime::thread::{self, ScopeBuilder, SpawnError};
-use selvage_runtime::{testing, time};
+use selvage_runtime::thread::{self, JoinError, ScopeBuilder, SpawnError};
+use selvage_runtime::{offload, sync, testing, time};
 
 use crate::support::{FOREVER, ms, socket_pair};
 
@@ -148,4 +148,82 @@ fn a_plain_os_thread_is_cancelled_in_a_read_and_std_does_not_retry() {
             Some(Cancelled::new(Reason::Explicit))
         );
     });
+}
+
+#[test]
+fn the_origin_is_the_call_whose_deadline_or_cancel_it_was() {
+    let line = |slept: Result<(), Cancelled>| {
+        let location = slept.unwrap_err().origin().unwrap().location();
+        assert_eq!(location.file(), file!());
+        location.line()
+    };
+    testing::run(|| {
+        let (deep, here) = (|| sleep_at_depth(3), line!());
+        let inner = || cancel::with_timeout(ms(20), deep);
+        assert_eq!(line(cancel::with_timeout(ms(10), inner)), here + 2);
+        assert_eq!(line(cancel::with_timeout(ms(20), inner)), here + 3);
+        assert_eq!(line(cancel::with_timeout(ms(30), inner)), here + 1);
+        let shielded = || cancel::shield(ms(10), deep);
+        assert_eq!(line(cancel::with_timeout(ms(10), shielded)), here + 5);
+
+        thread::scope(|scope| {
+            let child = scope.spawn(deep)?;
+            time::sleep(ms(1))?;
+            scope.cancel(Reason::Explicit);
+            let seen = cancel::check().unwrap_err();
+            assert!(seen.is_in_force() && !cancel::shield(FOREVER, || seen.is_in_force()));
+            scope.join()?;
+            assert!(!seen.is_in_force());
+            assert_eq!(child.join()?.unwrap_err().origin(), Some(scope.origin()));
+            Ok(())
+        })
+    })
+    .unwrap();
+}
+
+fn count_an_open_channel() -> usize {
+    let (_sender, receiver) = sync::unbounded::<()>();
+    receiver.iter().count()
+}
+
+#[test]
+fn complete_fails_for_a_loop_cut_short_anywhere_inside_it_and_only_there() {
+    let cut_short = || cancel::with_timeout(ms(1), count_an_open_channel);
+    let fails = |f: &dyn Fn() -> usize| cancel::complete(|| anyhow::Ok(f())).is_err();
+    testing::run(|| {
+        assert!(fails(&cut_short));
+        assert!(fails(&|| offload(cut_short).unwrap()));
+        assert!(fails(&|| cut_short() + usize::from(fails(&|| 0))));
+        assert!(!fails(&|| cancel::track(cut_short).0));
+        cut_short();
+        assert!(!fails(&|| 0));
+        let own = cancel::complete::<(), _>(|| Err(anyhow::anyhow!("own {}", cut_short())));
+        assert_eq!(own.unwrap_err().to_string(), "own 0");
+        Ok(())
+    })
+    .unwrap();
+}
+
+#[test]
+fn a_join_gives_no_value_that_was_cut_short_unless_the_handle_stopped_it() {
+    testing::run(|| {
+        let builder = ScopeBuilder::new().deadline(time::after(ms(10)));
+        builder.run(|scope| {
+            let counter = scope.spawn(count_an_open_channel)?;
+            scope.join()?;
+            assert!(matches!(counter.join(), Err(JoinError::Incomplete(_))));
+            anyhow::Ok(())
+        })?;
+        for depth in [
+            || offload(count_an_open_channel),
+            || offload(|| offload(count_an_open_channel))?,
+        ] {
+            assert!(cancel::with_timeout(ms(10), depth).is_err());
+        }
+        let worker = thread::spawn(count_an_open_channel);
+        worker.cancel();
+        assert_eq!(worker.join()?, 0);
+        Ok(())
+    })
+    .unwrap();
 }

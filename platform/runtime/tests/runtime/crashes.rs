@@ -92,3 +92,24 @@ fn a_thread_that_outlasts_shutdown_is_named_and_the_process_exits() {
     assert_eq!(output.status.code(), Some(1));
     assert_says(&output, &["after shutdown began", "\"stubborn\""]);
 }
+
+#[test]
+fn shutdown_waits_for_a_thread_under_a_shield() {
+    let output = isolated(&[], || {
+        let (entering, entered) = selvage_runtime::sync::bounded(1);
+        let commit = move || {
+            cancel::shield(ms(60_000), || {
+                entering.send(()).unwrap();
+                time::sleep(ms(500)).unwrap();
+                eprintln!("committed");
+            });
+        };
+        let runtime = Runtime::builder().shutdown_timeout(ms(1)).build().unwrap();
+        let main = || {
+            thread::spawn(commit);
+            Ok(entered.recv()?)
+        };
+        runtime.run(main).unwrap();
+    });
+    assert_says(&output, &["committed", "body returned"]);
+}

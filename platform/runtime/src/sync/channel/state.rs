@@ -16,6 +16,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use super::choice::{Ticket, redeem, redeem_both};
 use super::error::{RecvError, SendError};
+use crate::cancel;
 use crate::primitive::SpinLock;
 use crate::sync::patience::{Patience, check_cancelled};
 use crate::sync::queue::{Queue, Verdict, Waiter, Wake};
@@ -56,6 +57,8 @@ struct State<T> {
     buffer: VecDeque<T>,
     capacity: usize,
     closed: bool,
+    /// A cancelled thread dropped a sender, so the close may have come before the last message.
+    abandoned: bool,
     /// Parked threads and live ends, both indexed by [`Side`].
     queues: [Queue<Slot<T>>; 2],
     ends: [usize; 2],
@@ -67,6 +70,7 @@ impl<T> Channel<T> {
             buffer: VecDeque::new(),
             capacity,
             closed: false,
+            abandoned: false,
             queues: [Queue::new(), Queue::new()],
             ends: [1, 1],
         };
@@ -92,6 +96,25 @@ impl<T> Channel<T> {
         let mut message = None;
         self.exchange(Side::Receive, &mut message, patience)?;
         message.ok_or(RecvError::Closed)
+    }
+
+    /// Receives for an iterator, which has no way to return an error.
+    #[inline(always)]
+    pub(super) fn next(&self) -> Option<T> {
+        self.recv(Patience::Cancellable)
+            .map_err(|_| self.end_iteration())
+            .ok()
+    }
+
+    /// Marks a cancelled thread's work incomplete, unless every message has been sent and taken.
+    #[cold]
+    fn end_iteration(&self) {
+        let state = self.state.lock();
+        let whole = state.closed && state.buffer.is_empty() && !state.abandoned;
+        drop(state);
+        if !whole && let Err(cancelled) = cancel::check() {
+            cancel::mark_incomplete(cancelled);
+        }
     }
 
     /// Moves a message out of or into `message`, parking if it must.
@@ -163,7 +186,9 @@ impl<T> Channel<T> {
     }
 
     pub(super) fn detach(&self, side: Side) {
+        let abandoned = matches!(side, Side::Send) && cancel::check().is_err();
         let mut state = self.state.lock();
+        state.abandoned |= abandoned;
         state.ends[side as usize] -= 1;
         if state.ends[side as usize] > 0 {
             return;
