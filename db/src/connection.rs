@@ -11,7 +11,7 @@ use crate::{Batch, Engine, Params, Record, Result, Results, Row, Rows, row};
 /// A connection from [`Pool::acquire`](crate::Pool::acquire). Dropping it gives it back.
 ///
 /// Placeholders are `$1`, `$2`, … on both engines. Every statement runs to its end, however few
-/// of its rows are read.
+/// of its rows are read. A setting, a temporary table or a lock lasts until it is given back.
 pub struct Connection {
     pub(crate) pool: Arc<Shared>,
     /// Taken only by `drop`.
@@ -70,23 +70,16 @@ impl Connection {
     /// # anyhow::Ok(())
     /// ```
     pub fn stream<T: Record>(&mut self, sql: &str, params: impl Params) -> Result<Rows<'_, T>> {
-        let Member {
-            session, arguments, ..
-        } = self.member();
-        arguments.clear();
-        let statement = Statement {
-            sql,
-            arguments: arguments.append(params),
-            keep: usize::MAX,
-        };
-        let (cursor, transaction) = session.stream(statement, arguments)?;
+        let statement = [self.statement(sql, params, usize::MAX)];
+        self.call(|member| member.session.start_stream(&statement, &member.arguments))?;
+        let (cursor, transaction) = self.session().cursor();
         Ok(Rows::new(cursor, transaction))
     }
 
     /// Runs statements separated by semicolons, without parameters. Unless they control
     /// transactions themselves, they succeed or fail together.
     pub fn script(&mut self, sql: &str) -> Result<()> {
-        self.session().script(sql)
+        self.call(|member| member.session.script(sql))
     }
 
     /// Runs a batch. If one statement fails, that is the error and none takes effect.
@@ -95,13 +88,37 @@ impl Connection {
     /// table and fill it.
     pub fn run(&mut self, batch: Batch<'_>) -> Result<Results> {
         let mut output = Output::default();
-        self.session()
-            .run(&batch.statements, &batch.arguments, &mut output)?;
+        self.call(|member| {
+            member
+                .session
+                .run(&batch.statements, &batch.arguments, &mut output)
+        })?;
         Ok(batch.results(output))
     }
 
     pub(crate) fn session(&mut self) -> &mut Session {
         &mut self.member().session
+    }
+
+    /// Runs `work`, which is repeated if it finds that SQLite has another writer. The wait in
+    /// between is spent without a connection, so that readers can have it.
+    pub(crate) fn call(&mut self, mut work: impl FnMut(&mut Member) -> Result<()>) -> Result<()> {
+        let member = self.member.as_mut().expect("present until dropped");
+        if member.session.is_vacant() {
+            self.pool
+                .refill(member, None)
+                .inspect_err(|error| member.session.fail(error))?;
+        }
+        match work(member) {
+            Err(error) if error.calls_for_queueing() => {
+                let queued = self.pool.queue_to_write(member);
+                queued.inspect_err(|error| member.session.fail(error))?;
+                let result = work(member);
+                member.session.release_turn();
+                result
+            }
+            result => result,
+        }
     }
 
     fn member(&mut self) -> &mut Member {
@@ -115,21 +132,16 @@ impl Connection {
         keep: usize,
         read: impl FnOnce(u64, &[Row]) -> Result<T>,
     ) -> Result<T> {
+        let statement = [self.statement(sql, params, keep)];
+        let ran = self.call(|member| {
+            member
+                .session
+                .run(&statement, &member.arguments, &mut member.output)
+        });
         let Member {
-            session,
-            arguments,
-            output,
-            ..
+            arguments, output, ..
         } = self.member();
-        // A panic in a user's `Encode` or `Decode` may have left something in them.
-        arguments.clear();
-        output.clear();
-        let statement = Statement {
-            sql,
-            arguments: arguments.append(params),
-            keep,
-        };
-        let result = session.run(&[statement], arguments, output).and_then(|()| {
+        let result = ran.and_then(|()| {
             let (affected, rows) = output.get(0);
             read(affected, rows)
         });
@@ -137,11 +149,30 @@ impl Connection {
         output.clear();
         result
     }
+
+    /// Puts `params` in the connection's own buffer.
+    fn statement<'s>(&mut self, sql: &'s str, params: impl Params, keep: usize) -> Statement<'s> {
+        let Member {
+            arguments, output, ..
+        } = self.member();
+        // A panic in a user's `Encode` or `Decode` may have left something in them.
+        arguments.clear();
+        output.clear();
+        Statement {
+            sql,
+            arguments: arguments.append(params),
+            keep,
+        }
+    }
 }
 
 impl Drop for Connection {
     fn drop(&mut self) {
-        if let Some(member) = self.member.take() {
+        if let Some(member) = self
+            .member
+            .take()
+            .filter(|member| !member.session.is_vacant())
+        {
             self.pool.release(member);
         }
     }

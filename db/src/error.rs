@@ -28,7 +28,16 @@ struct Inner {
     message: String,
     report: Report,
     cancelled: Option<Cancelled>,
-    stale: bool,
+    retry: Option<Retry>,
+}
+
+/// How the driver can get past a failure.
+#[derive(Clone, Copy, PartialEq)]
+enum Retry {
+    /// A cached statement may be older than the schema. Run the transaction again.
+    Stale,
+    /// Nothing has run, since SQLite has another writer. Queue without the connection.
+    Queue,
 }
 
 /// What the database said besides its message.
@@ -55,10 +64,10 @@ pub enum ErrorKind {
     NestedAcquire,
     /// A connection could not be opened.
     Connect,
-    /// The connection was lost. Its transaction is rolled back, but a statement outside a
-    /// transaction may have taken effect.
+    /// The connection was lost, and its transaction is rolled back.
     Disconnected,
-    /// COMMIT was sent and no answer came. The transaction may or may not have committed.
+    /// A commit, or a write outside a transaction, may or may not have taken effect for good:
+    /// no answer came, or the synchronous standby did not confirm it.
     CommitUnknown,
     /// The transaction had already failed or ended.
     Aborted,
@@ -125,7 +134,11 @@ impl Error {
         use ErrorKind::*;
         let pool = matches!(self.kind(), PoolTimeout | Overloaded | Closed);
         let network = matches!(self.kind(), Connect | Disconnected | CommitUnknown);
-        pool || network || matches!(self.kind(), Busy | Full) || self.calls_for_rerun()
+        // A refused value may only have seemed to be a stale statement's fault.
+        let data = self
+            .sqlstate()
+            .is_some_and(|code| code.starts_with("22") || code.starts_with("23"));
+        pool || network || matches!(self.kind(), Busy | Full) || self.calls_for_rerun() && !data
     }
 
     pub(crate) fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
@@ -139,8 +152,40 @@ impl Error {
             message,
             report,
             cancelled: None,
-            stale: false,
+            retry: None,
         }))
+    }
+
+    pub(crate) fn coded(kind: ErrorKind, message: impl fmt::Display, sqlstate: &str) -> Self {
+        let report = Report {
+            sqlstate: Some(sqlstate.into()),
+            ..Report::default()
+        };
+        Self::reported(kind, message, report)
+    }
+
+    pub(crate) fn ended_early() -> Self {
+        let message = "a COMMIT or ROLLBACK in the SQL ended the transaction early";
+        Self::coded(ErrorKind::Aborted, message, "2D000")
+    }
+
+    pub(crate) fn must_queue() -> Self {
+        Self::new(ErrorKind::Busy, "SQLite has another writer").with_retry(Retry::Queue)
+    }
+
+    pub(crate) fn calls_for_queueing(&self) -> bool {
+        self.0.retry == Some(Retry::Queue)
+    }
+
+    /// Says that work which met this failure may have been committed all the same.
+    pub(crate) fn into_unknown(self) -> Self {
+        match self.kind() {
+            ErrorKind::CommitUnknown => self,
+            _ => self.wrap(
+                ErrorKind::CommitUnknown,
+                "the outcome is unknown, so the write may or may not have been committed",
+            ),
+        }
     }
 
     /// An error of `kind` with `cause` behind it, unless the cause is a cancellation.
@@ -171,13 +216,17 @@ impl Error {
     }
 
     /// Marks a failure that came from a cached statement which the schema has outgrown.
-    pub(crate) fn into_stale(mut self) -> Self {
-        Arc::make_mut(&mut self.0).stale = true;
+    pub(crate) fn into_stale(self) -> Self {
+        self.with_retry(Retry::Stale)
+    }
+
+    fn with_retry(mut self, retry: Retry) -> Self {
+        Arc::make_mut(&mut self.0).retry = Some(retry);
         self
     }
 
     pub(crate) fn calls_for_rerun(&self) -> bool {
-        self.0.stale
+        self.0.retry == Some(Retry::Stale)
             || matches!(
                 self.kind(),
                 ErrorKind::SerializationFailure | ErrorKind::Deadlock

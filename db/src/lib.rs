@@ -20,9 +20,9 @@
 //!
 //! Every call that reaches the database parks and can be cancelled. A statement that has already
 //! finished returns its result; one that is still running is stopped on the server and has no
-//! effect. Only if the server stops answering may a statement outside a transaction have taken
-//! effect without saying so. A commit is not cancelled once it is sent.
-#![forbid(unsafe_code)]
+//! effect. A write or a commit whose outcome the server did not confirm fails with
+//! [`ErrorKind::CommitUnknown`]. A commit is not cancelled once it is sent.
+#![deny(unsafe_code)]
 
 mod arguments;
 mod batch;

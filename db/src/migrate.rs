@@ -22,7 +22,8 @@ const POLL: Duration = Duration::from_millis(50);
 
 /// Migration files for each engine, named `<version>_<description>.sql`.
 ///
-/// Each runs in a transaction, unless its first line is `-- no-transaction`.
+/// Each runs in a transaction, unless its first line is `-- no-transaction`. On SQLite, one that
+/// has `PRAGMA foreign_keys = OFF` runs with them off, and fails if it leaves a key broken.
 ///
 /// ```
 /// # mod selvage { pub use selvage_db as db; }
@@ -51,6 +52,8 @@ pub struct Migrations {
 /// What one locked look at the table led to.
 enum Step<'m> {
     Applied,
+    /// Another replica applied the migration that foreign keys were turned off for.
+    Overtaken,
     Outside(&'m Migration),
     Finished,
 }
@@ -170,20 +173,14 @@ impl Pool {
         match &self.shared().target {
             Target::Postgres(_) => {
                 // A blocked statement has a snapshot, which CREATE INDEX CONCURRENTLY waits for.
-                let locked =
-                    poll(|| connection.fetch_one("SELECT pg_try_advisory_lock($1)", (RUN_LOCK,)));
-                let result = locked.and_then(|()| run(&mut connection));
-                // Ending the session frees the lock, whatever state the run ended in.
-                connection.session().condemn();
-                result
+                poll(|| connection.fetch_one("SELECT pg_try_advisory_lock($1)", (RUN_LOCK,)))?;
+                // The pool frees the lock when the connection goes back.
+                run(&mut connection)
             }
-            Target::Sqlite(config) if config.in_memory => run(&mut connection),
-            Target::Sqlite(config) => {
-                let _lock = lock_directory(&config.directory())?;
-                let result = run(&mut connection);
-                // Such a migration may have left a PRAGMA changed.
-                connection.session().condemn();
-                result
+            Target::Sqlite(database) if database.is_in_memory() => run(&mut connection),
+            Target::Sqlite(database) => {
+                let _lock = lock_directory(&database.path().with_file_name("."))?;
+                run(&mut connection)
             }
         }
     }
@@ -191,12 +188,27 @@ impl Pool {
 
 fn apply_all(connection: &mut Connection, list: &[Migration], allow_newer: bool) -> Result<usize> {
     let options = TransactionOptions::new().isolation(Isolation::ReadCommitted);
+    let sqlite = connection.engine() == Engine::Sqlite;
+    let foreign_keys = sqlite && connection.fetch_one("PRAGMA foreign_keys", ())?;
     let mut applied = 0;
+    // The migration that has asked for foreign keys to be off, which SQLite allows only outside a
+    // transaction. It is rolled back, and runs again with them off from its start.
+    let mut without_keys = None;
     loop {
+        if foreign_keys
+            && connection.fetch_one::<bool>("PRAGMA foreign_keys", ())? != without_keys.is_none()
+        {
+            connection.script(&format!("PRAGMA foreign_keys = {}", without_keys.is_none()))?;
+        }
+        let mut attempted = None;
         let step = connection.transaction_with(options, |tx| {
             let Some(migration) = next_pending(tx, list, allow_newer)? else {
                 return Ok::<_, Error>(Step::Finished);
             };
+            attempted = Some(migration.version);
+            if without_keys.is_some() && without_keys != attempted {
+                return Ok(Step::Overtaken);
+            }
             let id = (migration.version, &*migration.description, &*migration.checksum);
             tx.execute(
                 "INSERT INTO _sqlx_migrations (version, description, checksum, success, execution_time) \
@@ -206,17 +218,23 @@ fn apply_all(connection: &mut Connection, list: &[Migration], allow_newer: bool)
             if migration.no_tx {
                 return Ok(Step::Outside(migration));
             }
-            apply(tx, migration).map(|()| Step::Applied)
+            apply(tx, migration, without_keys.map(|_| "PRAGMA foreign_key_check"))?;
+            Ok(Step::Applied)
         });
+        let had_keys = without_keys.take().is_none();
         match step {
             Ok(Step::Finished) => return Ok(applied),
+            Ok(Step::Overtaken) => {}
             Ok(Step::Applied) => applied += 1,
             Ok(Step::Outside(migration)) => {
-                apply(connection, migration)?;
+                apply(connection, migration, None)?;
                 applied += 1;
             }
             // Another replica's migration may take longer than a request would wait.
             Err(error) if error.kind() == ErrorKind::Busy => cancel::check()?,
+            Err(error) if foreign_keys && had_keys && error.sqlstate() == Some("25001") => {
+                without_keys = attempted;
+            }
             Err(error) => return Err(error),
         }
     }
@@ -262,13 +280,15 @@ fn next_pending<'m>(
     }))
 }
 
-fn apply(connection: &mut Connection, migration: &Migration) -> Result<()> {
+/// Runs the migration and then `check`, and records it.
+fn apply(connection: &mut Connection, migration: &Migration, check: Option<&str>) -> Result<()> {
     let (version, description, started) = (migration.version, &*migration.description, time::now());
-    connection
-        .script(migration.sql.as_str().trim_start_matches('\u{feff}'))
-        .map_err(|error| {
+    let sql = migration.sql.as_str().trim_start_matches('\u{feff}');
+    for sql in [sql].into_iter().chain(check) {
+        connection.script(sql).map_err(|error| {
             error.context(format_args!("migration {version} ({description}) failed"))
         })?;
+    }
     let nanoseconds = (time::now() - started).as_nanos() as u64;
     let sql = "UPDATE _sqlx_migrations SET success = TRUE, execution_time = $2 WHERE version = $1";
     connection.execute(sql, (version, nanoseconds))?;

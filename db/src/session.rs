@@ -9,6 +9,7 @@
 use std::time::Duration;
 
 use selvage_runtime::cancel;
+use selvage_runtime::sync::OwnedPermit;
 
 use crate::pool::Settings;
 use crate::request::{Output, Request, Statement};
@@ -51,6 +52,8 @@ pub(crate) struct Progress {
     phase: Phase,
     /// It met a failure that running it again may avoid.
     conflicted: bool,
+    /// How many savepoints it has made, which gives each a name of its own.
+    savepoints: u64,
 }
 
 enum Phase {
@@ -62,6 +65,9 @@ enum Phase {
 
 impl Progress {
     pub(crate) fn fail(&mut self, error: &Error) {
+        if error.calls_for_queueing() {
+            return;
+        }
         self.conflicted |= error.calls_for_rerun();
         self.phase = Phase::Failed(error.clone());
     }
@@ -85,7 +91,7 @@ impl Session {
     pub(crate) fn open(target: &Target, settings: &Settings) -> Result<Self> {
         let backend = match target {
             Target::Postgres(config) => {
-                Backend::Postgres(postgres::Client::connect(config, settings.statement_cache)?)
+                Backend::Postgres(postgres::Client::connect(config, settings)?)
             }
             Target::Sqlite(config) => Backend::Sqlite(sqlite::Client::connect(config, settings)?),
         };
@@ -97,18 +103,53 @@ impl Session {
             commit_timeout: settings.commit_timeout,
             rollback_timeout: settings.check_timeout,
         };
+        session.set_up(settings)?;
+        Ok(session)
+    }
+
+    /// Clears what borrowers have left, so that the session is as it was when it opened.
+    pub(crate) fn reset(&mut self, target: &Target, settings: &Settings) -> Result<()> {
+        let old = match &mut self.backend {
+            Backend::Postgres(client) => {
+                client.reset()?;
+                return self.set_up(settings);
+            }
+            Backend::Sqlite(client) => client,
+        };
+        // SQLite has no way to undo a PRAGMA, but a new connection is cheap.
+        let mut fresh = Self::open(target, settings);
+        if target.is_in_memory()
+            && let Ok(Backend::Sqlite(new)) = fresh.as_mut().map(|fresh| &mut fresh.backend)
+            && let Err(error) = new.copy_from(old)
+        {
+            fresh = Err(error);
+        }
+        match fresh {
+            Ok(fresh) => std::mem::replace(self, fresh).close(),
+            // Closing this connection would lose the data.
+            Err(error) if target.is_in_memory() => {
+                tracing::warn!(%error, "cannot reset the connection to a database in memory");
+                old.mark_unchanged();
+            }
+            Err(error) => return Err(error),
+        }
+        Ok(())
+    }
+
+    fn set_up(&mut self, settings: &Settings) -> Result<()> {
         for sql in &settings.setup_sql {
-            session
-                .script(sql)
+            self.script(sql)
                 .map_err(|error| error.context("the set-up SQL failed"))?;
         }
-        if !session.is_idle() {
+        if !self.is_idle() {
             return Err(Error::new(
                 ErrorKind::Config,
                 "the set-up SQL left a transaction open",
             ));
         }
-        Ok(session)
+        either!(&mut self.backend, client => client.mark_unchanged());
+        self.end_loan();
+        Ok(())
     }
 
     pub(crate) fn run(
@@ -132,22 +173,36 @@ impl Session {
         self.record(result)
     }
 
-    pub(crate) fn stream(
+    pub(crate) fn start_stream(
         &mut self,
-        statement: Statement,
+        statements: &[Statement; 1],
         arguments: &Arguments,
-    ) -> Result<(Cursor<'_>, Option<&mut Progress>)> {
+    ) -> Result<()> {
         let transaction = self.admit(arguments)?;
-        let statements = [statement];
-        let request = Request::new(&statements, arguments, transaction);
+        let request = Request::new(statements, arguments, transaction);
+        either!(&mut self.backend, client => client.start_stream(request))
+            .inspect_err(|error| self.fail(error))
+    }
+
+    /// The rows of the stream that has just started, and its transaction.
+    pub(crate) fn cursor(&mut self) -> (Cursor<'_>, Option<&mut Progress>) {
         let cursor = match &mut self.backend {
-            Backend::Postgres(client) => client.stream(request).map(Cursor::Postgres),
-            Backend::Sqlite(client) => client.stream(request).map(Cursor::Sqlite),
+            Backend::Postgres(client) => Cursor::Postgres(client.cursor()),
+            Backend::Sqlite(client) => Cursor::Sqlite(client.cursor()),
         };
-        if let (Err(error), Some(progress)) = (&cursor, &mut self.transaction) {
+        (cursor, self.transaction.as_mut())
+    }
+
+    /// Aborts the transaction, if one is open, because of `error`.
+    pub(crate) fn fail(&mut self, error: &Error) {
+        if let Some(
+            progress @ Progress {
+                phase: Phase::Open, ..
+            },
+        ) = &mut self.transaction
+        {
             progress.fail(error);
         }
-        Ok((cursor?, self.transaction.as_mut()))
     }
 
     /// Checks that a statement may run now, and says in which transaction.
@@ -169,12 +224,14 @@ impl Session {
         self.answered |= result.is_ok();
         let open = self.server_in_transaction();
         match (&result, &mut self.transaction) {
+            // Part of the transaction may be committed, so it must not run again.
+            (Err(error), Some(progress)) if error.sqlstate() == Some("2D000") && !open => {
+                progress.phase = Phase::Over(Err(error.clone()));
+            }
             (Err(error), Some(progress)) => progress.fail(error),
             (Ok(()), Some(progress)) if !open => {
-                let message = "a COMMIT or ROLLBACK in the SQL ended the transaction early";
-                let error = Error::new(ErrorKind::Aborted, message);
-                progress.phase = Phase::Over(Err(error.clone()));
-                return Err(error);
+                progress.phase = Phase::Over(Err(Error::ended_early()));
+                return Err(Error::ended_early());
             }
             _ => {}
         }
@@ -198,6 +255,7 @@ impl Session {
             options,
             phase: Phase::Open,
             conflicted: false,
+            savepoints: 0,
         });
         Ok(())
     }
@@ -250,7 +308,58 @@ impl Session {
     /// Forgets the transaction and queues a rollback of whatever is left of it. Never parks.
     pub(crate) fn abandon(&mut self) {
         self.transaction = None;
+        if let Backend::Sqlite(client) = &mut self.backend
+            && !client.is_idle()
+        {
+            // This takes no waiting, and `settle` reports a failure.
+            let _ = client.rollback();
+        }
         self.rollback_due = !self.is_idle();
+    }
+
+    /// Says that the loan ends with its one call or transaction.
+    pub(crate) fn mark_single_use(&mut self) {
+        if let Backend::Postgres(client) = &mut self.backend {
+            client.single_use = true;
+        }
+    }
+
+    /// Forgets the borrower. Never parks.
+    pub(crate) fn end_loan(&mut self) {
+        self.abandon();
+        match &mut self.backend {
+            Backend::Postgres(client) => client.single_use = false,
+            Backend::Sqlite(client) => client.end_loan(),
+        }
+    }
+
+    /// Moves the connection into a session of its own, and leaves this one vacant.
+    pub(crate) fn vacate(&mut self) -> Self {
+        let vacant = Backend::Sqlite(sqlite::Client::default());
+        Self {
+            backend: std::mem::replace(&mut self.backend, vacant),
+            transaction: None,
+            ..*self
+        }
+    }
+
+    pub(crate) fn is_vacant(&self) -> bool {
+        matches!(&self.backend, Backend::Sqlite(client) if client.is_vacant())
+    }
+
+    /// Fills a vacant session with another's connection, and with its borrower's turn to write.
+    pub(crate) fn occupy(&mut self, other: Self, turn: Option<OwnedPermit>) {
+        self.backend = other.backend;
+        if let (Backend::Sqlite(client), Some(turn)) = (&mut self.backend, turn) {
+            client.admit_writer(turn);
+        }
+    }
+
+    /// Gives up a turn to write that was not used.
+    pub(crate) fn release_turn(&mut self) {
+        if let Backend::Sqlite(client) = &mut self.backend {
+            client.release_turn();
+        }
     }
 
     /// Rolls back now, even on a cancelled thread, so that locks are free on return.
@@ -259,8 +368,18 @@ impl Session {
         cancel::shield(self.rollback_timeout, || self.settle())
     }
 
-    /// Undoes the innermost savepoint. If that fails, the transaction stays aborted.
-    pub(crate) fn rollback_to_savepoint(&mut self) {
+    /// A name that no other savepoint of the transaction has. One whose closure panicked is never
+    /// released, and would be taken for an outer one of the same name.
+    pub(crate) fn name_savepoint(&mut self) -> String {
+        let number = self.transaction.as_mut().map_or(0, |progress| {
+            progress.savepoints += 1;
+            progress.savepoints
+        });
+        format!("selvage_{number}")
+    }
+
+    /// Undoes a savepoint and those inside it. If that fails, the transaction stays aborted.
+    pub(crate) fn rollback_to_savepoint(&mut self, name: &str) {
         let Some(progress) = &mut self.transaction else {
             return;
         };
@@ -268,27 +387,17 @@ impl Session {
             return;
         }
         let undone = cancel::shield(self.rollback_timeout, || {
-            either!(&mut self.backend, client => {
-                client.finish_pending()?;
-                client.script("ROLLBACK TO SAVEPOINT selvage; RELEASE SAVEPOINT selvage", None)
-            })
+            either!(&mut self.backend, client => client.finish_pending())?;
+            let sql = format!("ROLLBACK TO SAVEPOINT {name}; RELEASE SAVEPOINT {name}");
+            match &mut self.backend {
+                Backend::Postgres(client) => client.control(&sql),
+                Backend::Sqlite(client) => client.script(&sql, None),
+            }
         });
         match (undone, &progress.phase) {
             (Ok(()), _) => progress.phase = Phase::Open,
             (Err(error), Phase::Open) => progress.fail(&error),
             (Err(_), _) => {}
-        }
-    }
-
-    /// Aborts the transaction without parking.
-    pub(crate) fn poison(&mut self, reason: &str) {
-        if let Some(
-            progress @ Progress {
-                phase: Phase::Open, ..
-            },
-        ) = &mut self.transaction
-        {
-            progress.fail(&Error::new(ErrorKind::Aborted, reason));
         }
     }
 
@@ -325,9 +434,9 @@ impl Session {
         matches!(&self.backend, Backend::Postgres(client) if client.was_lost())
     }
 
-    /// Makes the pool close this session rather than reuse it.
-    pub(crate) fn condemn(&mut self) {
-        either!(&mut self.backend, client => client.condemn());
+    /// Whether a borrower may have left something that the next must not meet.
+    pub(crate) fn is_changed(&self) -> bool {
+        either!(&self.backend, client => client.is_changed())
     }
 
     /// Ends the session and waits until the database has let go of it.

@@ -17,7 +17,7 @@ pub enum Engine {
 
 pub(crate) enum Target {
     Postgres(Arc<postgres::Config>),
-    Sqlite(Box<sqlite::Config>),
+    Sqlite(Arc<sqlite::Database>),
 }
 
 impl Target {
@@ -32,7 +32,7 @@ impl Target {
                 Ok(Self::Postgres(Arc::new(config)))
             }
             ("sqlite", path) => Ok(Self::Sqlite(
-                sqlite::Config::parse(path.unwrap_or(rest))?.into(),
+                sqlite::Database::parse(path.unwrap_or(rest))?.into(),
             )),
             _ => Err(Error::new(
                 ErrorKind::Config,
@@ -50,7 +50,7 @@ impl Target {
 
     /// Whether the data lives in its one connection, which must then never be replaced.
     pub(crate) fn is_in_memory(&self) -> bool {
-        matches!(self, Self::Sqlite(config) if config.in_memory)
+        matches!(self, Self::Sqlite(database) if database.is_in_memory())
     }
 }
 

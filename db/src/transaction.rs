@@ -201,13 +201,16 @@ impl Transaction<'_> {
             ));
         }
         let mut output = Output::default();
-        self.session()
-            .commit_with(&batch.statements, &batch.arguments, &mut output)?;
+        self.call(|member| {
+            member
+                .session
+                .commit_with(&batch.statements, &batch.arguments, &mut output)
+        })?;
         Ok(batch.results(output))
     }
 
-    /// Commits. [`ErrorKind::CommitUnknown`] means that no answer came; after any other error
-    /// the transaction is rolled back.
+    /// Commits. [`ErrorKind::CommitUnknown`] means that the server did not confirm it; after any
+    /// other error the transaction is rolled back.
     pub fn commit(mut self) -> Result<()> {
         self.session().commit()
     }
@@ -222,18 +225,18 @@ fn savepoint<T, E: From<Error>>(
     connection: &mut Connection,
     body: impl FnOnce(&mut Transaction<'_>) -> Result<T, E>,
 ) -> Result<T, E> {
-    // One name serves every depth, since both engines resolve it to the innermost.
-    connection.script("SAVEPOINT selvage")?;
+    let name = connection.session().name_savepoint();
+    connection.script(&format!("SAVEPOINT {name}"))?;
     let mut inner = Transaction {
         connection,
         level: Level::Savepoint,
     };
     let result = body(&mut inner).and_then(|value| {
-        inner.script("RELEASE SAVEPOINT selvage")?;
+        inner.script(&format!("RELEASE SAVEPOINT {name}"))?;
         Ok(value)
     });
     if result.is_err() {
-        inner.session().rollback_to_savepoint();
+        inner.session().rollback_to_savepoint(&name);
     }
     inner.level = Level::Left;
     result
@@ -262,7 +265,10 @@ impl Drop for Transaction<'_> {
     fn drop(&mut self) {
         match self.level {
             Level::Outermost => self.session().abandon(),
-            Level::Savepoint => self.session().poison("a savepoint's closure panicked"),
+            Level::Savepoint => {
+                let error = Error::new(ErrorKind::Aborted, "a savepoint's closure panicked");
+                self.session().fail(&error);
+            }
             Level::Left => {}
         }
     }

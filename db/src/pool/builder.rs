@@ -37,6 +37,8 @@ pub(crate) struct Settings {
     pub(crate) check_after: Duration,
     pub(crate) check_timeout: Duration,
     pub(crate) commit_timeout: Duration,
+    pub(crate) network_timeout: Duration,
+    pub(crate) idle_in_transaction_timeout: Duration,
     pub(crate) leak_threshold: Duration,
     pub(crate) statement_cache: usize,
     pub(crate) setup_sql: Vec<String>,
@@ -56,6 +58,8 @@ impl Default for PoolBuilder {
             check_after: Duration::from_millis(500),
             check_timeout: Duration::from_secs(2),
             commit_timeout: Duration::from_secs(30),
+            network_timeout: Duration::from_secs(30),
+            idle_in_transaction_timeout: Duration::from_mins(1),
             leak_threshold: Duration::from_mins(1),
             statement_cache: 256,
             setup_sql: Vec::new(),
@@ -99,14 +103,19 @@ impl PoolBuilder {
         check_timeout(limit: Duration);
         /// How long a commit is shielded from cancellation. The default is 30 s.
         commit_timeout(limit: Duration);
+        /// How long PostgreSQL's host may be out of reach before a call fails. A slow statement is
+        /// not affected. The default is 30 s.
+        network_timeout(limit: Duration);
+        /// How long PostgreSQL waits for this client, in a transaction or with rows to send, before
+        /// it ends the session and frees its locks. The default is 1 minute.
+        idle_in_transaction_timeout(limit: Duration);
         /// When to log a warning that names a connection's holder. The default is 1 minute.
         leak_threshold(limit: Duration);
-        /// How many prepared statements each connection keeps. The default is 256. With 0 it
-        /// keeps none on the server, as PgBouncer's transaction mode needs.
+        /// How many prepared statements each connection keeps. The default is 256.
         statement_cache(statements: usize);
     }
 
-    /// Adds a script to run on each new connection.
+    /// Adds a script to run on each new connection, and again whenever one is reset.
     pub fn setup_sql(mut self, sql: impl Into<String>) -> Self {
         self.0.setup_sql.push(sql.into());
         self

@@ -42,8 +42,10 @@ pub(crate) struct Member {
     pub(crate) session: Session,
     pub(crate) arguments: Arguments,
     pub(crate) output: Output,
-    /// The number of its latest loan.
+    /// The number of its latest loan, and that loan's terms.
     pub(super) loan: u64,
+    pub(super) purpose: Purpose,
+    pub(super) place: &'static Location<'static>,
     pub(super) expires_at: Instant,
     pub(super) idle_since: Instant,
     pub(super) answered_at: Instant,
@@ -57,17 +59,19 @@ pub(super) struct State {
         reason = "members move between here and their borrowers"
     )]
     pub(super) idle: Vec<Box<Member>>,
-    /// In order of ticket.
+    /// In order of ticket. Tickets count from 1, so that `Priority::First` can take 0.
     pub(super) waiters: VecDeque<(u64, Waker)>,
     granted: Vec<(u64, Box<Member>)>,
     pub(super) loans: Vec<Loan>,
-    next_ticket: u64,
+    last_ticket: u64,
     pub(super) size: usize,
     pub(super) opening: usize,
     pub(super) checking: usize,
     pub(super) closed: bool,
     /// Why the latest attempt to connect failed, unless one has succeeded since.
     pub(super) connect_error: Option<Error>,
+    /// When the database last answered a borrower.
+    pub(super) answered_at: Option<Instant>,
     pub(super) housekeeper: Option<Thread>,
     pub(super) counters: PoolStats,
 }
@@ -91,6 +95,26 @@ pub(super) enum Purpose {
     HoldNested,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Priority {
+    InOrder,
+    /// For the one SQLite writer whose turn it is, and whom all the others wait for.
+    First,
+}
+
+impl Loan {
+    pub(super) fn new(purpose: Purpose, place: &'static Location<'static>) -> Self {
+        Self {
+            number: 0,
+            purpose,
+            thread: thread::current(),
+            place,
+            since: time::now(),
+            reported: false,
+        }
+    }
+}
+
 impl Shared {
     pub(super) fn new(target: Target, settings: Settings) -> Self {
         Self {
@@ -110,16 +134,8 @@ impl Shared {
         place: &'static Location<'static>,
     ) -> Result<Connection> {
         cancel::check()?;
-        let started = time::now();
-        let loan = Loan {
-            number: 0,
-            purpose,
-            thread: thread::current(),
-            place,
-            since: started,
-            reported: false,
-        };
-        let mut state = self.lock();
+        let loan = Loan::new(purpose, place);
+        let state = self.lock();
         if purpose != Purpose::HoldNested
             && let Some(held) = state.loans.iter().find(|held| {
                 held.purpose != Purpose::Call && thread::descends_from(held.thread.id())
@@ -133,6 +149,17 @@ impl Shared {
                 ),
             ));
         }
+        let member = self.borrow(state, loan, Priority::InOrder)?;
+        Ok(Connection::new(self.clone(), member))
+    }
+
+    pub(super) fn borrow<'a>(
+        self: &'a Arc<Self>,
+        mut state: MutexGuard<'a, State>,
+        loan: Loan,
+        priority: Priority,
+    ) -> Result<Box<Member>> {
+        let started = loan.since;
         while state.waiters.is_empty()
             && let Some(member) = state.idle.pop_if(|member| self.is_fresh(member, started))
         {
@@ -148,30 +175,33 @@ impl Shared {
             }
             return Ok(self.lend(state, member, loan));
         }
-        self.queue(state, loan)
+        self.queue(state, loan, priority)
     }
 
     fn queue<'a>(
         self: &'a Arc<Self>,
         mut state: MutexGuard<'a, State>,
         mut loan: Loan,
-    ) -> Result<Connection> {
+        priority: Priority,
+    ) -> Result<Box<Member>> {
         if state.closed {
             return Err(closed());
         }
-        // Those for whom a connection is being readied do not count as a queue.
-        let spare = self.settings.max_size - state.loans.len() - state.granted.len();
-        if state.waiters.len() >= self.settings.max_waiters.saturating_add(spare) {
-            state.counters.rejected += 1;
-            let message = format!(
-                "{} threads already wait for a connection",
-                state.waiters.len()
-            );
-            return Err(Error::new(ErrorKind::Overloaded, message));
-        }
-        let ticket = state.next_ticket;
-        state.next_ticket += 1;
-        state.waiters.push_back((ticket, Waker::current()));
+        let ticket = if priority == Priority::First {
+            state.waiters.push_front((0, Waker::current()));
+            0
+        } else {
+            // Those for whom a connection is being readied do not count as a queue.
+            let spare = self.settings.max_size - state.loans.len() - state.granted.len();
+            let waiting = state.waiters.len().saturating_sub(spare);
+            if state.waiters.len() >= spare {
+                self.check_room(&mut state, waiting)?;
+            }
+            state.last_ticket += 1;
+            let ticket = state.last_ticket;
+            state.waiters.push_back((ticket, Waker::current()));
+            ticket
+        };
         self.unlock(state);
 
         let deadline = loan.since.checked_add(self.settings.acquire_timeout);
@@ -206,16 +236,27 @@ impl Shared {
         }
     }
 
+    /// Refuses to add to a queue that is `waiting` long, if that is the limit.
+    pub(super) fn check_room(&self, state: &mut State, waiting: usize) -> Result<()> {
+        if waiting < self.settings.max_waiters {
+            return Ok(());
+        }
+        state.counters.rejected += 1;
+        let message = format!("{waiting} threads already wait for a connection");
+        Err(Error::new(ErrorKind::Overloaded, message))
+    }
+
     fn lend(
-        self: &Arc<Self>,
+        &self,
         mut state: MutexGuard<State>,
         mut member: Box<Member>,
         mut loan: Loan,
-    ) -> Connection {
+    ) -> Box<Member> {
         state.counters.acquired += 1;
         (member.loan, loan.number) = (state.counters.acquired, state.counters.acquired);
+        (member.purpose, member.place) = (loan.purpose, loan.place);
         state.loans.push(loan);
-        Connection::new(self.clone(), member)
+        member
     }
 
     fn timed_out(&self, state: &mut State) -> Error {
@@ -240,16 +281,17 @@ impl Shared {
         }
     }
 
-    /// Ends a loan. Never parks.
+    /// Ends a loan. It parks only to close a connection of a closed SQLite pool.
     pub(crate) fn release(self: &Arc<Self>, mut member: Box<Member>) {
         let now = time::now();
         member.idle_since = now;
         if std::mem::take(&mut member.session.answered) {
             member.answered_at = now;
         }
-        member.session.abandon();
+        member.session.end_loan();
 
         let mut state = self.lock();
+        state.answered_at = state.answered_at.max(Some(member.answered_at));
         let index = state
             .loans
             .iter()
@@ -259,9 +301,17 @@ impl Shared {
             .swap_remove(index.expect("every connection in use has a loan"));
         let held = now.saturating_duration_since(loan.since);
         state.counters.use_time += held;
-        if !member.session.is_idle() {
+        if state.closed && matches!(self.target, Target::Sqlite(_)) {
+            drop(state);
+            // The program may exit as soon as this returns.
+            self.close_now([member]);
+        } else if !member.session.is_idle() {
             drop(state);
             self.start([Chore::Recover(member)]);
+        } else if member.session.is_changed() && !state.closed {
+            state.checking += 1;
+            drop(state);
+            self.start([Chore::Check(member)]);
         } else if self.is_fresh(&member, now) || now >= member.expires_at || state.closed {
             self.offer(state, member, now);
         } else {
@@ -362,7 +412,7 @@ impl Shared {
             size: state.size,
             idle: state.idle.len(),
             in_use: state.loans.len() + state.granted.len(),
-            waiting: state.waiters.len(),
+            waiting: state.waiters.len() + self.queued_writers(),
             ..state.counters.clone()
         }
     }

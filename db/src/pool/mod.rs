@@ -3,8 +3,10 @@
 
 mod builder;
 mod lending;
+mod ping;
 mod stats;
 mod upkeep;
+mod writers;
 
 use std::fmt;
 use std::panic::Location;
@@ -111,7 +113,7 @@ impl Pool {
         &self,
         body: impl FnMut(&mut Transaction<'_>) -> anyhow::Result<T>,
     ) -> anyhow::Result<T> {
-        self.acquire()?.transaction(body)
+        self.for_one_transaction()?.transaction(body)
     }
 
     /// See [`Connection::transaction_with`].
@@ -121,13 +123,7 @@ impl Pool {
         options: TransactionOptions,
         body: impl FnMut(&mut Transaction<'_>) -> Result<T, E>,
     ) -> Result<T, E> {
-        self.acquire()?.transaction_with(options, body)
-    }
-
-    /// Parks until a connection can be had and the database has answered.
-    #[track_caller]
-    pub fn ping(&self) -> Result<()> {
-        self.for_one_call()?.session().ping()
+        self.for_one_transaction()?.transaction_with(options, body)
     }
 
     /// Listens to PostgreSQL channels, on a new connection that does not count towards the pool.
@@ -162,15 +158,28 @@ impl Pool {
 
     /// Refuses present and future waiters, and parks while the idle connections close. Those in
     /// use go on working, and close when they are dropped.
+    ///
+    /// When it returns, even on a cancelled thread, an SQLite file holds every commit without its
+    /// `-wal` file. Dropping the last clone of the pool does the same.
     pub fn close(&self) {
-        for member in self.shared().shut() {
-            self.shared().dismiss(member);
-        }
+        self.shared().close_now(self.shared().shut());
     }
 
     #[track_caller]
     fn for_one_call(&self) -> Result<Connection> {
-        self.shared().acquire(Purpose::Call, Location::caller())
+        self.for_one(Purpose::Call)
+    }
+
+    #[track_caller]
+    fn for_one_transaction(&self) -> Result<Connection> {
+        self.for_one(Purpose::Hold)
+    }
+
+    #[track_caller]
+    fn for_one(&self, purpose: Purpose) -> Result<Connection> {
+        let mut connection = self.shared().acquire(purpose, Location::caller())?;
+        connection.session().mark_single_use();
+        Ok(connection)
     }
 
     pub(crate) fn shared(&self) -> &Arc<Shared> {
@@ -180,7 +189,11 @@ impl Pool {
 
 impl Drop for Owner {
     fn drop(&mut self) {
-        drop(self.0.shut());
+        let idle = self.0.shut();
+        // PostgreSQL needs no goodbye: it sees its sockets close.
+        if let Target::Sqlite(_) = self.0.target {
+            self.0.close_now(idle);
+        }
     }
 }
 

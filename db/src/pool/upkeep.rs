@@ -3,14 +3,17 @@
 //! Each chore has a detached virtual thread and a time limit of its own, so a borrower that gives
 //! up takes no half-opened connection with it, and a silent network holds no slot for ever.
 
+use std::panic::Location;
 use std::sync::Arc;
 use std::time::Duration;
 
 use selvage_runtime::{cancel, thread, time};
 
+use super::lending::Purpose;
 use super::{Member, Shared};
 use crate::request::Output;
 use crate::session::Session;
+use crate::target::Target;
 use crate::{Arguments, Error, ErrorKind, Result};
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(25);
@@ -19,6 +22,7 @@ const LAST_BACKOFF: Duration = Duration::from_secs(1);
 /// Work on one slot of the pool. `Open` is counted in `opening` and `Check` in `checking`.
 pub(super) enum Chore {
     Open,
+    /// Reset it if a borrower changed it, and ping it otherwise.
     Check(Box<Member>),
     /// Finish what its borrower left undone.
     Recover(Box<Member>),
@@ -94,6 +98,26 @@ impl Shared {
         self.unlock(state);
     }
 
+    /// Closes connections of a closed pool. On return, an SQLite file holds every commit.
+    pub(super) fn close_now(self: &Arc<Self>, members: impl IntoIterator<Item = Box<Member>>) {
+        members.into_iter().for_each(|member| self.dismiss(member));
+        let Target::Sqlite(database) = &self.target else {
+            return;
+        };
+        // A borrower's snapshot is not waited for, since its return leads here again.
+        let last = self.lock().loans.is_empty();
+        let limit = if last {
+            self.settings.check_timeout
+        } else {
+            Duration::ZERO
+        };
+        if let Err(error) = database.checkpoint(&self.settings, limit)
+            && last
+        {
+            tracing::warn!(%error, "the latest commits are still in the database's -wal file");
+        }
+    }
+
     fn open(&self) -> Result<Box<Member>> {
         let settings = &self.settings;
         let session = within(settings.connect_timeout, || {
@@ -106,6 +130,8 @@ impl Shared {
             arguments: Arguments::new(),
             output: Output::default(),
             loan: 0,
+            purpose: Purpose::Call,
+            place: Location::caller(),
             expires_at: time::after(settings.max_lifetime - jitter),
             idle_since: now,
             answered_at: now,
@@ -156,7 +182,11 @@ impl Shared {
     }
 
     fn check(self: &Arc<Self>, mut member: Box<Member>) {
-        let alive = time::now() < member.expires_at && self.heals(&mut member, Session::ping);
+        let treatment = match member.session.is_changed() {
+            true => Session::settle,
+            false => Session::ping,
+        };
+        let alive = time::now() < member.expires_at && self.heals(&mut member, treatment);
         let mut state = self.lock();
         state.checking -= 1;
         if alive {
@@ -175,10 +205,16 @@ impl Shared {
         }
     }
 
-    /// Whether the database says that the session is idle after `treatment`.
+    /// Whether the database says that the session is idle after `treatment`, and after a reset if it
+    /// needs one.
     fn heals(&self, member: &mut Member, treatment: fn(&mut Session) -> Result<()>) -> bool {
         let result = cancel::with_timeout(self.settings.check_timeout, || {
-            treatment(&mut member.session)
+            let session = &mut member.session;
+            treatment(session)?;
+            match session.is_changed() {
+                true => session.reset(&self.target, &self.settings),
+                false => Ok(()),
+            }
         });
         if let Err(error) = &result {
             tracing::debug!(%error, "discarding a database connection");

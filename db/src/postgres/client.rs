@@ -3,45 +3,66 @@
 use std::io;
 use std::sync::Arc;
 
-use bytes::BytesMut;
-use postgres_protocol::IsNull;
-use postgres_protocol::message::backend::Message;
+use postgres_protocol::message::backend::{Message, RowDescriptionBody};
 use postgres_protocol::message::frontend;
+use postgres_types::Type;
 use selvage_runtime::cancel;
 
 use super::cursor::{self, Cursor};
-use super::link::{Link, unsendable};
+use super::effects::Effects;
+use super::link::{Link, command, unsendable};
 use super::prepare::{Cache, Plan};
+use super::state::State;
 use super::{Config, encode, reply};
 use crate::driver::Column;
+use crate::pool::Settings;
 use crate::request::{Output, Request};
 use crate::{Error, ErrorKind, Isolation, Result, TransactionOptions};
 
 pub(crate) struct Client {
     link: Link,
     cache: Cache,
+    state: State,
     /// The plans of the request in progress.
     plans: Vec<Arc<Plan>>,
+    /// The columns of the stream that has just started.
+    stream_columns: Arc<[Column]>,
+    /// The loan ends with the present call or transaction.
+    pub(crate) single_use: bool,
 }
 
 /// How far the replies to a request have got.
 #[derive(Default)]
 struct Progress {
-    /// BEGIN's replies are still to come.
-    beginning: bool,
+    /// How many of the statements that begin the transaction have yet to finish.
+    beginning: u8,
     /// The current statement has been bound, so it was not its plan that failed.
     bound: bool,
+    /// The server will describe the columns of the last statement afresh.
+    described: bool,
     /// Fresh columns of the current statement, if it has no name.
     columns: Option<Arc<[Column]>>,
+    /// Fresh columns with types that are new to this session.
+    unresolved: Vec<(Arc<[Column]>, RowDescriptionBody)>,
     committed: bool,
 }
 
 impl Client {
-    pub(crate) fn connect(config: &Config, statement_cache: usize) -> Result<Self> {
+    pub(crate) fn connect(config: &Config, settings: &Settings) -> Result<Self> {
+        let mut link = Link::connect(config, settings.network_timeout)?;
+        let state = State::start(&mut link, config, settings.idle_in_transaction_timeout).map_err(
+            |error| match error.kind() {
+                ErrorKind::Cancelled => error,
+                _ => error.wrap(ErrorKind::Connect, "cannot start a PostgreSQL session"),
+            },
+        )?;
         Ok(Self {
-            link: Link::connect(config)?,
-            cache: Cache::new(statement_cache),
+            link,
+            cache: Cache::new(settings.statement_cache, state.pooled),
+            state,
             plans: Vec::new(),
+            stream_columns: Arc::default(),
+            single_use: false,
         })
     }
 
@@ -51,50 +72,57 @@ impl Client {
                 command("COMMIT", client.link.output())?;
             }
             client.link.sync();
+            if request.commit || request.transaction.is_none() {
+                client.queue_last_reset()?;
+            }
             output.clear();
-            let result = client.read(request, progress, output);
-            match result {
-                _ if !request.commit => result,
-                Ok(()) if !progress.committed => Err(Error::new(
+            match client.read(request, progress, output) {
+                Ok(()) if request.commit && !progress.committed => Err(Error::new(
                     ErrorKind::Aborted,
                     "PostgreSQL rolled the transaction back",
                 )),
-                Err(error) if !client.link.is_ready() || leaves_commit_open(&error) => Err(error
-                    .wrap(
-                        ErrorKind::CommitUnknown,
-                        "the commit may or may not have happened",
-                    )),
-                _ => result,
+                // The server goes on to the COMMIT behind a COPY that was refused.
+                Err(error) if request.commit && error.kind() == ErrorKind::Unsupported => {
+                    Err(error.into_unknown())
+                }
+                result => result.map(|()| client.resolve_types(progress, output)),
             }
         })
     }
 
-    pub(crate) fn stream(&mut self, request: Request) -> Result<Cursor<'_>> {
-        let columns = self.with_plans(request, cursor::FETCH, |client, progress| {
+    pub(crate) fn start_stream(&mut self, request: Request) -> Result<()> {
+        if !self.cache.named {
+            // No type can be looked up in mid-stream, and nothing else would notice a new one.
+            self.cache.forget(request.statements[0].sql);
+        }
+        self.stream_columns = self.with_plans(request, cursor::FETCH, |client, progress| {
             client.link.flush();
-            let described = !client.plans[0].name.is_empty();
             // Up to the first row, a stale plan can still be replaced.
             while let Some(message) = client.link.next()? {
                 match message {
-                    Message::CommandComplete(_) => progress.beginning = false,
-                    _ if progress.beginning => {}
+                    Message::CommandComplete(_) if progress.beginning > 0 => {
+                        progress.beginning -= 1
+                    }
+                    _ if progress.beginning > 0 => {}
                     Message::ParseComplete => {}
-                    Message::BindComplete if !described => progress.bound = true,
+                    Message::BindComplete if progress.described => progress.bound = true,
                     Message::BindComplete | Message::NoData => {
                         return Ok(client.plans[0].columns.clone());
                     }
                     Message::RowDescription(body) => {
-                        return client
-                            .cache
-                            .columns(&body)
-                            .map_err(|error| client.link.lose(&error));
+                        let columns = client.cache.types.columns(&body);
+                        return columns.map_err(|error| client.link.lose(&error));
                     }
                     _ => break,
                 }
             }
             Err(client.link.lose(&reply::out_of_turn()))
         })?;
-        Cursor::new(&mut self.link, columns)
+        self.cursor().check()
+    }
+
+    pub(crate) fn cursor(&mut self) -> Cursor<'_> {
+        Cursor::new(&mut self.link, self.stream_columns.clone())
     }
 
     pub(crate) fn script(
@@ -102,22 +130,56 @@ impl Client {
         sql: &str,
         transaction: Option<TransactionOptions>,
     ) -> Result<()> {
-        match self.begin(transaction) {
-            Some(begin) => self.link.query(&format!("{begin};{sql}"), |_| Ok(())),
-            None => self.link.query(sql, |_| Ok(())),
+        match (self.begin(transaction), &self.state.after_begin) {
+            (Some(begin), Some(limit)) => self.link.queue_query(&format!("{begin};{limit};{sql}")),
+            (Some(begin), None) => self.link.queue_query(&format!("{begin};{sql}")),
+            (None, _) => self.link.queue_query(sql),
+        }?;
+        let effects = Effects::of_script(sql);
+        self.note(effects);
+        if transaction.is_none() {
+            self.link.may_commit = effects.writes;
+            self.queue_last_reset()?;
         }
+        self.link.drain()
+    }
+
+    /// Runs SQL of the driver's own, which neither commits nor changes the session.
+    pub(crate) fn control(&mut self, sql: &str) -> Result<()> {
+        self.link.query(sql)
     }
 
     pub(crate) fn rollback(&mut self) -> Result<()> {
-        self.script("ROLLBACK", None)
+        self.link.queue_query("ROLLBACK")?;
+        self.queue_last_reset()?;
+        self.link.drain()
     }
 
     pub(crate) fn ping(&mut self) -> Result<()> {
         // Unlike a bare Sync, an empty query goes through a pooler to the server.
         match self.in_transaction() {
             true => self.link.drain(),
-            false => self.script("", None),
+            false => self.link.query(""),
         }
+    }
+
+    pub(crate) fn is_changed(&self) -> bool {
+        self.state.effects.changes_session
+    }
+
+    /// Takes the session as it now is for the state that every borrower starts from.
+    pub(crate) fn mark_unchanged(&mut self) {
+        self.state.effects.changes_session = false;
+    }
+
+    /// Clears what borrowers and the set-up SQL have left in the session.
+    pub(crate) fn reset(&mut self) -> Result<()> {
+        self.link.query(self.state.reset_sql())?;
+        if std::mem::take(&mut self.state.effects).prepares {
+            self.cache.clear();
+            self.link.query("DEALLOCATE ALL")?;
+        }
+        Ok(())
     }
 
     /// Reads past the rest of a dropped stream.
@@ -150,11 +212,6 @@ impl Client {
         self.link.lost
     }
 
-    pub(crate) fn condemn(&mut self) {
-        self.link
-            .end(Error::new(ErrorKind::Disconnected, "its state is in doubt"));
-    }
-
     pub(crate) fn close(self) {
         self.link.close();
     }
@@ -177,16 +234,18 @@ impl Client {
                 self.link.check()?;
             }
             let begin = self.begin(request.transaction);
+            let after_begin = begin.and(self.state.after_begin.as_deref());
+            let mut progress = Progress::default();
             let queued = self.link.queue(|output| {
-                begin.map_or(Ok(()), |begin| command(begin, output))?;
-                request
-                    .statements
-                    .iter()
-                    .zip(&self.plans)
-                    .try_for_each(|(statement, plan)| {
-                        encode::bind(statement, plan, request.arguments, output)?;
-                        frontend::execute("", max_rows, output).map_err(unsendable)
-                    })
+                for sql in begin.into_iter().chain(after_begin) {
+                    command(sql, output)?;
+                    progress.beginning += 1;
+                }
+                for (statement, plan) in request.statements.iter().zip(&self.plans) {
+                    progress.described = encode::bind(statement, plan, request.arguments, output)?;
+                    frontend::execute("", max_rows, output).map_err(unsendable)?;
+                }
+                Ok(())
             });
             match queued {
                 // The parameters' types may have changed since they were described.
@@ -200,15 +259,23 @@ impl Client {
                 queued => queued?,
             }
 
-            let mut progress = Progress {
-                beginning: begin.is_some(),
-                ..Progress::default()
-            };
+            let mut effects = Effects::default();
+            self.plans.iter().for_each(|plan| effects |= plan.effects);
+            self.note(effects);
+            self.link.may_commit =
+                request.commit || request.transaction.is_none() && effects.writes;
+
             let error = match exchange(self, &mut progress) {
-                Err(error) if cached && !progress.bound && blames_plan(&error) => error,
+                Err(error) if !progress.bound => error,
                 result => return result,
             };
+            // A statement that is gone as soon as it is prepared shows a pooler that hid itself.
+            let vanished = !cached && self.cache.named && error.sqlstate() == Some("26000");
+            if !(vanished || cached && self.blames_plan(&error)) {
+                return Err(error);
+            }
             self.cache.clear();
+            self.cache.named &= !vanished;
             if progress.committed || self.link.is_ended() {
                 return Err(error);
             }
@@ -216,9 +283,56 @@ impl Client {
                 return Err(error.into_stale());
             }
             if self.in_transaction() {
-                self.rollback()?;
+                self.control("ROLLBACK")?;
             }
             self.link.check()?;
+        }
+    }
+
+    /// Whether an error at Bind can come from a changed schema or a deallocated statement.
+    fn blames_plan(&self, error: &Error) -> bool {
+        let mut parameters = self.plans.iter().flat_map(|plan| &plan.parameters);
+        match error.sqlstate().unwrap_or_default() {
+            _ if !matches!(
+                error.kind(),
+                ErrorKind::Database | ErrorKind::CheckViolation
+            ) =>
+            {
+                false
+            }
+            // An enum or a domain refused the value, but the column may have another type by now.
+            "22P02" | "23514" => parameters.any(|ty| Type::from_oid(ty.oid()).is_none()),
+            code => matches!(code, "0A000" | "26000" | "XX000") || code.starts_with("42"),
+        }
+    }
+
+    fn note(&mut self, effects: Effects) {
+        self.state.effects |= effects;
+        self.link.hides_warnings |= effects.hides_warnings;
+    }
+
+    /// After a loan's last exchange, a pooler may pass the server's session to any of its clients.
+    /// So the reset cannot wait for the pool, and goes with that exchange.
+    fn queue_last_reset(&mut self) -> Result<()> {
+        match self.state.pooled && self.single_use && self.is_changed() {
+            true => self.link.queue_trailer(self.state.reset_sql()),
+            false => Ok(()),
+        }
+    }
+
+    /// Looks up the types that a changed schema brought into `output`. The work may be committed by
+    /// now, so a failure shows only when such a column is read.
+    fn resolve_types(&mut self, progress: &mut Progress, output: &mut Output) {
+        let types = &mut self.cache.types;
+        for (unresolved, description) in progress.unresolved.drain(..) {
+            for oid in types.unknown(&description).unwrap_or_default() {
+                let _ = types.look_up(&mut self.link, oid);
+            }
+            if let Ok(columns) = types.columns(&description) {
+                let rows = output.rows.iter_mut();
+                rows.filter(|row| Arc::ptr_eq(&row.columns, &unresolved))
+                    .for_each(|row| row.columns = columns.clone());
+            }
         }
     }
 
@@ -263,7 +377,10 @@ impl Client {
                 return Ok(());
             }
             Message::RowDescription(body) => {
-                progress.columns = Some(self.cache.columns(&body)?);
+                let columns = progress.columns.insert(self.cache.types.columns(&body)?);
+                if !self.cache.types.unknown(&body)?.is_empty() {
+                    progress.unresolved.push((columns.clone(), body));
+                }
                 return Ok(());
             }
             Message::ParseComplete | Message::NoData => return Ok(()),
@@ -276,7 +393,9 @@ impl Client {
             _ => return Err(reply::out_of_turn()),
         };
         (progress.bound, progress.columns) = (false, None);
-        if !std::mem::take(&mut progress.beginning) && statement.is_some() {
+        if progress.beginning > 0 {
+            progress.beginning -= 1;
+        } else if statement.is_some() {
             output.finish(affected);
         }
         Ok(())
@@ -297,27 +416,4 @@ impl Client {
             read_only.strip_suffix(" READ ONLY")
         }
     }
-}
-
-/// Writes a statement that has no parameters and returns no rows.
-fn command(sql: &str, output: &mut BytesMut) -> Result<()> {
-    frontend::parse("", sql, [], output).map_err(unsendable)?;
-    let no_value = |(), _: &mut BytesMut| Ok(IsNull::Yes);
-    frontend::bind("", "", [], [], no_value, [], output)
-        .map_err(|_| unsendable(io::ErrorKind::InvalidInput.into()))?;
-    frontend::execute("", 0, output).map_err(unsendable)
-}
-
-/// Whether an error at Bind can come from a changed schema or a deallocated statement.
-fn blames_plan(error: &Error) -> bool {
-    let code = error.sqlstate().unwrap_or_default();
-    error.kind() == ErrorKind::Database
-        && (matches!(code, "0A000" | "26000") || code.starts_with("42"))
-}
-
-/// The codes with which a proxy or a distributed server says that it does not know either.
-fn leaves_commit_open(error: &Error) -> bool {
-    error
-        .sqlstate()
-        .is_some_and(|code| code == "40003" || code.starts_with("08"))
 }

@@ -6,7 +6,7 @@ use postgres_protocol::message::backend::Message;
 use postgres_protocol::message::frontend;
 use selvage_runtime::{Cancelled, cancel};
 
-use super::link::{Link, unsendable};
+use super::link::{Link, command, unsendable};
 use super::reply;
 use crate::driver::Column;
 use crate::{Error, Result, Row};
@@ -21,12 +21,15 @@ pub(crate) struct Cursor<'c> {
 }
 
 impl<'c> Cursor<'c> {
-    pub(super) fn new(link: &'c mut Link, columns: Arc<[Column]>) -> Result<Self> {
-        let mut cursor = Self { link, columns };
-        match cursor.link.interrupted() {
-            Some(cause) => Err(cursor.stop(cause)),
-            None => Ok(cursor),
-        }
+    pub(super) fn new(link: &'c mut Link, columns: Arc<[Column]>) -> Self {
+        Self { link, columns }
+    }
+
+    /// Stops the statement if a cancellation struck while it started.
+    pub(super) fn check(&mut self) -> Result<()> {
+        self.link
+            .interrupted()
+            .map_or(Ok(()), |cause| Err(self.stop(cause)))
     }
 
     pub(crate) fn next_row(&mut self) -> Result<Option<Row>> {
@@ -50,6 +53,13 @@ impl<'c> Cursor<'c> {
     }
 
     fn stop(&mut self, cause: Cancelled) -> Error {
+        // The Sync would commit a write whose caller is about to hear that it was cancelled.
+        if self.link.may_commit && self.link.is_streaming() {
+            if let Err(error) = self.link.queue(|output| command("ROLLBACK", output)) {
+                return self.link.end(error);
+            }
+            self.link.may_commit = false;
+        }
         self.link.drain().err().unwrap_or_else(|| cause.into())
     }
 }

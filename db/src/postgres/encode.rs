@@ -1,4 +1,10 @@
 //! Arguments to the parameter types that the server described.
+//!
+//! A description outlives `ALTER COLUMN`, and the server then casts from the old type without a
+//! word. So a value that its type would alter, as `float4` rounds 0.1, goes as text with no type,
+//! and the server reads it as whatever the column is by then.
+
+use std::fmt::Write;
 
 use bytes::{BufMut, BytesMut};
 use postgres_protocol::IsNull;
@@ -18,26 +24,40 @@ use crate::{Arguments, Error, ErrorKind, Result};
 const TEXT: i16 = 0;
 const BINARY: i16 = 1;
 
-/// Writes the messages that bind `statement` to the unnamed portal.
+/// Writes the messages that bind `statement` to the unnamed portal. Returns whether the server will
+/// describe its columns afresh.
 pub(super) fn bind(
     statement: &Statement,
     plan: &Plan,
     arguments: &Arguments,
     output: &mut BytesMut,
-) -> Result<()> {
+) -> Result<bool> {
     let values = &arguments.values[statement.arguments.clone()];
     check_count(plan.parameters.len(), values.len())?;
-    if plan.name.is_empty() {
-        let types = plan.parameters.iter().map(Type::oid);
+    let pairs = || values.iter().zip(&plan.parameters);
+    let untyped = |value, ty| is_altered(value, ty, arguments);
+    let any_untyped = pairs().any(|(value, ty)| untyped(value, ty));
+    let untyped = |value, ty| any_untyped && untyped(value, ty);
+    let name = if any_untyped { "" } else { &plan.name };
+    if name.is_empty() {
+        let types = pairs().map(|(value, ty)| if untyped(value, ty) { 0 } else { ty.oid() });
         frontend::parse("", statement.sql, types, output).map_err(unsendable)?;
     }
-    let pairs = || values.iter().zip(&plan.parameters);
-    let formats = pairs().map(|(value, ty)| if is_literal(value, ty) { TEXT } else { BINARY });
-    let write = |(index, (value, ty)): (usize, (&Argument, &Type)), output: &mut BytesMut| {
+    let formats = pairs().map(
+        |(value, ty)| match is_literal(value, ty) || untyped(value, ty) {
+            true => TEXT,
+            false => BINARY,
+        },
+    );
+    let write = |(index, (value, ty)): (usize, _), output: &mut BytesMut| {
+        let as_text = untyped(value, ty);
         let written = match value {
             Argument::Text(text) if is_literal(value, ty) => {
                 string(&arguments.bytes[text.clone()], output)
             }
+            // The binary form is made only to check the value against the type.
+            _ if as_text => encode(value, ty, arguments, &mut BytesMut::new())
+                .and_then(|_| numbers_as_text(value, arguments, output)),
             _ => encode(value, ty, arguments, output),
         };
         written.map_err(|cause| {
@@ -47,7 +67,7 @@ pub(super) fn bind(
     };
     frontend::bind(
         "",
-        &plan.name,
+        name,
         formats,
         pairs().enumerate(),
         write,
@@ -58,11 +78,58 @@ pub(super) fn bind(
         BindError::Conversion(cause) => Error::new(ErrorKind::Encode, cause),
         BindError::Serialization(cause) => unsendable(cause),
     })?;
-    if plan.name.is_empty() {
+    if name.is_empty() {
         // Nothing on the server checks that the remembered columns still hold.
         frontend::describe(b'P', "", output).map_err(unsendable)?;
     }
-    Ok(())
+    Ok(name.is_empty())
+}
+
+/// Whether passing through `ty` could make the value another.
+fn is_altered(value: &Argument, ty: &Type, arguments: &Arguments) -> bool {
+    match (value, base(ty)) {
+        (&Argument::Float(x), &Type::FLOAT4) => f64::from(x as f32) != x && !x.is_nan(),
+        (Argument::Integer(_), &Type::FLOAT4 | &Type::FLOAT8) => true,
+        // A domain brings its own precision.
+        (Argument::Decimal(_), _) => matches!(ty.kind(), Kind::Domain(_)),
+        (Argument::Text(text), &Type::BPCHAR) => arguments.bytes[text.clone()].ends_with(b" "),
+        // `inet`, `interval` and the like keep only a canonical form.
+        (Argument::Text(_), ty) => {
+            !is_string(ty)
+                && *ty != Type::JSONB
+                && is_literal(value, ty)
+                && Type::from_oid(ty.oid()).is_some()
+        }
+        (Argument::Array(members), ty) if let Kind::Array(element) = ty.kind() => {
+            let altered = |member| {
+                !matches!(member, &Argument::Text(_)) && is_altered(member, element, arguments)
+            };
+            arguments.elements[members.clone()].iter().any(altered)
+        }
+        _ => false,
+    }
+}
+
+fn numbers_as_text(
+    value: &Argument,
+    arguments: &Arguments,
+    output: &mut BytesMut,
+) -> Result<IsNull, BoxDynError> {
+    match value {
+        Argument::Integer(n) => write!(output, "{n}")?,
+        Argument::Float(x) => write!(output, "{x:?}")?,
+        Argument::Decimal(value) => write!(output, "{value}")?,
+        Argument::Null => output.put_slice(b"NULL"),
+        Argument::Array(members) => {
+            for (index, member) in arguments.elements[members.clone()].iter().enumerate() {
+                output.put_u8(if index == 0 { b'{' } else { b',' });
+                numbers_as_text(member, arguments, output)?;
+            }
+            output.put_u8(b'}');
+        }
+        _ => return Err("the types do not match".into()),
+    }
+    Ok(IsNull::No)
 }
 
 /// Whether the server should parse a string, as it does for `inet`, `interval` and every other

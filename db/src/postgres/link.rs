@@ -11,12 +11,16 @@
 //!
 //! The grace keeps an overloaded service, whose deadlines pass mid-query, from closing a
 //! connection for each one.
+//!
+//! An exchange that may commit fails with `CommitUnknown` unless its outcome is certain. A cancel
+//! request cannot undo a commit that waits for a standby: it only ends the wait.
 
 use std::collections::VecDeque;
 use std::io;
 use std::time::{Duration, Instant};
 
 use bytes::BytesMut;
+use postgres_protocol::IsNull;
 use postgres_protocol::message::backend::{Message, NotificationResponseBody};
 use postgres_protocol::message::frontend;
 use selvage_runtime::{Cancelled, cancel, time};
@@ -39,6 +43,13 @@ pub(super) struct Link {
     /// The first error of the exchange in progress.
     failure: Option<Error>,
     interrupt: Option<Interrupt>,
+    /// The exchange in progress commits a write if it succeeds.
+    pub(super) may_commit: bool,
+    /// The server has warned, in this exchange, that a commit did not reach its standby.
+    unreplicated: bool,
+    /// The server may be set not to send that warning.
+    pub(super) hides_warnings: bool,
+    trailer: Trailer,
     /// Why the session is unusable.
     ended: Option<Error>,
     pub(super) lost: bool,
@@ -55,6 +66,14 @@ enum Turn {
     Synced,
 }
 
+/// A second query that was sent with the exchange, and whose replies are of no interest.
+#[derive(Clone, Copy, PartialEq)]
+enum Trailer {
+    None,
+    Queued,
+    Running,
+}
+
 struct Interrupt {
     cause: Cancelled,
     escalate_at: Instant,
@@ -62,8 +81,11 @@ struct Interrupt {
 }
 
 impl Link {
-    pub(super) fn connect(config: &Config) -> Result<Self> {
+    pub(super) fn connect(config: &Config, network_timeout: Duration) -> Result<Self> {
         let (wire, canceller) = startup::connect(config)?;
+        wire.set_network_timeout(network_timeout).map_err(|cause| {
+            Error::caused(ErrorKind::Connect, "cannot set the network timeout", &cause)
+        })?;
         Ok(Self {
             wire,
             canceller,
@@ -71,10 +93,19 @@ impl Link {
             turn: Turn::Ready,
             failure: None,
             interrupt: None,
+            may_commit: false,
+            unreplicated: false,
+            hides_warnings: false,
+            trailer: Trailer::None,
             ended: None,
             lost: false,
             notifications: None,
         })
+    }
+
+    /// The server process, as whatever is at the other end named it at login.
+    pub(super) fn process_id(&self) -> i32 {
+        self.canceller.process_id
     }
 
     pub(super) fn output(&mut self) -> &mut BytesMut {
@@ -95,18 +126,36 @@ impl Link {
         self.turn = Turn::Streaming;
     }
 
-    /// Runs `sql` by the simple protocol, passing each message to `on_message`.
-    pub(super) fn query(
-        &mut self,
-        sql: &str,
-        mut on_message: impl FnMut(Message) -> io::Result<()>,
-    ) -> Result<()> {
+    /// Queues `sql` as a whole exchange of the simple protocol.
+    pub(super) fn queue_query(&mut self, sql: &str) -> Result<()> {
         self.queue(|output| frontend::query(sql, output).map_err(unsendable))?;
         self.turn = Turn::Synced;
-        while let Some(message) = self.next()? {
-            on_message(message).map_err(|error| self.lose(&error))?;
-        }
         Ok(())
+    }
+
+    /// Queues `sql` behind a whole exchange. A pooler then gives both to one server session.
+    pub(super) fn queue_trailer(&mut self, sql: &str) -> Result<()> {
+        self.queue_query(sql)?;
+        self.trailer = Trailer::Queued;
+        Ok(())
+    }
+
+    /// Runs `sql` and ignores its rows.
+    pub(super) fn query(&mut self, sql: &str) -> Result<()> {
+        self.queue_query(sql)?;
+        self.drain()
+    }
+
+    /// Runs `sql` and returns its rows as text.
+    pub(super) fn rows(&mut self, sql: &str) -> Result<Vec<Vec<String>>> {
+        self.queue_query(sql)?;
+        let mut rows = Vec::new();
+        while let Some(message) = self.next()? {
+            if let Message::DataRow(row) = message {
+                rows.push(reply::texts(&row).map_err(|error| self.lose(&error))?);
+            }
+        }
+        Ok(rows)
     }
 
     /// Queues all that `write` writes, or none of it.
@@ -119,6 +168,9 @@ impl Link {
     pub(super) fn next(&mut self) -> Result<Option<Message>> {
         loop {
             match self.receive()? {
+                Message::ReadyForQuery(_) if self.trailer == Trailer::Queued => {
+                    self.trailer = Trailer::Running;
+                }
                 Message::ReadyForQuery(body) => return self.conclude(body.status()).map(|()| None),
                 Message::ErrorResponse(body) => {
                     let error = reply::error(&body);
@@ -126,18 +178,23 @@ impl Link {
                         self.lost = true;
                         return Err(self.end(error));
                     }
-                    self.failure.get_or_insert(error);
+                    if self.trailer != Trailer::Running {
+                        self.failure.get_or_insert(error);
+                    }
                     self.sync();
+                }
+                _ if self.trailer == Trailer::Running => {}
+                Message::NoticeResponse(body) => {
+                    self.unreplicated |= reply::warns_of_no_replica(&body);
                 }
                 Message::NotificationResponse(body) => {
                     if let Some(queue) = &mut self.notifications {
                         queue.push_back(body);
                     }
                 }
-                Message::NoticeResponse(_)
-                | Message::ParameterStatus(_)
-                | Message::CloseComplete => {}
+                Message::ParameterStatus(_) | Message::CloseComplete => {}
                 Message::CopyInResponse(_) | Message::CopyOutResponse(_) => {
+                    self.may_commit = false;
                     let message = "COPY to or from the client is not supported";
                     return Err(self.end(Error::new(ErrorKind::Unsupported, message)));
                 }
@@ -170,6 +227,11 @@ impl Link {
         self.turn == Turn::Ready
     }
 
+    /// Whether a portal is open, so that nothing of the exchange has been committed.
+    pub(super) fn is_streaming(&self) -> bool {
+        self.turn == Turn::Streaming
+    }
+
     pub(super) fn is_ended(&self) -> bool {
         self.ended.is_some()
     }
@@ -178,11 +240,16 @@ impl Link {
         self.status != b'I'
     }
 
-    /// Ends the session because of `error`, and returns it.
+    /// Ends the session because of `error`, and returns what that means for the exchange.
     pub(super) fn end(&mut self, error: Error) -> Error {
         self.wire.hang_up();
         self.ended.get_or_insert_with(|| error.clone());
-        error
+        // Nothing commits before its Sync, or after the server has ended an idle transaction.
+        let in_doubt = self.turn == Turn::Synced && error.sqlstate() != Some("25P03");
+        match std::mem::take(&mut self.may_commit) && in_doubt {
+            true => error.into_unknown(),
+            false => error,
+        }
     }
 
     pub(super) fn lose(&mut self, cause: &io::Error) -> Error {
@@ -252,25 +319,45 @@ impl Link {
     }
 
     fn conclude(&mut self, status: u8) -> Result<()> {
-        (self.status, self.turn) = (status, Turn::Ready);
+        (self.status, self.turn, self.trailer) = (status, Turn::Ready, Trailer::None);
         self.wire.trim();
-        let failure = self.failure.take();
-        let Some(Interrupt {
-            cause,
-            requests: 1..,
-            ..
-        }) = self.interrupt.take()
-        else {
-            return failure.map_or(Ok(()), Err);
-        };
-        let cancelled = self.end(cause.into());
-        match failure {
-            Some(error) if error.sqlstate() != Some("57014") => Err(error),
-            // It finished and committed before the request landed.
-            None if !self.in_transaction() => Ok(()),
-            _ => Err(cancelled),
+        let may_commit = std::mem::take(&mut self.may_commit);
+        let stopped = self.interrupt.take().filter(|i| i.requests > 0);
+        let cancelled = stopped.map(|interrupt| self.end(interrupt.cause.into()));
+        let unheard = may_commit && cancelled.is_some() && self.hides_warnings;
+        match (self.failure.take(), cancelled) {
+            (failure, _)
+                if std::mem::take(&mut self.unreplicated) || unheard && failure.is_none() =>
+            {
+                let message = "it is committed on the primary, but the wait for the synchronous \
+                               standby was cancelled, and a failover may lose it";
+                Err(Error::new(ErrorKind::Database, message).into_unknown())
+            }
+            (Some(error), _) if may_commit && leaves_commit_open(&error) => {
+                Err(error.into_unknown())
+            }
+            (Some(error), Some(cancelled)) if error.sqlstate() == Some("57014") => Err(cancelled),
+            (Some(error), _) => Err(error),
+            // Ending the session rolls the transaction back.
+            (None, Some(cancelled)) if self.in_transaction() => Err(cancelled),
+            // If a request was sent, the exchange finished and committed before it landed.
+            (None, _) => Ok(()),
         }
     }
+}
+
+/// The codes with which a proxy or a distributed server says that it does not know either.
+fn leaves_commit_open(error: &Error) -> bool {
+    matches!(error.sqlstate(), Some(code) if code == "40003" || code.starts_with("08"))
+}
+
+/// Writes a statement that has no parameters, and whose rows come as text.
+pub(super) fn command(sql: &str, output: &mut BytesMut) -> Result<()> {
+    frontend::parse("", sql, [], output).map_err(unsendable)?;
+    let no_value = |(), _: &mut BytesMut| Ok(IsNull::Yes);
+    frontend::bind("", "", [], [], no_value, [], output)
+        .map_err(|_| unsendable(io::ErrorKind::InvalidInput.into()))?;
+    frontend::execute("", 0, output).map_err(unsendable)
 }
 
 /// The frontend refuses only text with a NUL in it and messages that are too large.

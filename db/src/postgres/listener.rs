@@ -98,9 +98,9 @@ impl Listener {
         time::sleep_until(self.next_attempt)?;
         self.next_attempt = time::after(RECONNECT);
         self.link = Some(within(self.settings.connect_timeout, || {
-            let mut link = Link::connect(&self.config)?;
+            let mut link = Link::connect(&self.config, self.settings.network_timeout)?;
             link.notifications = Some(VecDeque::new());
-            link.query(&self.sql, |_| Ok(()))?;
+            link.query(&self.sql)?;
             Ok(link)
         })?);
         Ok(())

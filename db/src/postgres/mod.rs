@@ -5,13 +5,16 @@
 mod client;
 mod config;
 mod cursor;
+mod effects;
 mod encode;
 mod link;
 mod listener;
 mod prepare;
 mod reply;
 mod startup;
+mod state;
 mod tls;
+mod types;
 mod wire;
 
 pub(crate) use client::Client;

@@ -1,20 +1,24 @@
-//! The prepared-statement cache, and the types that statements mention.
+//! The prepared-statement cache.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
+use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::sync::Arc;
 
 use fallible_iterator::FallibleIterator;
 use hashlink::LruCache;
 use postgres_protocol::Oid;
+use postgres_protocol::escape::escape_literal;
 use postgres_protocol::message::backend::{Message, RowDescriptionBody};
 use postgres_protocol::message::frontend;
-use postgres_types::{Kind, Type};
+use postgres_types::Type;
 
-use super::link::{Link, unsendable};
+use super::effects::{Effects, possible_calls};
+use super::link::{Link, command, unsendable};
 use super::reply;
+use super::types::Types;
 use crate::Result;
-use crate::driver::{Column, TypeInfo};
+use crate::driver::Column;
 use crate::request::Statement;
 
 /// How many descriptions are remembered when the server is to keep no statements.
@@ -26,16 +30,20 @@ pub(super) struct Plan {
     pub(super) name: String,
     pub(super) parameters: Vec<Type>,
     pub(super) columns: Arc<[Column]>,
+    pub(super) effects: Effects,
 }
 
 pub(super) struct Cache {
     plans: LruCache<Box<str>, Arc<Plan>>,
-    named: bool,
+    /// Whether the server keeps the statements.
+    pub(super) named: bool,
+    /// It starts at random, so that no name can mean another client's statement.
     next_name: u64,
     /// Statements that left the cache and still exist on the server.
     evicted: Vec<String>,
-    /// Types that are not built in.
-    types: HashMap<Oid, Type>,
+    pub(super) types: Types,
+    /// Whether each name that has been looked up is that of a function that could do anything.
+    functions: HashMap<String, bool>,
 }
 
 /// A plan whose types have yet to be looked up.
@@ -45,17 +53,18 @@ struct Described {
 }
 
 impl Cache {
-    pub(super) fn new(capacity: usize) -> Self {
+    pub(super) fn new(capacity: usize, pooled: bool) -> Self {
         Self {
             plans: LruCache::new(if capacity == 0 {
                 DESCRIPTIONS
             } else {
                 capacity
             }),
-            named: capacity > 0,
-            next_name: 0,
+            named: capacity > 0 && !pooled,
+            next_name: RandomState::new().hash_one(std::process::id()),
             evicted: Vec::new(),
-            types: HashMap::new(),
+            types: Types::default(),
+            functions: HashMap::new(),
         }
     }
 
@@ -117,24 +126,13 @@ impl Cache {
         while !self.plans.is_empty() {
             self.evict();
         }
-        self.types.clear();
+        self.types = Types::default();
+        self.functions.clear();
     }
 
     pub(super) fn forget(&mut self, sql: &str) {
         let plan = self.plans.remove(sql).filter(|_| self.named);
         self.evicted.extend(plan.map(|plan| plan.name.clone()));
-    }
-
-    pub(super) fn columns(&self, description: &RowDescriptionBody) -> io::Result<Arc<[Column]>> {
-        let columns = description.fields().enumerate().map(|(ordinal, field)| {
-            let ty = TypeInfo::postgres(&self.type_of(field.type_oid()));
-            Ok(Column {
-                ordinal,
-                name: field.name().into(),
-                ty,
-            })
-        });
-        columns.collect::<Vec<_>>().map(Arc::from)
     }
 
     fn evict(&mut self) {
@@ -143,9 +141,9 @@ impl Cache {
     }
 
     fn name(&mut self) -> String {
-        self.next_name += 1;
+        self.next_name = self.next_name.wrapping_add(1);
         if self.named {
-            format!("selvage_{}", self.next_name)
+            format!("selvage_{:016x}", self.next_name)
         } else {
             String::new()
         }
@@ -157,18 +155,33 @@ impl Cache {
         sql: &[&str],
         names: &[String],
     ) -> Result<Vec<Arc<Plan>>> {
+        let calls = sql.iter().flat_map(|sql| possible_calls(sql));
+        let new_calls: BTreeSet<String> = calls
+            .filter(|name| !self.functions.contains_key(name))
+            .collect();
         link.queue(|output| {
             sql.iter().zip(names).try_for_each(|(sql, name)| {
                 frontend::parse(name, sql, [], output).map_err(unsendable)?;
                 frontend::describe(b'S', name, output).map_err(unsendable)
-            })
+            })?;
+            match new_calls.is_empty() {
+                true => Ok(()),
+                false => command(&volatile_functions(&new_calls), output),
+            }
         })?;
         link.sync();
         let mut described: Vec<Described> = Vec::new();
-        let mut mentioned: Vec<Oid> = Vec::new();
+        let (mut mentioned, mut volatile) = (Vec::new(), Vec::new());
         while let Some(message) = link.next()? {
             let read = match (message, described.last_mut()) {
-                (Message::ParseComplete | Message::NoData, _) => Ok(()),
+                (
+                    Message::ParseComplete
+                    | Message::NoData
+                    | Message::BindComplete
+                    | Message::CommandComplete(_),
+                    _,
+                ) => Ok(()),
+                (Message::DataRow(row), _) => reply::texts(&row).map(|name| volatile.extend(name)),
                 (Message::ParameterDescription(body), _) => {
                     body.parameters().collect().map(|parameters: Vec<Oid>| {
                         mentioned.extend(&parameters);
@@ -192,72 +205,50 @@ impl Cache {
             return Err(link.lose(&reply::out_of_turn()));
         }
         for oid in mentioned {
-            self.look_up(link, oid)?;
+            self.types.look_up(link, oid)?;
         }
-        let plans = described.into_iter().zip(names).map(|(described, name)| {
-            let columns = described
-                .columns
-                .map(|body| self.columns(&body))
-                .transpose()?;
-            let parameters = described
-                .parameters
-                .iter()
-                .map(|&oid| self.type_of(oid))
-                .collect();
-            Ok(Arc::new(Plan {
-                name: name.clone(),
-                parameters,
-                columns: columns.unwrap_or_default(),
-            }))
-        });
+        self.functions
+            .extend(new_calls.into_iter().map(|name| (name, false)));
+        self.functions
+            .extend(volatile.into_iter().map(|name| (name, true)));
+        let plans = described
+            .into_iter()
+            .zip(names)
+            .zip(sql)
+            .map(|((described, name), sql)| {
+                let mut effects = Effects::of_statement(sql);
+                if possible_calls(sql).any(|name| self.functions[&name]) {
+                    effects |= Effects::UNKNOWN;
+                }
+                let columns = described
+                    .columns
+                    .map(|body| self.types.columns(&body))
+                    .transpose()?;
+                let parameters = described
+                    .parameters
+                    .iter()
+                    .map(|&oid| self.types.get(oid))
+                    .collect();
+                Ok(Arc::new(Plan {
+                    name: name.clone(),
+                    parameters,
+                    columns: columns.unwrap_or_default(),
+                    effects,
+                }))
+            });
         plans
             .collect::<io::Result<_>>()
             .map_err(|error| link.lose(&error))
     }
+}
 
-    /// Learns whether `oid` is an enum, a domain or an array, and of what.
-    fn look_up(&mut self, link: &mut Link, oid: Oid) -> Result<()> {
-        if Type::from_oid(oid).is_some() || self.types.contains_key(&oid) {
-            return Ok(());
-        }
-        selvage_runtime::cancel::check()?;
-        let sql = format!(
-            "SELECT typname, typtype, typcategory, typbasetype, typelem \
-             FROM pg_catalog.pg_type WHERE oid = {oid}"
-        );
-        let mut fields: Vec<String> = Vec::new();
-        link.query(&sql, |message| {
-            if let Message::DataRow(row) = message {
-                let text = |range: Option<_>| &row.buffer()[range.unwrap_or(0..0)];
-                fields = row
-                    .ranges()
-                    .map(|range| Ok(String::from_utf8_lossy(text(range)).into()))
-                    .collect()?;
-            }
-            Ok(())
-        })?;
-        let [name, sort, category, base, element] = &fields[..] else {
-            return Ok(());
-        };
-        let mut inner = |oid: &str| -> Result<Type> {
-            let oid = oid.parse().unwrap_or(0);
-            self.look_up(link, oid)?;
-            Ok(self.type_of(oid))
-        };
-        let kind = match (sort.as_str(), category.as_str()) {
-            ("e", _) => Kind::Enum(Vec::new()),
-            ("d", _) => Kind::Domain(inner(base)?),
-            (_, "A") => Kind::Array(inner(element)?),
-            _ => Kind::Simple,
-        };
-        self.types
-            .insert(oid, Type::new(name.clone(), oid, kind, "public".into()));
-        Ok(())
-    }
-
-    fn type_of(&self, oid: Oid) -> Type {
-        let known = Type::from_oid(oid).or_else(|| self.types.get(&oid).cloned());
-        known
-            .unwrap_or_else(|| Type::new(format!("type {oid}"), oid, Kind::Simple, "public".into()))
-    }
+/// The query for those of `names` that are volatile functions written for this database, as opposed
+/// to built in (namespace 11) or compiled (languages 12 and 13).
+fn volatile_functions(names: &BTreeSet<String>) -> String {
+    let names: Vec<String> = names.iter().map(|name| escape_literal(name)).collect();
+    format!(
+        "SELECT proname FROM pg_catalog.pg_proc WHERE proname IN ({}) \
+         AND provolatile = 'v' AND pronamespace <> 11 AND prolang NOT IN (12, 13)",
+        names.join(", ")
+    )
 }

@@ -4,7 +4,7 @@ use std::io;
 use std::sync::Arc;
 
 use fallible_iterator::FallibleIterator;
-use postgres_protocol::message::backend::{DataRowBody, ErrorResponseBody};
+use postgres_protocol::message::backend::{DataRowBody, ErrorResponseBody, NoticeResponseBody};
 use sqlx_core::SmallVec;
 
 use crate::driver::Column;
@@ -41,6 +41,20 @@ pub(super) fn error(body: &ErrorResponseBody) -> Error {
         _ => ErrorKind::Database,
     };
     Error::reported(kind, format!("{message} (SQLSTATE {code})"), report)
+}
+
+/// Whether this is the warning that a commit stopped waiting for its synchronous standby. It has no
+/// code of its own and its text is translated, so it is known by the routine that sent it.
+pub(super) fn warns_of_no_replica(body: &NoticeResponseBody) -> bool {
+    let mut fields = body.fields();
+    let found = fields.any(|f| Ok(f.type_() == b'R' && f.value_bytes() == b"SyncRepWaitForLSN"));
+    found.unwrap_or(false)
+}
+
+/// A row in text format. A null is an empty string.
+pub(super) fn texts(row: &DataRowBody) -> io::Result<Vec<String>> {
+    let text = |range: Option<_>| String::from_utf8_lossy(&row.buffer()[range.unwrap_or(0..0)]);
+    row.ranges().map(|range| Ok(text(range).into())).collect()
 }
 
 pub(super) fn row(body: &DataRowBody, columns: &Arc<[Column]>) -> io::Result<Row> {

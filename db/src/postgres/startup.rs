@@ -19,7 +19,7 @@ use crate::{Error, ErrorKind, Result};
 pub(super) struct Canceller {
     address: Address,
     tls: Option<Tls>,
-    process_id: i32,
+    pub(super) process_id: i32,
     secret: i32,
 }
 

@@ -71,11 +71,7 @@ impl Wire {
     /// Connects and, given `tls`, offers it. Check `is_encrypted` for the server's answer.
     pub(super) fn open(address: &Address, tls: Option<&Tls>) -> io::Result<Self> {
         let kind = match address {
-            Address::Tcp(address) => {
-                let stream = TcpStream::connect(*address)?;
-                stream.set_keepalive(Some(Duration::from_secs(30)))?;
-                Kind::Tcp(stream)
-            }
+            Address::Tcp(address) => Kind::Tcp(TcpStream::connect(*address)?),
             Address::Unix(path) => Kind::Unix(UnixStream::connect(path)?),
         };
         let mut socket = Socket {
@@ -97,6 +93,19 @@ impl Wire {
             chunk: vec![0; CHUNK].into(),
             max_message: 64 * 1024,
         })
+    }
+
+    /// Makes the kernel end the connection when the server's host has been out of reach for
+    /// `limit`. A statement that is merely slow is not affected, since its host still answers.
+    pub(super) fn set_network_timeout(&self, limit: Duration) -> io::Result<()> {
+        if let (Kind::Tcp(stream), Ok(milliseconds)) =
+            (&self.socket().kind, i32::try_from(limit.as_millis()))
+        {
+            let interval = limit.as_secs() / 3;
+            stream.set_keepalive(Some(Duration::from_secs(interval.clamp(1, 60))))?;
+            rustix::net::sockopt::set_tcp_user_timeout(stream, milliseconds as u32)?;
+        }
+        Ok(())
     }
 
     pub(super) fn is_encrypted(&self) -> bool {
@@ -238,7 +247,7 @@ impl Read for Socket {
 impl Write for Socket {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         if !self.duplex {
-            return either!(&mut self.kind, stream => stream.write(bytes));
+            return either!(&self.kind, stream => stream.write_until_deadline(bytes, None));
         }
         loop {
             let deadline = Some(time::after(STALL));

@@ -1,71 +1,95 @@
-//! Arguments, rows and errors between `sqlx-sqlite`'s forms and ours.
+//! Arguments, rows and errors between SQLite's forms and ours.
 
+use std::io;
 use std::sync::Arc;
 
+use libsqlite3_sys as c;
+use selvage_runtime::cancel;
 use sqlx_core::SmallVec;
-use sqlx_core::arguments::Arguments as _;
-use sqlx_core::column::Column as _;
-use sqlx_core::decode::Decode;
-use sqlx_core::error::BoxDynError;
-use sqlx_core::row::Row as _;
-use sqlx_core::type_info::TypeInfo as _;
-use sqlx_core::value::ValueRef as _;
-use sqlx_sqlite::{Sqlite, SqliteArguments, SqliteRow};
 
+use super::ffi::{Failure, Statement, Value};
 use crate::arguments::Argument;
 use crate::driver::{Class, Column, TypeInfo};
 use crate::error::Report;
-use crate::request::Statement;
 use crate::row::{Field, Tag};
-use crate::{Arguments, Error, ErrorKind, Result, Row};
+use crate::{Error, ErrorKind, Result, Row};
 
-pub(super) fn arguments(statement: &Statement, all: &Arguments) -> Result<SqliteArguments> {
-    let mut bound = SqliteArguments::default();
-    for (number, value) in (1..).zip(&all.values[statement.arguments.clone()]) {
-        add(value, &all.bytes, &mut bound).map_err(|cause| {
-            let message = format!("cannot bind {} to ${number}: {cause}", value.describe());
-            Error::new(ErrorKind::Encode, message)
-        })?;
+/// Binds `values`, whose strings are in `bytes`, to the `parameters` that name them.
+pub(super) fn bind(
+    statement: &mut Statement,
+    parameters: &[usize],
+    values: &[Argument],
+    bytes: &[u8],
+) -> Result<()> {
+    for (index, &place) in parameters.iter().enumerate() {
+        let refuse = |cause: &str| {
+            let (rust, number) = (values[place].describe(), place + 1);
+            let message = format!("cannot bind {rust} to ${number}: {cause}");
+            Err(Error::new(ErrorKind::Encode, message))
+        };
+        let mut written = String::new();
+        let mut text = |text| {
+            written = text;
+            None
+        };
+        let value = match &values[place] {
+            Argument::Null => Some(Value::Null),
+            &Argument::Bool(value) => Some(Value::Integer(value.into())),
+            &Argument::Integer(value) => Some(Value::Integer(value)),
+            Argument::Float(value) if value.is_nan() => {
+                return refuse("SQLite would store NaN as null");
+            }
+            &Argument::Float(value) => Some(Value::Real(value)),
+            Argument::Text(range) | Argument::Json(range) => {
+                Some(Value::Text(&bytes[range.clone()]))
+            }
+            Argument::Bytes(range) => Some(Value::Blob(&bytes[range.clone()])),
+            Argument::Uuid(value) => text(value.to_string()),
+            // A fixed width sorts correctly, and microseconds are what PostgreSQL keeps.
+            Argument::Timestamp(value) => text(format!("{value:.6}")),
+            Argument::DateTime(value) => text(format!("{value:.6}")),
+            Argument::Time(value) => text(format!("{value:.6}")),
+            Argument::Date(value) => text(value.to_string()),
+            Argument::Decimal(value) => text(value.to_string()),
+            Argument::Array(_) => {
+                return refuse("SQLite has no arrays; bind Json and use json_each");
+            }
+        };
+        statement.bind(index, value.unwrap_or(Value::Text(written.as_bytes())))?;
     }
-    Ok(bound)
+    Ok(())
 }
 
-fn add(value: &Argument, bytes: &[u8], bound: &mut SqliteArguments) -> Result<(), BoxDynError> {
-    match value {
-        Argument::Null => bound.add(None::<i64>),
-        Argument::Bool(value) => bound.add(value),
-        Argument::Integer(value) => bound.add(value),
-        Argument::Float(value) if value.is_nan() => Err("SQLite would store NaN as null".into()),
-        Argument::Float(value) => bound.add(value),
-        Argument::Text(range) | Argument::Json(range) => {
-            bound.add(str::from_utf8(&bytes[range.clone()])?)
-        }
-        Argument::Bytes(range) => bound.add(&bytes[range.clone()]),
-        Argument::Uuid(value) => bound.add(value.to_string()),
-        // A fixed width sorts correctly, and microseconds are what PostgreSQL keeps.
-        Argument::Timestamp(value) => bound.add(format!("{value:.6}")),
-        Argument::DateTime(value) => bound.add(format!("{value:.6}")),
-        Argument::Time(value) => bound.add(format!("{value:.6}")),
-        Argument::Date(value) => bound.add(value.to_string()),
-        Argument::Decimal(value) => bound.add(value.to_string()),
-        Argument::Array(_) => Err("SQLite has no arrays; bind Json and use json_each".into()),
-    }
-}
-
-/// Converts `source`, sharing one list of `columns` among a statement's rows.
-pub(super) fn row(source: &SqliteRow, columns: &mut Option<Arc<[Column]>>) -> Result<Row> {
+/// Copies the current row, sharing one list of `columns` among a statement's rows. They are read
+/// with the first row, since a changed schema can change them up to then.
+pub(super) fn row(statement: &mut Statement, columns: &mut Option<Arc<[Column]>>) -> Result<Row> {
     let columns = columns.get_or_insert_with(|| {
-        let column = |column: &sqlx_sqlite::SqliteColumn| Column {
-            ordinal: column.ordinal(),
-            name: column.name().into(),
+        let column = |(ordinal, name): (usize, String)| Column {
+            ordinal,
+            name: name.into(),
             ty: TypeInfo::of(Class::Null).clone(),
         };
-        source.columns().iter().map(column).collect()
+        statement.column_names().enumerate().map(column).collect()
     });
     let mut data = Vec::with_capacity(16 * columns.len());
-    let fields = (0..columns.len()).map(|index| field(source, index, &mut data));
-    let fields = fields.collect::<Result<SmallVec<_>, BoxDynError>>();
-    let fields = fields.map_err(|cause| Error::new(ErrorKind::Decode, cause))?;
+    let mut fields = SmallVec::with_capacity(columns.len());
+    for index in 0..columns.len() {
+        let start = data.len() as u32;
+        let mut store = |class, bytes: &[u8]| {
+            data.extend_from_slice(bytes);
+            Tag::Sqlite(class)
+        };
+        let tag = match statement.value(index)? {
+            Value::Null => Tag::Null,
+            Value::Integer(value) => store(Class::Integer, &value.to_be_bytes()),
+            Value::Real(value) => store(Class::Real, &value.to_be_bytes()),
+            Value::Text(bytes) => store(Class::Text, bytes),
+            Value::Blob(bytes) => store(Class::Blob, bytes),
+        };
+        let end = u32::try_from(data.len())
+            .map_err(|_| Error::new(ErrorKind::Decode, "a row is larger than 4 GiB"))?;
+        fields.push(Field { start, end, tag });
+    }
     Ok(Row {
         columns: columns.clone(),
         data: data.into(),
@@ -73,64 +97,43 @@ pub(super) fn row(source: &SqliteRow, columns: &mut Option<Arc<[Column]>>) -> Re
     })
 }
 
-fn field(source: &SqliteRow, index: usize, data: &mut Vec<u8>) -> Result<Field, BoxDynError> {
-    let value = source.try_get_raw(index)?;
-    let start = data.len().try_into()?;
-    let class = match value.type_info().name() {
-        _ if value.is_null() => {
-            return Ok(Field {
-                start,
-                end: start,
-                tag: Tag::Null,
-            });
-        }
-        "INTEGER" => Class::Integer,
-        "REAL" => Class::Real,
-        "TEXT" => Class::Text,
-        _ => Class::Blob,
-    };
-    match class {
-        Class::Integer => data.extend(<i64 as Decode<Sqlite>>::decode(value)?.to_be_bytes()),
-        Class::Real => data.extend(<f64 as Decode<Sqlite>>::decode(value)?.to_be_bytes()),
-        _ => data.extend(<&[u8] as Decode<Sqlite>>::decode(value)?),
+impl From<Failure> for Error {
+    fn from(failure: Failure) -> Self {
+        use io::ErrorKind::{FileTooLarge, QuotaExceeded, StorageFull};
+        let Failure { code, message, .. } = &failure;
+        let cause = io::Error::from_raw_os_error(failure.errno).kind();
+        let (kind, sqlstate) = match *code {
+            c::SQLITE_INTERRUPT if let Err(cause) = cancel::check() => return cause.into(),
+            c::SQLITE_CONSTRAINT_PRIMARYKEY
+            | c::SQLITE_CONSTRAINT_UNIQUE
+            | c::SQLITE_CONSTRAINT_ROWID => (ErrorKind::UniqueViolation, Some("23505")),
+            c::SQLITE_CONSTRAINT_CHECK => (ErrorKind::CheckViolation, Some("23514")),
+            c::SQLITE_CONSTRAINT_NOTNULL => (ErrorKind::NotNullViolation, Some("23502")),
+            // ON DELETE RESTRICT reports itself as a trigger.
+            c::SQLITE_CONSTRAINT_FOREIGNKEY | c::SQLITE_CONSTRAINT_TRIGGER
+                if message.starts_with("FOREIGN KEY") =>
+            {
+                (ErrorKind::ForeignKeyViolation, Some("23503"))
+            }
+            c::SQLITE_FULL => (ErrorKind::Full, Some("53100")),
+            c::SQLITE_IOERR_WRITE | c::SQLITE_IOERR_SHMSIZE
+                if matches!(cause, StorageFull | QuotaExceeded | FileTooLarge) =>
+            {
+                let message = format!("the disk is full: {cause} (SQLite code {code})");
+                return Self::coded(ErrorKind::Full, message, "53100");
+            }
+            c::SQLITE_BUSY_SNAPSHOT => (ErrorKind::SerializationFailure, Some("40001")),
+            _ if code & 0xff == c::SQLITE_BUSY => (ErrorKind::Busy, None),
+            _ => (ErrorKind::Database, None),
+        };
+        let constraint = message
+            .split_once(" constraint failed: ")
+            .map(|(_, name)| name.into());
+        let report = Report {
+            sqlstate: sqlstate.map(String::from),
+            constraint,
+            detail: None,
+        };
+        Self::reported(kind, format_args!("{message} (SQLite code {code})"), report)
     }
-    Ok(Field {
-        start,
-        end: data.len().try_into()?,
-        tag: Tag::Sqlite(class),
-    })
-}
-
-/// SQLite's extended result code.
-pub(super) fn code(error: &sqlx_core::Error) -> Option<i32> {
-    error.as_database_error()?.code()?.parse().ok()
-}
-
-pub(super) fn error(error: &sqlx_core::Error) -> Error {
-    let (Some(code), Some(reported)) = (code(error), error.as_database_error()) else {
-        return Error::new(ErrorKind::Disconnected, error);
-    };
-    let message = reported.message();
-    let (kind, sqlstate) = match code {
-        1555 | 2067 | 2579 => (ErrorKind::UniqueViolation, Some("23505")),
-        275 => (ErrorKind::CheckViolation, Some("23514")),
-        1299 => (ErrorKind::NotNullViolation, Some("23502")),
-        // ON DELETE RESTRICT reports itself as a trigger.
-        787 | 1811 if message.starts_with("FOREIGN KEY") => {
-            (ErrorKind::ForeignKeyViolation, Some("23503"))
-        }
-        13 => (ErrorKind::Full, Some("53100")),
-        517 => (ErrorKind::SerializationFailure, Some("40001")),
-        _ if code & 0xff == 5 => (ErrorKind::Busy, None),
-        _ => (ErrorKind::Database, None),
-    };
-    let constraint = message
-        .split_once(" constraint failed: ")
-        .map(|(_, name)| name.into());
-    let report = Report {
-        sqlstate: sqlstate.map(String::from),
-        constraint,
-        detail: None,
-    };
-    Error::reported(kind, format_args!("{message} (SQLite code {code})"), report)
 }

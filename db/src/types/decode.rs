@@ -67,7 +67,7 @@ fn integer(value: ValueRef) -> Decoded<i64> {
         (Postgres(Pg::INT2), raw) => wire::int2_from_sql(raw).map(i64::from),
         (Postgres(Pg::OID), raw) => wire::oid_from_sql(raw).map(i64::from),
         (Postgres(Pg::NUMERIC), raw) => {
-            let number = numeric(raw)?;
+            let number = numeric::exact(&numeric::text(raw)?)?;
             let whole = i64::try_from(number).ok().filter(|_| number.is_integer());
             whole.ok_or_else(|| format!("{number} is not a 64-bit integer").into())
         }
@@ -78,7 +78,15 @@ fn integer(value: ValueRef) -> Decoded<i64> {
 reads!(f32, f64: FLOAT8, Postgres(Pg::FLOAT4 | Pg::FLOAT8 | Pg::NUMERIC) | Sqlite(Real | Integer));
 decode!(f64 => |value| match value.parts()? {
     (Postgres(Pg::FLOAT4), raw) => wire::float4_from_sql(raw).map(f64::from),
-    (Postgres(Pg::NUMERIC), raw) => Ok(numeric(raw)?.try_into()?),
+    (Postgres(Pg::NUMERIC), raw) => {
+        let text = numeric::text(raw)?;
+        match text.parse::<f64>()? {
+            number if number.is_infinite() && !text.ends_with("Infinity") => {
+                Err("it is out of range".into())
+            }
+            number => Ok(number),
+        }
+    }
     (Sqlite(Integer), raw) => Ok(wire::int8_from_sql(raw)? as f64),
     (_, raw) => wire::float8_from_sql(raw),
 });
@@ -156,21 +164,11 @@ decode!(Uuid => |value| match value.parts()? {
 reads!(Decimal: NUMERIC,
     Postgres(Pg::NUMERIC | Pg::INT2 | Pg::INT4 | Pg::INT8) | Sqlite(Text | Integer | Real));
 decode!(Decimal => |value| match value.parts()? {
-    (Postgres(Pg::NUMERIC), raw) => numeric(raw),
-    (Sqlite(Text), _) => native_or_parsed(value),
-    (Sqlite(Real), raw) => Ok(wire::float8_from_sql(raw)?.try_into()?),
+    (Postgres(Pg::NUMERIC), raw) => numeric::exact(&numeric::text(raw)?),
+    (Sqlite(Text), _) => numeric::exact(text(value)?),
+    (Sqlite(Real), raw) => numeric::exact(&wire::float8_from_sql(raw)?.to_string()),
     _ => integer(value).map(Decimal::from),
 });
-
-fn numeric(raw: &[u8]) -> Decoded<Decimal> {
-    // The second field is the power of 10,000. rust_decimal panics on some that are too large.
-    match *raw {
-        [_, _, high, low, ..] if i16::from_be_bytes([high, low]) > 7 => {
-            Err("it is out of range".into())
-        }
-        _ => Decimal::from_sql(&Pg::NUMERIC, raw),
-    }
-}
 
 impl<T> Type<Db> for Json<T> {
     fn type_info() -> TypeInfo {

@@ -93,8 +93,8 @@ fn cancelling_at_any_protocol_step_leaves_the_next_borrower_an_idle_session() {
         let admin = patient().max_size(2).connect(&local.url())?;
         admin.script(TABLE)?;
         for reply in [Reply::Prompt, Reply::AfterTheCancelRequest, Reply::Never] {
-            let outcomes = together(30, |step| cancel_at(&local, &admin, step, reply).unwrap());
-            assert!(outcomes[29].is_none(), "every step is covered");
+            let outcomes = together(40, |step| cancel_at(&local, &admin, step, reply).unwrap());
+            assert!(outcomes[39].is_none(), "every step is covered");
             let kinds: Vec<_> = outcomes
                 .iter()
                 .flatten()

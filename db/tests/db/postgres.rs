@@ -15,7 +15,9 @@ fn begin_batches_and_commit_share_round_trips() {
         for cache in [256, 0] {
             let builder = patient().statement_cache(cache).check_after(PATIENT);
             let pool = builder.connect(&local.url_through(proxy.port))?;
-            pool.script("CREATE TEMP TABLE t (n BIGINT)")?;
+            patient()
+                .connect(&local.url())?
+                .script("CREATE TABLE IF NOT EXISTS t (n BIGINT)")?;
             let batch = || {
                 let mut batch = Batch::new();
                 for n in 0..20 {

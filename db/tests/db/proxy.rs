@@ -5,6 +5,8 @@ use std::net::{Shutdown, TcpListener, TcpStream};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::thread;
 
+use socket2::{SockFilter, SockRef};
+
 const CANCEL_REQUEST: [u8; 4] = 80_877_102_u32.to_be_bytes();
 
 pub(crate) struct Proxy {
@@ -35,6 +37,8 @@ pub(crate) struct State {
     /// Cuts the connection in place of passing on the server's answer to COMMIT.
     pub(crate) cut_at_commit: bool,
     stopped: bool,
+    /// Both sockets of each session.
+    sockets: Vec<TcpStream>,
 }
 
 impl Proxy {
@@ -64,6 +68,15 @@ impl Proxy {
         result
     }
 
+    /// Makes the kernel drop every packet of the present sessions, so that not even TCP answers.
+    pub(crate) fn unplug(&self) {
+        const RETURN: u16 = 0x06;
+        let keep_nothing = [SockFilter::new(RETURN, 0, 0, 0)];
+        for socket in &self.shared.lock().sockets {
+            SockRef::from(socket).attach_filter(&keep_nothing).unwrap();
+        }
+    }
+
     pub(crate) fn round_trips<T>(&self, work: impl FnOnce() -> T) -> (usize, T) {
         let before = self.with(|state| state.round_trips);
         let result = work();
@@ -73,7 +86,12 @@ impl Proxy {
 
 impl Drop for Proxy {
     fn drop(&mut self) {
-        self.with(|state| state.stopped = true);
+        self.with(|state| {
+            state.stopped = true;
+            for socket in state.sockets.drain(..) {
+                let _ = socket.shutdown(Shutdown::Both);
+            }
+        });
         let _ = TcpStream::connect(("127.0.0.1", self.port));
     }
 }
@@ -109,6 +127,8 @@ impl Shared {
             self.lock().cancel_requests_delivered += 1;
             return Ok(());
         }
+        let sockets = [client.try_clone()?, server.try_clone()?];
+        self.lock().sockets.extend(sockets);
         thread::scope(|scope| {
             scope.spawn(|| self.relay(number, client, server, false));
             self.relay(number, server, client, true)

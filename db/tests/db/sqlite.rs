@@ -1,5 +1,8 @@
 //! What is particular to SQLite.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
 use selvage_db::{ErrorKind, Pool};
 use selvage_runtime::cancel;
 
@@ -89,10 +92,110 @@ fn bad_files_and_urls_name_the_cause() {
         &["no/such.db"],
     );
     fails(Pool::connect("sqlite://"), ErrorKind::Config, &["PATH"]);
+    fails(
+        Pool::connect("sqlite://a.db?mood=ro"),
+        ErrorKind::Config,
+        &["mood"],
+    );
     fails(Pool::connect("shop.db"), ErrorKind::Config, &["sqlite:"]);
     fails(
         Pool::builder().max_size(0).connect("sqlite::memory:"),
         ErrorKind::Config,
         &["max_size"],
     );
+}
+
+#[test]
+fn waiting_writers_leave_their_connections_to_readers() {
+    on_sqlite(|_, url| {
+        let pool = patient().max_size(2).connect(url)?;
+        pool.script(TABLE)?;
+        let write = |n: i64| match n % 4 {
+            0 => Ok(pool.execute(INSERT, (n,)).map(drop)?),
+            1 => Ok(pool.script(&format!("SELECT 1; INSERT INTO t VALUES ({n})"))?),
+            2 => pool.transaction(|tx| Ok(tx.execute(INSERT, (n,)).map(drop)?)),
+            _ => pool
+                .acquire()?
+                .transaction(|tx| Ok(tx.execute(INSERT, (n,)).map(drop)?)),
+        };
+        let (locked, read) = (AtomicBool::new(false), AtomicBool::new(false));
+        let results = together(22, |role| match role {
+            0 => pool.transaction(|tx| {
+                tx.execute(INSERT, (0,))?;
+                locked.store(true, Relaxed);
+                eventually(|| read.load(Relaxed));
+                Ok(())
+            }),
+            21 => {
+                eventually(|| locked.load(Relaxed) && pool.stats().waiting >= 19);
+                let seen = cancel::with_timeout(PATIENT / 4, || numbers(&pool));
+                read.store(true, Relaxed);
+                seen.map(|seen| assert!(seen.is_empty()))
+            }
+            n => {
+                eventually(|| locked.load(Relaxed));
+                write(n as i64)
+            }
+        });
+        results.into_iter().collect::<anyhow::Result<()>>()?;
+        assert!(numbers(&pool)?.into_iter().eq(0..=20));
+        Ok(())
+    });
+}
+
+#[test]
+fn a_writer_with_something_on_its_connection_keeps_it() {
+    on_sqlite(|_, url| {
+        let pool = patient().max_size(3).connect(url)?;
+        pool.script("CREATE TABLE a (id INTEGER PRIMARY KEY, n); CREATE TABLE b (id, n)")?;
+        let results = together(30, |n| {
+            let mut connection = pool.acquire()?;
+            connection.execute("INSERT INTO a (n) VALUES ($1)", (n,))?;
+            connection.execute("INSERT INTO b VALUES (last_insert_rowid(), $1)", (n,))
+        });
+        results
+            .into_iter()
+            .try_for_each(|result| result.map(drop))?;
+        let pairs = "SELECT count(*) FROM a JOIN b USING (id, n)";
+        assert_eq!(pool.fetch_one::<i64>(pairs, ())?, 30);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_cancelled_write_has_no_effect_whenever_the_cancellation_lands() {
+    on_sqlite(|pool, _| {
+        pool.script(TABLE)?;
+        let insert = format!(
+            "{ENDLESS} INSERT INTO t SELECT max(n) * 0 + $1 FROM (SELECT n FROM c LIMIT 500)"
+        );
+        let written = together(200, |n| {
+            let limit = Duration::from_micros(n as u64 * 500);
+            match cancel::with_timeout(limit, || pool.execute(&insert, (n,))) {
+                Ok(_) => Some(n as i64),
+                Err(error) => {
+                    assert_eq!(error.kind(), ErrorKind::Cancelled);
+                    None
+                }
+            }
+        });
+        pool.execute(INSERT, (-1,))?;
+        assert!(numbers(pool)?[1..].iter().eq(written.iter().flatten()));
+        Ok(())
+    });
+}
+
+#[test]
+fn an_odd_placeholder_is_refused_and_a_database_in_memory_survives() {
+    run(|| {
+        let pool = patient().connect("sqlite::memory:")?;
+        pool.script(TABLE)?;
+        pool.execute(INSERT, (1,))?;
+        for odd in ["#x", "?", "?1", ":name", "@name", "$0", "$1x"] {
+            let refused = pool.execute(&format!("SELECT {odd}"), ());
+            fails(refused, ErrorKind::Encode, &["$1, $2", odd]);
+        }
+        assert_eq!(numbers(&pool)?, [1]);
+        Ok(())
+    });
 }

@@ -14,6 +14,7 @@ on_both_engines!(
     a_refused_commit_is_an_error,
     sql_that_ends_the_transaction_is_caught,
     savepoints_nest,
+    a_savepoint_is_undone_though_one_inside_it_panicked,
     a_last_batch_commits,
     read_only_sees_one_snapshot,
     cancellation_before_commit_rolls_back,
@@ -125,6 +126,23 @@ fn savepoints_nest(pool: &Pool, _: &str) -> Result<()> {
     });
     fails(half_done, ErrorKind::Aborted, &["panicked"]);
     assert_eq!(numbers(pool)?, [1, 3, 5]);
+    Ok(())
+}
+
+fn a_savepoint_is_undone_though_one_inside_it_panicked(pool: &Pool, _: &str) -> Result<()> {
+    pool.script(TABLE)?;
+    pool.transaction(|tx| {
+        tx.execute(INSERT, (1,))?;
+        let outer = tx.savepoint::<(), _>(|tx| {
+            tx.execute(INSERT, (2,))?;
+            let inner = || tx.savepoint::<(), Error>(|_| panic!("on purpose"));
+            assert!(catch_unwind(AssertUnwindSafe(inner)).is_err());
+            bail!("undo it")
+        });
+        assert!(outer.is_err());
+        Ok(())
+    })?;
+    assert_eq!(numbers(pool)?, [1]);
     Ok(())
 }
 

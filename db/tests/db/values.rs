@@ -11,6 +11,7 @@ use crate::support::*;
 on_both_engines!(
     round_trips,
     mismatches_name_the_column_and_both_types,
+    decimals_are_exact_or_refused,
     timestamps_sort
 );
 
@@ -153,6 +154,39 @@ fn mismatches_name_the_column_and_both_types(pool: &Pool, _: &str) -> Result<()>
         ErrorKind::Decode,
         &["range"],
     );
+    Ok(())
+}
+
+fn decimals_are_exact_or_refused(pool: &Pool, _: &str) -> Result<()> {
+    let ty = match pool.engine() {
+        Engine::Postgres => "numeric",
+        _ => "TEXT",
+    };
+    let read =
+        |text: &str| pool.fetch_one::<Decimal>(&format!("SELECT CAST('{text}' AS {ty})"), ());
+    for too_fine in [
+        "0.12345678901234567890123456789",
+        "0.00000000000000000000000000001",
+        "1234567890123456789012345.678901",
+        "1e-40",
+    ] {
+        fails(read(too_fine), ErrorKind::Decode, &["28 digits"]);
+    }
+    assert_eq!(read("1.50")?.to_string(), "1.50");
+    assert_eq!(read("1.5e3")?, Decimal::from(1500));
+    assert_eq!(read(&format!("20.{:0<40}", ""))?, Decimal::from(20));
+
+    let mut random = fastrand::Rng::with_seed(12);
+    for _ in 0..200 {
+        let digits = random.i128(-(1 << 95)..1 << 95) >> random.u32(..96);
+        let number = Decimal::from_i128_with_scale(digits, random.u32(..=28));
+        assert_eq!(read(&number.to_string())?.to_string(), number.to_string());
+    }
+    if pool.engine() == Engine::Postgres {
+        let nearly = "SELECT 1.0000000000000000000000000000000001";
+        fails(pool.fetch_one::<i64>(nearly, ()), ErrorKind::Decode, &[]);
+        assert_eq!(pool.fetch_one::<f64>("SELECT 1.5e-40", ())?, 1.5e-40);
+    }
     Ok(())
 }
 

@@ -1,8 +1,7 @@
 //! Measures the PostgreSQL driver and the pool against the server at `DATABASE_URL`.
 //!
 //! Arguments choose among `share`, `cancel` and `stream`; the default is all three.
-//! `--no-statement-cache` is for a URL that leads through PgBouncer, and `--quick` does a
-//! twentieth of the work.
+//! `--quick` does a twentieth of the work.
 
 use std::fs;
 use std::time::Duration;
@@ -19,10 +18,6 @@ const SESSIONS: &str = "SELECT count(*) FROM pg_stat_activity \
 fn main() -> Result<()> {
     let url = std::env::var("DATABASE_URL").context("set DATABASE_URL to a PostgreSQL URL")?;
     let mut names: Vec<String> = std::env::args().skip(1).collect();
-    let cached = names
-        .extract_if(.., |name| name == "--no-statement-cache")
-        .count()
-        == 0;
     let quick = names.extract_if(.., |name| name == "--quick").count() > 0;
     let divisor = if quick { 20 } else { 1 };
     if names.is_empty() {
@@ -30,11 +25,6 @@ fn main() -> Result<()> {
     }
     selvage::run(|| {
         let builder = Pool::builder().acquire_timeout(Duration::from_secs(120));
-        let builder = if cached {
-            builder
-        } else {
-            builder.statement_cache(0)
-        };
         let observer = builder.clone().connect(&url)?;
         let pool = builder
             .setup_sql("SET application_name = measured")

@@ -1,0 +1,61 @@
+//! Telling a busy database from one that does not answer.
+
+use selvage_runtime::{cancel, time};
+
+use super::Pool;
+use crate::session::Session;
+use crate::target::Target;
+use crate::{Error, ErrorKind, Result};
+
+impl Pool {
+    /// Parks until the database has answered, or `check_timeout` has passed. It suits a readiness
+    /// probe: a busy pool passes, and a frozen database or a full SQLite disk fails.
+    ///
+    /// If no connection comes free and no borrower gets an answer meanwhile, it opens one more than
+    /// `max_size` for a moment.
+    ///
+    /// ```
+    /// let pool = selvage_db::Pool::connect("sqlite::memory:")?;
+    /// assert!(pool.ping().is_ok());
+    /// pool.close();
+    /// assert!(pool.ping().is_err());
+    /// # anyhow::Ok(())
+    /// ```
+    pub fn ping(&self) -> Result<()> {
+        let limit = self.shared().settings.check_timeout;
+        match cancel::with_timeout(limit, || self.ping_any_connection()) {
+            Err(error) if error.kind() == ErrorKind::Cancelled && cancel::check().is_ok() => {
+                let message = format!("the database did not answer in {limit:?}");
+                Err(Error::new(ErrorKind::Disconnected, message))
+            }
+            result => result,
+        }
+    }
+
+    fn ping_any_connection(&self) -> Result<()> {
+        let (pool, started) = (self.shared(), time::now());
+        match cancel::with_timeout(pool.settings.check_timeout / 4, || self.for_one_call()) {
+            Ok(mut connection) => return connection.session().ping(),
+            Err(error) => match error.kind() {
+                ErrorKind::Cancelled | ErrorKind::PoolTimeout | ErrorKind::Overloaded => {
+                    cancel::check()?
+                }
+                _ => return Err(error),
+            },
+        }
+        // That SQLite answers says nothing of its disk, and a connection to it is cheap.
+        if matches!(pool.target, Target::Postgres(_)) && pool.lock().answered_at >= Some(started) {
+            return Ok(());
+        }
+        match Session::open(&pool.target, &pool.settings) {
+            Ok(mut session) => {
+                let answer = session.ping();
+                session.close();
+                answer
+            }
+            // The server has no room for one more connection, but this pool has some.
+            Err(error) if error.sqlstate() == Some("53300") && self.stats().in_use > 0 => Ok(()),
+            Err(error) => Err(error),
+        }
+    }
+}

@@ -1,0 +1,130 @@
+//! One database, and what a pool's connections to it share.
+
+use std::ffi::CString;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::time::Duration;
+
+use libsqlite3_sys::{SQLITE_OPEN_CREATE, SQLITE_OPEN_READONLY, SQLITE_OPEN_READWRITE};
+use percent_encoding::percent_decode_str;
+use selvage_runtime::sync::{OwnedPermit, Semaphore, WaitError};
+
+use super::ffi::Handle;
+use crate::{Error, ErrorKind, Result};
+
+pub(crate) struct Database {
+    path: PathBuf,
+    mode: Mode,
+    /// SQLite admits one writer. The others wait for this, in order and cancellably.
+    pub(super) write_lock: Arc<Semaphore>,
+    /// Writers wait for this first, with no connection. So only one of them, and any that cannot
+    /// give their connection up, hold one.
+    pub(super) write_queue: Arc<Semaphore>,
+    /// A write failed for lack of space, and no ping has found space since. It guards no data.
+    pub(super) full: AtomicBool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Mode {
+    Create,
+    ReadWrite,
+    ReadOnly,
+    Memory,
+}
+
+impl Database {
+    /// Reads what follows `sqlite:` or `sqlite://`.
+    pub(crate) fn parse(url: &str) -> Result<Self> {
+        let invalid = |reason: &dyn std::fmt::Display| {
+            Error::new(
+                ErrorKind::Config,
+                format_args!("invalid SQLite URL: {reason}"),
+            )
+        };
+        let (path, query) = url.split_once('?').unwrap_or((url, ""));
+        let mode = match query {
+            "" | "mode=rwc" => Mode::Create,
+            "mode=rw" => Mode::ReadWrite,
+            "mode=ro" => Mode::ReadOnly,
+            "mode=memory" => Mode::Memory,
+            _ => {
+                let modes = "its only parameter is mode, which is rwc, rw, ro or memory";
+                return Err(invalid(&format_args!("{modes}; not {query:?}")));
+            }
+        };
+        let path = percent_decode_str(path).decode_utf8();
+        let (path, mode) = match &*path.map_err(|cause| invalid(&cause))? {
+            "" => return Err(invalid(&"write sqlite://PATH or sqlite::memory:")),
+            path if path == ":memory:" || mode == Mode::Memory => (":memory:".into(), Mode::Memory),
+            // Later connections must find the same file, wherever the process has moved.
+            path => (
+                std::path::absolute(path).map_err(|cause| invalid(&cause))?,
+                mode,
+            ),
+        };
+        Ok(Self {
+            path,
+            mode,
+            write_lock: Arc::new(Semaphore::new(1)),
+            write_queue: Arc::new(Semaphore::new(1)),
+            full: AtomicBool::new(false),
+        })
+    }
+
+    pub(crate) fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub(crate) fn is_in_memory(&self) -> bool {
+        self.mode == Mode::Memory
+    }
+
+    pub(super) fn is_writable(&self) -> bool {
+        self.mode != Mode::ReadOnly
+    }
+
+    /// Whether commits may be in the write-ahead log alone. SQLite deletes the log when the last
+    /// connection has emptied it. The log is beside the file that a link leads to.
+    pub(super) fn has_log(&self) -> bool {
+        let exists = |mut path: PathBuf| {
+            path.as_mut_os_string().push("-wal");
+            path.exists()
+        };
+        self.is_writable() && !self.is_in_memory() && self.path.canonicalize().is_ok_and(exists)
+    }
+
+    /// How many writers wait without a connection.
+    pub(crate) fn queued_writers(&self) -> usize {
+        self.write_queue.waiting()
+    }
+
+    /// Parks until the caller is the first of those writers.
+    pub(crate) fn queue_to_write(&self, limit: Duration) -> Result<OwnedPermit> {
+        take_turn(&self.write_queue, limit)
+    }
+
+    pub(super) fn open(&self) -> Result<Handle> {
+        let flags = match self.mode {
+            Mode::Create | Mode::Memory => SQLITE_OPEN_READWRITE | SQLITE_OPEN_CREATE,
+            Mode::ReadWrite => SQLITE_OPEN_READWRITE,
+            Mode::ReadOnly => SQLITE_OPEN_READONLY,
+        };
+        let path = CString::new(self.path.as_os_str().as_bytes())
+            .map_err(|_| Error::new(ErrorKind::Config, "its path contains a NUL"))?;
+        Ok(Handle::open(&path, flags)?)
+    }
+}
+
+pub(super) fn take_turn(queue: &Arc<Semaphore>, limit: Duration) -> Result<OwnedPermit> {
+    queue
+        .acquire_owned_timeout(limit)
+        .map_err(|error| match error {
+            WaitError::Cancelled(cause) => cause.into(),
+            WaitError::TimedOut => Error::new(
+                ErrorKind::Busy,
+                format_args!("no turn to write to SQLite came in {limit:?}"),
+            ),
+        })
+}

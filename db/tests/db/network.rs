@@ -1,0 +1,83 @@
+//! A network that dies without a word.
+
+use std::time::Duration;
+
+use selvage_db::ErrorKind;
+use selvage_runtime::{cancel, thread};
+
+use crate::cancellation::sleepers;
+use crate::proxy::Proxy;
+use crate::support::*;
+
+#[test]
+fn sessions_have_limits_unless_their_url_or_database_chose_others() {
+    on_postgres(|pool, url| {
+        let limit = "SELECT current_setting('idle_in_transaction_session_timeout')";
+        assert_eq!(pool.fetch_one::<String>(limit, ())?, "1min");
+        pool.script("SET idle_in_transaction_session_timeout = 0")?;
+        assert_eq!(pool.fetch_one::<String>(limit, ())?, "1min");
+
+        let name: String = pool.fetch_one("SELECT current_database()", ())?;
+        let longer = "SET idle_in_transaction_session_timeout = '3h'";
+        pool.script(&format!("ALTER DATABASE {name} {longer}"))?;
+        assert_eq!(
+            patient().connect(url)?.fetch_one::<String>(limit, ())?,
+            "3h"
+        );
+        Ok(())
+    });
+    let local = Local::new(-1);
+    run(|| {
+        let pool = patient().connect(&local.url())?;
+        assert_eq!(
+            pool.fetch_one::<String>("SHOW tcp_keepalives_idle", ())?,
+            "15"
+        );
+        Ok(())
+    });
+}
+
+#[test]
+fn a_vanished_client_loses_its_row_locks() {
+    let local = Local::new(-1);
+    let proxy = Proxy::new(local.port);
+    run(|| {
+        let other = patient().connect(&local.url())?;
+        other.script("CREATE TABLE t (n BIGINT); INSERT INTO t VALUES (0)")?;
+        let builder = patient().idle_in_transaction_timeout(Duration::from_secs(1));
+        let mut connection = builder.connect(&local.url_through(proxy.port))?.acquire()?;
+        let mut tx = connection.begin()?;
+        tx.execute("UPDATE t SET n = n + 1", ())?;
+        proxy.unplug();
+        cancel::with_timeout(PATIENT, || other.execute("UPDATE t SET n = n + 10", ()))?;
+        assert_eq!(numbers(&other)?, [10]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_statement_with_no_deadline_ends_on_a_dead_network_and_not_on_a_live_one() {
+    let local = Local::new(-1);
+    let proxy = Proxy::new(local.port);
+    run(|| {
+        let admin = patient().connect(&local.url())?;
+        let builder = patient().network_timeout(Duration::from_secs(2));
+        let pool = builder.connect(&local.url_through(proxy.port))?;
+        pool.execute("SELECT pg_sleep(3)", ())?;
+
+        let mut idle = pool.acquire()?;
+        thread::scope(|scope| {
+            let waiting =
+                scope.spawn(|| pool.acquire_nested()?.execute("SELECT pg_sleep(60)", ()))?;
+            eventually(|| sleepers(&admin) == 1);
+            proxy.unplug();
+            fails(
+                idle.execute("SELECT 1", ()),
+                ErrorKind::Disconnected,
+                &["timed out"],
+            );
+            fails(waiting.join()?, ErrorKind::Disconnected, &["timed out"]);
+            Ok(())
+        })
+    });
+}

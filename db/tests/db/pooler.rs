@@ -1,0 +1,89 @@
+//! PgBouncer's transaction mode, with default settings.
+
+use anyhow::{Result, bail};
+use selvage_db::{Batch, Pool};
+use selvage_testkit::{Cluster, Pooler};
+
+use crate::cancellation::cancel_a_sleep;
+use crate::support::*;
+
+fn through_pooler(servers: usize, test: impl FnOnce(&Pool, &str) -> Result<()> + Send) {
+    let cluster = Cluster::start();
+    let pooler = Pooler::start(&cluster, servers);
+    run(|| test(&patient().connect(&pooler.url())?, &pooler.url()));
+}
+
+#[test]
+fn clients_never_run_each_others_statements() {
+    through_pooler(3, |admin, url| {
+        admin.script("CREATE TABLE t (n BIGINT); INSERT INTO t VALUES (0)")?;
+        let client = |client: usize| {
+            let pool = patient().connect(url)?;
+            let (own, add) = (
+                format!("SELECT {client} + $1"),
+                format!("UPDATE t SET n = n + $1 * {client}"),
+            );
+            for round in 0..20 {
+                assert_eq!(pool.fetch_one::<usize>(&own, (round,))?, client + round);
+                let mut connection = pool.acquire()?;
+                let streamed = connection.stream::<usize>(&own, (1,))?.last();
+                assert_eq!(streamed.unwrap()?, client + 1);
+                connection.transaction(|tx| {
+                    tx.execute(&add, (2,))?;
+                    let mut batch = Batch::new();
+                    batch.execute(&add, (-1,));
+                    Ok(tx.commit_with(batch).map(drop)?)
+                })?;
+            }
+            anyhow::Ok(())
+        };
+        together(8, client).into_iter().collect::<Result<()>>()?;
+        assert_eq!(numbers(admin)?, [20 * (0..8).sum::<i64>()]);
+        cancel_a_sleep(admin)
+    });
+}
+
+#[test]
+fn what_a_call_or_transaction_leaves_never_reaches_another_client() {
+    through_pooler(1, |pool, url| {
+        let other = patient().connect(url)?;
+        let left = "SELECT coalesce(current_setting('app.tenant', true), ''), \
+                    (SELECT count(*) FROM pg_locks WHERE locktype = 'advisory')";
+        let check = || {
+            assert_eq!(
+                other.fetch_one::<(String, i64)>(left, ())?,
+                (String::new(), 0)
+            );
+            anyhow::Ok(())
+        };
+        // The other client is always waiting, so it gets the server before the pool could.
+        let results = together(2, |role| {
+            (0..30).try_for_each(|_| {
+                if role == 0 {
+                    return (0..8).try_for_each(|_| check());
+                }
+                pool.script("SET app.tenant = 'a'")?;
+                pool.execute("SELECT pg_advisory_lock(1)", ())?;
+                pool.transaction(|tx| Ok(tx.script("SET app.tenant = 'b'")?))?;
+                let failed = pool.transaction::<()>(|tx| {
+                    tx.execute("SELECT pg_advisory_lock(2)", ())?;
+                    bail!("roll back")
+                });
+                assert!(failed.is_err());
+                Ok(())
+            })
+        });
+        results.into_iter().collect()
+    });
+}
+
+#[test]
+fn the_idle_limit_lasts_for_one_transaction() {
+    through_pooler(1, |pool, _| {
+        let limit = "SHOW idle_in_transaction_session_timeout";
+        let inside: String = pool.transaction(|tx| Ok(tx.fetch_one(limit, ())?))?;
+        let outside: String = pool.fetch_one(limit, ())?;
+        assert_eq!((&*inside, &*outside), ("1min", "0"));
+        Ok(())
+    });
+}
