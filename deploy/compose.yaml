@@ -18,7 +18,9 @@ x-replica: &replica
     # Longer than the proxy takes to see /readyz fail.
     ORDERS_DRAIN_DELAY: 3s
     ORDERS_HTTP_REQUEST_TIMEOUT: 15s
-  stop_grace_period: 45s
+    ORDERS_DRAIN_TIMEOUT: 15s
+  # The drain, then 40 s to record a charge and commit it, then the grace and the logs.
+  stop_grace_period: 70s
   restart: unless-stopped
   read_only: true
   cap_drop: [ALL]
@@ -45,7 +47,7 @@ services:
 
   db:
     image: ${POSTGRES_IMAGE:-postgres:17}
-    # A replica that vanishes in a transaction holds its row locks until PostgreSQL gives up on it.
+    # Frees a vanished replica's row locks after 10 s, where the driver's own limit is a minute.
     command:
       - postgres
       - --idle_in_transaction_session_timeout=10s

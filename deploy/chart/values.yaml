@@ -44,6 +44,8 @@ drain:
   delaySeconds: 5
   timeoutSeconds: 20
   graceSeconds: 5
+  # The longest that the app shields its work from a stop: 10 s to record a charge, and 30 s to commit it.
+  commitSeconds: 40
 
 # The CPU limit sets the number of carriers. With none, there is one for each of the node's cores.
 resources:

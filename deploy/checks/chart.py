@@ -14,6 +14,7 @@ from typing import Any
 from tools import DEPLOY, attempt, passed, run, until
 
 CHART = DEPLOY / "chart"
+COMMIT_SECONDS = 40
 REQUIRED = ["--set=image.repository=orders", "--set=database.urlSecret.name=orders"]
 SQLITE = ["--set=database.engine=sqlite", "--set=replicas=1", "--set=autoscaling.enabled=false"]
 EVERYTHING = {
@@ -126,7 +127,7 @@ def accepted(*values: str) -> dict[str, Any]:
     for probe, path in (("startupProbe", "/livez"), ("livenessProbe", "/livez"), ("readinessProbe", "/readyz")):
         assert (container[probe]["httpGet"]["path"], ports[container[probe]["httpGet"]["port"]]) == (path, 9090)
     drain = [int(value[:-1]) for name, value in variables(objects).items() if name.startswith("ORDERS_DRAIN_")]
-    assert len(drain) == 3 and sum(drain) + 5 < template["spec"]["terminationGracePeriodSeconds"]
+    assert len(drain) == 3 and sum(drain) + COMMIT_SECONDS + 5 < template["spec"]["terminationGracePeriodSeconds"]
 
     # The level is enforced on pods, not on a Deployment. The second pod shows that it is in force.
     pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "orders"}, "spec": template["spec"]}

@@ -68,7 +68,7 @@ def alone(image: str, *options: str) -> Iterator[Container]:
     container = Container(
         run(
             *("docker", "run", "--detach", "--pull=never", "--read-only", "--cap-drop=ALL", "--volume=/data"),
-            *("--publish=127.0.0.1::8080", "--health-interval=500ms", "--stop-timeout=45"),
+            *("--publish=127.0.0.1::8080", "--health-interval=500ms"),
             *(f"--env=ORDERS_KEYS__ADMIN__SECRET={ADMIN_KEY}", "--env=ORDERS_KEYS__ADMIN__ROLE=admin"),
             *(*options, image, "serve"),
         )

@@ -27,7 +27,7 @@ spec:
     spec:
       {{- /* Requests and then detached threads each get the grace; 10 s covers flushing traces and logs. */}}
       {{- with .Values.drain }}
-      terminationGracePeriodSeconds: {{ add .delaySeconds .timeoutSeconds (mul 2 .graceSeconds) 10 }}
+      terminationGracePeriodSeconds: {{ add .delaySeconds .timeoutSeconds (mul 2 .graceSeconds) (.commitSeconds | default 40) 10 }}
       {{- end }}
       automountServiceAccountToken: false
       {{- /* Another Service's variables could start with the prefix, and an unknown setting stops start-up. */}}

@@ -20,8 +20,8 @@ pub use selvage_service::{
 /// cancels `main`, and is not an error. A handler that fails with a scope's timeout, an overload or a
 /// transient database error is answered with 503, unless a `map_error` says otherwise.
 ///
-/// Call it from a plain OS thread, which it blocks. If threads still run `drain.grace` after they were
-/// cancelled, it logs them and exits the process with status 1.
+/// Call it from a plain OS thread, which it blocks. If threads that are under no shield still run
+/// `drain.grace` after they were cancelled, it logs them and exits the process with status 1.
 ///
 /// ```
 /// use selvage::http::{Client, Router};

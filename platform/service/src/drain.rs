@@ -4,7 +4,7 @@
 //! |---|---|
 //! | `/readyz` fails | `drain.delay` |
 //! | Accepting stops and idle connections close | requests to finish, `drain.timeout` at most |
-//! | Requests and workers are cancelled | them to end, `drain.grace` at most |
+//! | Requests and workers are cancelled | them to end: `drain.grace`, and any shield, such as a commit's |
 //! | The threads that remain are logged, and the process exits with status 1 | |
 
 use std::{
@@ -12,7 +12,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use selvage_runtime::cancel::{Reason, Token};
+use selvage_runtime::{
+    cancel::{Reason, Token},
+    runtime::Dump,
+};
 use tracing::{error, info, warn};
 
 use crate::{
@@ -22,6 +25,8 @@ use crate::{
 };
 
 const TARGET: &str = "selvage::service";
+/// One shield may follow another, as closing a pool follows a commit. A loop of them must not hold off the exit.
+const MAX_SHIELDS: u32 = 3;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Event {
@@ -59,17 +64,14 @@ pub(crate) struct Drain<'a> {
 impl Drain<'_> {
     /// Returns once the application has finished; exits the process if it does not.
     pub(crate) fn supervise(self) {
-        if self.steps().is_none() {
-            return;
-        }
-        let dump = self.state.runtime.dump();
+        let Some(dump) = self.steps() else { return };
         error!(target: TARGET, threads = %dump, "exiting without the threads that ignored cancellation");
         self.telemetry.flush();
         std::process::exit(1);
     }
 
-    /// `None` as soon as the application has finished.
-    fn steps(&self) -> Option<()> {
+    /// The threads that would not end, or `None` as soon as the application has finished.
+    fn steps(&self) -> Option<Dump> {
         let signal = match self.inbox.recv().ok()? {
             Event::Finished => return None,
             Event::Stop => None,
@@ -88,7 +90,29 @@ impl Drain<'_> {
         }
         server.shutdown(Duration::ZERO);
         self.background.cancel(Reason::Shutdown);
-        self.wait(self.settings.grace).map(drop)
+        self.grace()
+    }
+
+    /// Waits out shields, and gives up once a whole grace has passed without one. It looks halfway too,
+    /// so that a thread which leaves its shield late in the grace still has time to end.
+    fn grace(&self) -> Option<Dump> {
+        let half = self.settings.grace / 2;
+        let (mut next, mut shields, mut unshielded) = (half, 0, 0);
+        loop {
+            let wait = self.wait(next)?;
+            let dump = self.state.runtime.dump();
+            match dump.shielded_for() {
+                _ if wait == Wait::Interrupted => return Some(dump),
+                Some(left) if shields < MAX_SHIELDS => {
+                    let at_most_ms = left.as_millis() as u64;
+                    info!(target: TARGET, at_most_ms, "waiting for shielded work, such as a commit");
+                    (next, shields, unshielded) = (left.saturating_add(half), shields + 1, 0);
+                }
+                _ if unshielded == 0 => (next, unshielded) = (half, 1),
+                // Taking the dump took time too.
+                _ => return self.wait(Duration::ZERO).map(|_| dump),
+            }
+        }
     }
 
     /// Ctrl-C cuts a wait short. A repeated SIGTERM does not: `timeout` and process groups send two.

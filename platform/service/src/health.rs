@@ -60,8 +60,8 @@ pub(crate) fn poll(state: &State, index: usize, check: &Task) {
 }
 
 pub(crate) fn run(state: &State, index: usize, check: &Task) {
-    let result =
-        cancel::with_timeout(DEADLINE, || check.attempt()).map_err(|error| format!("{error:#}"));
+    let result = cancel::with_timeout(DEADLINE, || cancel::complete(|| check.attempt()))
+        .map_err(|error| format!("{error:#}"));
     if cancel::check().is_err() {
         return; // shutdown says nothing about the thing checked
     }

@@ -19,6 +19,8 @@
 //! # anyhow::Ok(())
 //! ```
 #![forbid(unsafe_code)]
+// They panic on a closed pipe.
+#![deny(clippy::print_stdout, clippy::print_stderr)]
 
 mod admin;
 mod drain;

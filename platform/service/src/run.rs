@@ -27,8 +27,9 @@ use crate::{
 /// `main` builds the application's state and ends with [`Service::serve`]. A stop that comes sooner
 /// cancels `main`, and is not an error.
 ///
-/// Call it from a plain OS thread, which it blocks. If threads still run `drain.grace` after they were
-/// cancelled, it logs them and exits the process with status 1. The [crate's page](crate) has an example.
+/// Call it from a plain OS thread, which it blocks. If threads that are under no shield still run
+/// `drain.grace` after they were cancelled, it logs them and exits the process with status 1.
+/// The [crate's page](crate) has an example.
 pub fn run<A>(
     settings: &Settings<A>,
     main: impl FnOnce(Service<'static>) -> anyhow::Result<()> + Send,
@@ -97,7 +98,13 @@ pub fn run<A>(
             .name("selvage-drain".into())
             .spawn_scoped(scope, || drain.supervise())?;
         let _finished = Finished(events);
-        runtime.run(|| start_up.run(|| main(service)))
+        runtime.run(|| {
+            let outcome = start_up.run(|| main(service));
+            // These may be the last handles to the application's pools, which close on the runtime.
+            let pools = std::mem::take(&mut *state.pools.lock());
+            drop(pools);
+            outcome
+        })
     });
     match outcome {
         Err(error)

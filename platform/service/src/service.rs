@@ -9,7 +9,7 @@ use std::{
 use anyhow::Context;
 use selvage_http::{Problem, Router};
 use selvage_runtime::{
-    cancel::{Reason, Token},
+    cancel::{self, Reason, Token},
     thread::{self, Scope, ScopeBuilder},
 };
 
@@ -276,7 +276,8 @@ impl Shell {
         thread::Builder::new()
             .name(name)
             .spread()
-            .spawn_scoped(scope, || self.background.run(body))?;
+            // A loop over a channel that the stop ends is how background work is meant to end.
+            .spawn_scoped(scope, || cancel::track(|| self.background.run(body)).0)?;
         Ok(())
     }
 }

@@ -86,8 +86,9 @@ impl Admin {
             .build()
             .context("cannot start the admin runtime")?;
         let server = Server::builder()
-            .max_connections(1024)
-            .max_in_flight(256)
+            // Few, because both ports draw on one limit of descriptors.
+            .max_connections(128)
+            .max_in_flight(128)
             .rate_limit(None)
             .build();
 

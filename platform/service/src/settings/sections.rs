@@ -261,10 +261,12 @@ pub struct Drain {
     /// How long to go on accepting after `/readyz` starts to fail. The default is none.
     #[serde(deserialize_with = "duration")]
     pub delay: Duration,
-    /// How long requests may then take before they are cancelled. The default is 20 s.
+    /// How long requests may then take before they are cancelled. The default is 5 s,
+    /// which leaves them time to end within the 10 s that `docker stop` allows.
     #[serde(deserialize_with = "duration")]
     pub timeout: Duration,
-    /// How long cancelled threads may then take before the process exits without them. The default is 5 s.
+    /// How long cancelled threads may then take before the process exits without them. A shield, such
+    /// as a commit's, is waited for on top of this. The default is 3 s.
     #[serde(deserialize_with = "period")]
     pub grace: Duration,
 }
@@ -273,8 +275,8 @@ impl Default for Drain {
     fn default() -> Self {
         Self {
             delay: Duration::ZERO,
-            timeout: Duration::from_secs(20),
-            grace: Duration::from_secs(5),
+            timeout: Duration::from_secs(5),
+            grace: Duration::from_secs(3),
         }
     }
 }

@@ -141,3 +141,47 @@ fn threads_that_ignore_cancellation_are_named_and_left_behind() {
         "{event}"
     );
 }
+
+const SHIELDED: &str = "waiting for shielded work, such as a commit";
+
+/// A service that is stopping, and the request whose shield holds it up.
+fn stopping_under_a_shield(grace: &str) -> (Process, TcpStream) {
+    let mut service = Process::start(&[("DRAIN_TIMEOUT", "50ms"), ("DRAIN_GRACE", grace)]);
+    let request = service.send("POST /commit HTTP/1.1\r\nHost: localhost\r\n\r\n");
+    service.logged("committing");
+    service.signal(Signal::TERM);
+    service.logged(SHIELDED);
+    (service, request)
+}
+
+#[test]
+fn a_shield_that_outlasts_the_grace_is_waited_for_and_answered() {
+    let (mut service, request) = stopping_under_a_shield("1s");
+    std::thread::sleep(std::time::Duration::from_secs(2));
+    drop(service.child.stdin.take());
+    let answer = rest(request);
+    assert!(answer.starts_with("HTTP/1.1 200"), "{answer}");
+    assert_eq!(service.exit(), Some(0));
+}
+
+#[test]
+fn an_interrupt_gives_up_on_a_shield() {
+    let (mut service, _request) = stopping_under_a_shield("50ms");
+    service.signal(Signal::INT);
+    assert_eq!(service.exit(), Some(1));
+}
+
+#[test]
+fn a_loop_of_shields_does_not_hold_off_the_exit() {
+    let mut service = Process::start(&[("DRAIN_TIMEOUT", "50ms"), ("DRAIN_GRACE", "50ms")]);
+    let _request = service.send("POST /shields HTTP/1.1\r\nHost: localhost\r\n\r\n");
+    service.logged("shielding");
+    service.signal(Signal::TERM);
+    assert_eq!(service.exit(), Some(1));
+}
+
+#[test]
+fn the_default_waits_end_before_docker_kills() {
+    let drain = selvage_service::settings::Drain::default();
+    assert!((drain.delay + drain.timeout + drain.grace).as_secs() < 10);
+}

@@ -18,6 +18,7 @@ const FOREVER: Duration = Duration::from_secs(3600);
 struct App {
     slow_start: bool,
     flaky_worker: bool,
+    queue_worker: bool,
     password: Secret,
 }
 
@@ -67,6 +68,20 @@ fn serve(service: Service, app: &App) -> anyhow::Result<()> {
             Ok(time::sleep(FOREVER)
                 .inspect_err(|cancelled| info!(reason = ?cancelled.reason(), "wait ended"))?)
         })
+        .post("/commit", |_| {
+            // Like a commit, it cannot be cancelled, and the test decides when it ends.
+            cancel::shield(Duration::from_mins(5), || {
+                info!("committing");
+                selvage_io::stdio::stdin().read_line(&mut String::new())?;
+                Ok("committed")
+            })
+        })
+        .post("/shields", |_| -> anyhow::Result<()> {
+            info!("shielding");
+            loop {
+                let _ = cancel::shield(Duration::from_millis(20), || time::sleep(FOREVER));
+            }
+        })
         .get("/forks/{text}", forks)
         .get("/call", |request| {
             Ok(Client::new()
@@ -101,6 +116,14 @@ fn serve(service: Service, app: &App) -> anyhow::Result<()> {
             info!("worker cancelled");
             Ok(stopped?)
         });
+    let (_sender, queue) = selvage_runtime::sync::unbounded::<()>();
+    if app.queue_worker {
+        service = service.worker("queue", move || {
+            info!("reading the queue");
+            queue.iter().for_each(drop);
+            Ok(())
+        });
+    }
     if app.flaky_worker {
         service = service.worker("flaky", || match attempts.fetch_add(1, SeqCst) {
             0 => Err(anyhow::anyhow!("no luck").context("first try")),

@@ -42,3 +42,11 @@ fn a_stop_does_not_wait_for_a_backoff() {
     service.stop();
     assert_eq!(service.events("worker failed").len(), 1);
 }
+
+#[test]
+fn a_stop_that_ends_a_workers_loop_over_a_channel_is_clean() {
+    let mut service = Process::start(&[("QUEUE_WORKER", "true")]);
+    service.logged("reading the queue");
+    service.stop();
+    assert!(service.events("worker failed").is_empty());
+}
