@@ -46,6 +46,7 @@ class Shop:
     """A running service."""
 
     url: str
+    admin_url: str | None
     folder: Path
     environment: dict[str, str]
 
@@ -85,13 +86,15 @@ def serve(*flags: str, **settings: str) -> Iterator[Shop]:
         with log.open("a") as file:
             process = subprocess.Popen([BINARY, "serve", *flags], cwd=folder, env=environment, stdout=file, stderr=file)
 
-        def address() -> str | None:
+        def listening() -> Any:
             assert process.poll() is None, "the service exited"
             lines = [line for line in log.read_text().splitlines() if '"listening"' in line]
-            return str(json.loads(lines[0])["addr"]) if lines else None
+            return json.loads(lines[0]) if lines else None
 
         try:
-            yield Shop(f"http://{until('it listens', address)}", folder, environment)
+            bound = until("it listens", listening)
+            admin_url = f"http://{bound['admin_addr']}" if bound.get("admin_addr") else None
+            yield Shop(f"http://{bound['addr']}", admin_url, folder, environment)
             process.terminate()
             assert process.wait(60) == 0, "the service did not stop cleanly"
         except BaseException:

@@ -25,7 +25,7 @@ pub(crate) struct App {
     pub(crate) pool_wait: Duration,
     /// How many may wait for a connection. Any more are answered with 503 at once.
     pub(crate) pool_queue: usize,
-    /// Prepared statements kept on each connection. PgBouncer's transaction mode needs 0.
+    /// Prepared statements kept on each connection.
     pub(crate) statement_cache: usize,
     pub(crate) currency: Currency,
     /// The bearer key that `orders submit` sends.

@@ -61,6 +61,10 @@ fn from_database(error: &db::Error) -> Option<Problem> {
             "outcome-unknown",
             "this may or may not have taken effect; repeat the same request to find out",
         ),
+        Full => (
+            "storage-full",
+            "the shop's database has no disk space left, and nothing was changed; try again later",
+        ),
         _ if error.is_transient() => ("unavailable", "the shop is unavailable; try again"),
         _ => return None,
     };

@@ -1,10 +1,12 @@
-//! Loopback stand-ins for a payment provider and a webhook receiver, which fail on demand.
+//! Loopback stand-ins for a payment provider, a webhook receiver and a network, which fail on demand.
 
 use std::{
     collections::{BTreeSet, HashMap},
+    io::{Read, Write},
+    net::Shutdown,
     sync::{
         Arc,
-        atomic::{AtomicUsize, Ordering::SeqCst},
+        atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst},
     },
     time::Duration,
 };
@@ -12,7 +14,7 @@ use std::{
 use anyhow::Result;
 use selvage::{
     http::{Request, Response, Router, Server, StatusCode},
-    net::TcpListener,
+    net::{TcpListener, TcpStream},
     sync::Mutex,
     thread, time,
 };
@@ -255,5 +257,47 @@ impl Receiver {
         let event =
             |(_, body): &(_, Value)| (text(&body["data"]["id"]), text(&body["data"]["status"]));
         self.messages().iter().map(event).collect()
+    }
+}
+
+/// Passes TCP connections on to a loopback port, and passes nothing while it is frozen.
+pub(crate) struct Relay {
+    pub(crate) port: u16,
+    frozen: Arc<AtomicBool>,
+}
+
+impl Relay {
+    pub(crate) fn start(target: u16) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let port = listener.local_addr().unwrap().port();
+        let frozen = Arc::new(AtomicBool::new(false));
+        let shared = frozen.clone();
+        thread::spawn(move || {
+            while let Ok((client, _)) = listener.accept() {
+                let server = TcpStream::connect(("127.0.0.1", target)).unwrap();
+                let (client, server) = (Arc::new(client), Arc::new(server));
+                for (from, to) in [(client.clone(), server.clone()), (server, client)] {
+                    let frozen = shared.clone();
+                    thread::spawn(move || Self::pass(&from, &to, &frozen));
+                }
+            }
+        });
+        Self { port, frozen }
+    }
+
+    pub(crate) fn freeze(&self, frozen: bool) {
+        self.frozen.store(frozen, SeqCst);
+    }
+
+    fn pass(mut from: &TcpStream, mut to: &TcpStream, frozen: &AtomicBool) -> Result<()> {
+        let mut buffer = [0; 4096];
+        loop {
+            let length = from.read(&mut buffer).unwrap_or(0);
+            wait_for(|| !frozen.load(SeqCst))?;
+            match length {
+                0 => return Ok(to.shutdown(Shutdown::Write)?),
+                _ => to.write_all(&buffer[..length])?,
+            }
+        }
     }
 }

@@ -159,6 +159,12 @@ impl Site {
         self.pool().fetch_one(&sql, ()).unwrap()
     }
 
+    /// Waits until this many of PostgreSQL's sessions are waiting as `condition` says.
+    pub(crate) fn until_sessions(&self, count: i64, condition: &str) {
+        let rows = format!("pg_stat_activity WHERE datname = current_database() AND {condition}");
+        eventually(&rows, || self.count(&rows) == count);
+    }
+
     pub(crate) fn until_none(&self, rows: &str) {
         let (pool, sql) = (self.pool(), format!("SELECT count(*) FROM {rows}"));
         eventually(&sql, || pool.fetch_one::<i64>(&sql, ()).unwrap() == 0);
@@ -217,6 +223,18 @@ impl Replica {
 
     pub(crate) fn metrics(&self) -> String {
         self.admin.get("/metrics").reply.text().into()
+    }
+
+    /// The value of one series, written as `/metrics` writes it.
+    pub(crate) fn metric(&self, series: &str) -> f64 {
+        let metrics = self.metrics();
+        let value = (metrics.lines()).find_map(|line| line.strip_prefix(series)?.strip_prefix(' '));
+        value.unwrap().parse().unwrap()
+    }
+
+    /// Asks `/livez` or `/readyz` on a new connection, as an orchestrator does.
+    pub(crate) fn probe(&self, path: &str) -> Answer {
+        Api::new(&self.admin.url).get(path)
     }
 
     pub(crate) fn log(&self) -> String {

@@ -4,10 +4,11 @@ use super::{PoolUsage, Service};
 
 /// Adds [`database`](Self::database) to [`Service`].
 pub trait WithDatabase: sealed::Sealed {
-    /// Shows `pool` in `/metrics` and on the console, and makes `/readyz` fail while the database does not answer.
+    /// Shows `pool` in `/metrics` and on the console, and makes `/readyz` fail while the database does not
+    /// answer or SQLite's disk is full.
     ///
-    /// A pool that is busy is not probed: were busy replicas to turn unready,
-    /// their load would fall on the rest. To be ready without the database, use [`Service::pool`] with [`pool_usage`].
+    /// A pool that is only busy stays ready: were busy replicas to turn unready, their load would fall on
+    /// the rest. To be ready without the database, use [`Service::pool`] with [`pool_usage`].
     ///
     /// ```
     /// use selvage::service::{self, Loader, WithDatabase};
@@ -41,15 +42,7 @@ impl WithDatabase for Service<'_> {
     fn database(self, name: &str, pool: &crate::db::Pool) -> Self {
         let (watched, checked) = (pool.clone(), pool.clone());
         self.pool(name, move || pool_usage(&watched))
-            .check(name, move || {
-                let stats = checked.stats();
-                // Waiters show load too, while a busy pool is replacing a connection.
-                let busy = stats.in_use >= stats.max_size || stats.in_use > 0 && stats.waiting > 0;
-                if !busy {
-                    checked.ping()?;
-                }
-                Ok(())
-            })
+            .check(name, move || Ok(checked.ping()?))
     }
 }
 
