@@ -144,7 +144,8 @@ impl Wire {
             Stream::Tls(stream) => stream,
         };
         while !self.output.is_empty() {
-            match stream.write(&self.output)? {
+            // Plain `write` would go on sending after a cancellation.
+            match stream.write_vectored(&[io::IoSlice::new(&self.output)])? {
                 0 => return Err(io::ErrorKind::WriteZero.into()),
                 count if count == self.output.len() => self.output.clear(),
                 count => self.output.advance(count),

@@ -35,15 +35,16 @@ pub(crate) fn with_backoff<T>(
 }
 
 /// Ends after a cancellation, which would otherwise repeat for ever to a loop that skips errors.
+/// Such a loop's work is marked incomplete.
 pub(crate) fn until_cancelled<T>(
     mut next: impl FnMut() -> Option<io::Result<T>>,
 ) -> impl Iterator<Item = io::Result<T>> {
-    let mut cancelled = false;
+    let mut cancelled = None;
     std::iter::from_fn(move || {
-        let item = (!cancelled).then(&mut next)??;
-        cancelled = item
-            .as_ref()
-            .is_err_and(|error| Cancelled::find(error).is_some());
-        Some(item)
+        if let Some(cancelled) = cancelled {
+            cancel::mark_incomplete(cancelled);
+            return None;
+        }
+        Some(next()?.inspect_err(|error| cancelled = Cancelled::find(error)))
     })
 }

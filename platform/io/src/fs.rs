@@ -28,7 +28,7 @@ mod file;
 mod metadata;
 mod options;
 
-use std::io::{self, Read, Write};
+use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{AtFlags, CWD};
@@ -55,9 +55,9 @@ pub fn read_to_string(path: impl AsRef<Path>) -> io::Result<String> {
         .map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error.utf8_error()))
 }
 
-/// Creates or replaces a file. If it is cancelled, the file may be left empty or partly written.
+/// Creates or replaces a file. A cancelled call has changed nothing: once the file is open, it finishes.
 pub fn write(path: impl AsRef<Path>, contents: impl AsRef<[u8]>) -> io::Result<()> {
-    File::create(path)?.write_all(contents.as_ref())
+    File::create(path)?.write_whole(contents.as_ref())
 }
 
 /// Describes what `path` leads to, following symbolic links.

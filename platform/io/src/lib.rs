@@ -7,7 +7,11 @@
 //! In a cancelled scope, or past its deadline, such a call fails with an error in which
 //! [`Cancelled::find`](selvage_runtime::Cancelled::find) finds the reason. A single call that fails
 //! so has had no effect, and the socket or file stays usable. A compound call such as `write_all`
-//! may have done part of its work. Dropping a value never parks.
+//! may have done part of its work.
+//!
+//! Plain `write` is the exception, because a [`BufWriter`](std::io::BufWriter) empties itself with
+//! it. After a cancellation it goes on for a few calls and up to a second, fails once, and goes on
+//! for as long again so that the buffer can be dropped.
 #![forbid(unsafe_code)]
 
 /// Exposes the descriptor that `$fd` reaches from `$this`.
@@ -52,6 +56,11 @@ macro_rules! forward_to_ref {
                 std::io::Write::write(&mut &*self, bytes)
             }
 
+            #[inline]
+            fn write_all(&mut self, bytes: &[u8]) -> std::io::Result<()> {
+                std::io::Write::write_all(&mut &*self, bytes)
+            }
+
             fn write_vectored(&mut self, parts: &[std::io::IoSlice<'_>]) -> std::io::Result<usize> {
                 std::io::Write::write_vectored(&mut &*self, parts)
             }
@@ -63,8 +72,24 @@ macro_rules! forward_to_ref {
     };
 }
 
+/// The methods of `Write` that are the same for every [`grace::Sink`].
+macro_rules! write_to_sink {
+    () => {
+        #[inline]
+        fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
+            crate::grace::write(self, bytes)
+        }
+
+        #[inline]
+        fn write_all(&mut self, bytes: &[u8]) -> std::io::Result<()> {
+            crate::grace::write_all(self, bytes)
+        }
+    };
+}
+
 mod blocking;
 pub mod fs;
+mod grace;
 pub mod net;
 pub mod process;
 pub mod stdio;

@@ -20,16 +20,18 @@
 
 use std::fmt;
 use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::LazyLock;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::FileType;
+use rustix::pipe::PIPE_BUF;
 use selvage_runtime::Cancelled;
 use selvage_runtime::sync::{Mutex, MutexGuard};
 use selvage_runtime::sys::{Fd, Interest};
 
 use crate::blocking::{on_pool, until_cancelled};
+use crate::grace::{self, Sink, WriteWith};
 
 static INPUT: LazyLock<Mutex<BufReader<Unbuffered>>> =
     LazyLock::new(|| Mutex::new(BufReader::with_capacity(64 << 10, Unbuffered)));
@@ -122,15 +124,35 @@ macro_rules! output {
         #[derive(Debug)]
         pub struct $type(io::$type);
 
+        impl Sink for $type {
+            fn id(&self) -> usize {
+                self.as_raw_fd() as usize
+            }
+
+            fn write_cancellable(&mut self, bytes: &[u8]) -> io::Result<usize> {
+                let _turn = $turn.lock_cancellable()?;
+                write_when_ready(self.as_fd(), bytes)
+            }
+
+            fn write_now(&mut self, bytes: &[u8]) -> io::Result<usize> {
+                let _turn = $turn.try_lock().ok_or(ErrorKind::WouldBlock)?;
+                ready(self.as_fd(), Interest::Write)?;
+                Ok(rustix::io::write(&*self, what_fits(self.as_fd(), bytes)?)?)
+            }
+        }
+
         impl Write for $type {
             fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-                let _turn = $turn.lock_cancellable()?;
-                Sink(self.as_fd()).write(bytes)
+                grace::write(self, bytes)
+            }
+
+            fn write_vectored(&mut self, parts: &[io::IoSlice<'_>]) -> io::Result<usize> {
+                grace::write_first(self, parts)
             }
 
             fn write_all(&mut self, bytes: &[u8]) -> io::Result<()> {
                 let _turn = $turn.lock_cancellable()?;
-                Sink(self.as_fd()).write_all(bytes)
+                WriteWith(|bytes: &[u8]| write_when_ready(self.as_fd(), bytes)).write_all(bytes)
             }
 
             fn write_fmt(&mut self, arguments: fmt::Arguments<'_>) -> io::Result<()> {
@@ -156,21 +178,28 @@ output! {
     Stderr, ERROR
 }
 
-struct Sink<'a>(BorrowedFd<'a>);
+fn write_when_ready(fd: BorrowedFd<'_>, bytes: &[u8]) -> io::Result<usize> {
+    let bytes = what_fits(fd, bytes)?;
+    when_ready(fd, Interest::Write, || rustix::io::write(fd, bytes))
+}
 
-impl Write for Sink<'_> {
-    fn write(&mut self, mut bytes: &[u8]) -> io::Result<usize> {
-        // A ready pipe promises only this much room, and a blocked write could not be cancelled.
-        if bytes.len() > rustix::pipe::PIPE_BUF
-            && !FileType::from_raw_mode(rustix::fs::fstat(self.0)?.st_mode).is_file()
-        {
-            bytes = &bytes[..rustix::pipe::PIPE_BUF];
-        }
-        when_ready(self.0, Interest::Write, || rustix::io::write(self.0, bytes))
-    }
+/// A ready pipe promises only so much room, and a blocked write could not be cancelled.
+fn what_fits<'a>(fd: BorrowedFd<'_>, bytes: &'a [u8]) -> io::Result<&'a [u8]> {
+    let fits = bytes.len() <= PIPE_BUF
+        || FileType::from_raw_mode(rustix::fs::fstat(fd)?.st_mode).is_file();
+    Ok(if fits { bytes } else { &bytes[..PIPE_BUF] })
+}
 
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
+/// Fails with `WouldBlock` unless `fd` is ready now.
+fn ready(fd: BorrowedFd<'_>, interest: Interest) -> io::Result<()> {
+    let events = match interest {
+        Interest::Read => PollFlags::IN,
+        Interest::Write => PollFlags::OUT,
+    };
+    let now = || poll(&mut [PollFd::new(&fd, events)], Some(&Timespec::default()));
+    match rustix::io::retry_on_intr(now)? {
+        0 => Err(ErrorKind::WouldBlock.into()),
+        _ => Ok(()),
     }
 }
 
@@ -180,17 +209,7 @@ fn when_ready(
     interest: Interest,
     mut call: impl FnMut() -> rustix::io::Result<usize> + Send,
 ) -> io::Result<usize> {
-    let events = match interest {
-        Interest::Read => PollFlags::IN,
-        Interest::Write => PollFlags::OUT,
-    };
-    let ready = |fd: BorrowedFd<'_>| {
-        let now = || poll(&mut [PollFd::new(&fd, events)], Some(&Timespec::default()));
-        match rustix::io::retry_on_intr(now)? {
-            0 => Err(io::Error::from(ErrorKind::WouldBlock)),
-            _ => Ok(()),
-        }
-    };
+    let ready = |fd: BorrowedFd<'_>| ready(fd, interest);
     loop {
         // Files, which epoll refuses to watch, are always ready.
         if ready(fd).is_err() {

@@ -32,6 +32,7 @@
 mod config;
 mod split;
 mod stream;
+mod tickets;
 
 pub use config::{
     Identity, client_config, native_roots, provider, roots_from_pem, roots_from_pem_file,

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use rustix::fs::{AtFlags, Dir, Mode, OFlags};
+use selvage_runtime::{Cancelled, cancel};
 
 use super::{FileType, Metadata};
 use crate::blocking::on_pool;
@@ -38,6 +39,7 @@ pub fn read_dir(path: impl AsRef<Path>) -> io::Result<ReadDir> {
             parent,
             stream,
             fetched: VecDeque::new(),
+            cancelled: None,
         };
         entries.fetch()?;
         Ok(entries)
@@ -50,6 +52,8 @@ pub struct ReadDir {
     parent: Arc<Parent>,
     stream: Option<Dir>,
     fetched: VecDeque<DirEntry>,
+    /// What ended the listing early.
+    cancelled: Option<Cancelled>,
 }
 
 #[derive(Debug)]
@@ -84,12 +88,17 @@ impl Iterator for ReadDir {
     type Item = io::Result<DirEntry>;
 
     fn next(&mut self) -> Option<Self::Item> {
+        if let Some(cancelled) = self.cancelled {
+            // The caller has skipped the error.
+            cancel::mark_incomplete(cancelled);
+        }
         if self.fetched.is_empty()
             && self.stream.is_some()
             && let Err(error) = on_pool(|| self.fetch())
         {
             self.stream = None;
             self.fetched.clear();
+            self.cancelled = Cancelled::find(&error);
             return Some(Err(error));
         }
         self.fetched.pop_front().map(Ok)

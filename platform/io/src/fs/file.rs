@@ -2,13 +2,16 @@ use std::io::{self, ErrorKind, Read, Seek, SeekFrom, Write};
 use std::os::fd::AsFd;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use rustix::fs::AtFlags;
+use selvage_runtime::cancel::{self, Cancelled};
 use selvage_runtime::sync::{Mutex, MutexGuard};
 use selvage_runtime::sys::file::{self as sys, Durability};
 
 use super::{Metadata, OpenOptions, Permissions};
 use crate::blocking::on_pool;
+use crate::grace::{self, Sink, WriteWith};
 
 /// An open file. The [module](super) has an example.
 ///
@@ -117,6 +120,17 @@ impl File {
         Metadata::of(self.as_fd(), Path::new(""), AtFlags::EMPTY_PATH)
     }
 
+    /// Writes all of `bytes`. Only a wait for a pipe or terminal can be cancelled.
+    pub(super) fn write_whole(mut self: &Self, bytes: &[u8]) -> io::Result<()> {
+        let write = |bytes: &[u8]| match self.write_cancellable(bytes) {
+            Err(error) if Cancelled::find(&error).is_some() && self.is_seekable() => {
+                self.write_now(bytes)
+            }
+            written => written,
+        };
+        WriteWith(write).write_all(bytes)
+    }
+
     fn lock_position(&self) -> io::Result<Option<MutexGuard<'_, ()>>> {
         match self.shared.position.try_lock() {
             // A pipe or terminal has no position, and its writer must not wait for its reader.
@@ -168,10 +182,31 @@ impl Read for &File {
     }
 }
 
-impl Write for &File {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+impl Sink for &File {
+    fn id(&self) -> usize {
+        std::os::fd::AsRawFd::as_raw_fd(*self) as usize
+    }
+
+    fn write_cancellable(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let _position = self.lock_position()?;
         sys::write(self.as_fd(), bytes, None)
+    }
+
+    fn write_now(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if !self.is_seekable() {
+            return Err(ErrorKind::WouldBlock.into());
+        }
+        // A disk is no peer, so it is awaited. An unwinding thread cannot park, and blocks instead.
+        let parked = cancel::shield(Duration::MAX, || self.write_cancellable(bytes));
+        grace::unless_stalled(parked).unwrap_or_else(|| (&self.shared.file).write(bytes))
+    }
+}
+
+impl Write for &File {
+    write_to_sink!();
+
+    fn write_vectored(&mut self, parts: &[io::IoSlice<'_>]) -> io::Result<usize> {
+        grace::write_first(self, parts)
     }
 
     fn flush(&mut self) -> io::Result<()> {

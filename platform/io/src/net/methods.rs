@@ -191,11 +191,23 @@ macro_rules! stream_methods {
             }
         }
 
-        impl io::Write for &$type {
+        impl crate::grace::Sink for &$type {
+            fn id(&self) -> usize {
+                std::os::fd::AsRawFd::as_raw_fd(*self) as usize
+            }
+
             #[inline]
-            fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+            fn write_cancellable(&mut self, bytes: &[u8]) -> io::Result<usize> {
                 self.write_until_deadline(bytes, self.socket.write_timeout.deadline())
             }
+
+            fn write_now(&mut self, bytes: &[u8]) -> io::Result<usize> {
+                self.try_write(bytes)
+            }
+        }
+
+        impl io::Write for &$type {
+            write_to_sink!();
 
             fn write_vectored(&mut self, parts: &[io::IoSlice<'_>]) -> io::Result<usize> {
                 self.socket.send_vectored(parts)

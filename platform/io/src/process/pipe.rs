@@ -4,6 +4,8 @@ use std::process::Stdio;
 
 use selvage_runtime::sys::{Fd, Interest};
 
+use crate::grace::{self, Sink};
+
 /// Creates a pipe.
 ///
 /// ```
@@ -64,11 +66,27 @@ impl Read for &PipeReader {
     }
 }
 
-impl Write for &PipeWriter {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+impl Sink for &PipeWriter {
+    fn id(&self) -> usize {
+        std::os::fd::AsRawFd::as_raw_fd(*self) as usize
+    }
+
+    fn write_cancellable(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.fd.io(Interest::Write, None, |fd| {
             Ok(rustix::io::write(fd, bytes)?)
         })
+    }
+
+    fn write_now(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        Ok(rustix::io::write(&self.fd, bytes)?)
+    }
+}
+
+impl Write for &PipeWriter {
+    write_to_sink!();
+
+    fn write_vectored(&mut self, parts: &[io::IoSlice<'_>]) -> io::Result<usize> {
+        grace::write_first(self, parts)
     }
 
     fn flush(&mut self) -> io::Result<()> {

@@ -4,13 +4,15 @@
 //! that waits for the peer does not hold up the writer, nor a stalled writer the reader. What the
 //! session owes the peer after a read, such as a key update, goes out with the next write.
 
-use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
+use std::io::{self, BufRead, BufReader, ErrorKind, IoSlice, Read, Write};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use rustls::Connection;
 use selvage_runtime::sync::Mutex;
 
-use super::invalid_data;
+use super::{invalid_data, tickets};
+use crate::grace::{self, Sink};
 use crate::net::TcpStream;
 
 /// A little over the largest record.
@@ -20,15 +22,31 @@ const READ_BUFFER: usize = 18 << 10;
 struct Shared<S> {
     session: Mutex<Connection>,
     transport: S,
+    tickets_unread: AtomicBool,
+    discard_tickets: fn(&S),
 }
 
-pub(super) fn split<S>(session: Connection, transport: S) -> (TlsReader<S>, TlsWriter<S>)
+impl<S> Drop for Shared<S> {
+    fn drop(&mut self) {
+        if *self.tickets_unread.get_mut() {
+            (self.discard_tickets)(&self.transport);
+        }
+    }
+}
+
+pub(super) fn split<S>(
+    session: Connection,
+    transport: S,
+    tickets_unread: bool,
+) -> (TlsReader<S>, TlsWriter<S>)
 where
-    for<'a> &'a S: Read,
+    for<'a> &'a S: Read + Write,
 {
     let shared = Arc::new(Shared {
         session: Mutex::new(session),
         transport,
+        tickets_unread: tickets_unread.into(),
+        discard_tickets: |transport| tickets::discard(transport),
     });
     let incoming = BufReader::with_capacity(READ_BUFFER, Incoming(Arc::clone(&shared)));
     let reader = TlsReader {
@@ -41,6 +59,7 @@ where
             shared,
             outgoing: Vec::new(),
             sent: 0,
+            on_drop: TlsWriter::send_late,
         },
     )
 }
@@ -53,7 +72,8 @@ where
     for<'a> &'a S: Read,
 {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        (&self.0.transport).read(buffer)
+        let read = (&self.0.transport).read(buffer);
+        read.inspect(|_| self.0.tickets_unread.store(false, Relaxed))
     }
 }
 
@@ -90,12 +110,15 @@ where
     }
 }
 
-/// The half of [`TlsStream::split`](super::TlsStream::split) that writes.
+/// The half of [`TlsStream::split`](super::TlsStream::split) that writes. It is dropped as the whole
+/// stream is.
 #[derive(Debug)]
 pub struct TlsWriter<S = TcpStream> {
     shared: Arc<Shared<S>>,
     outgoing: Vec<u8>,
     sent: usize,
+    /// `Drop` cannot ask that `&S` is a `Write`.
+    on_drop: fn(&mut Self) -> io::Result<()>,
 }
 
 impl<S> TlsWriter<S>
@@ -112,36 +135,81 @@ where
         self.shared.session.lock().send_close_notify();
         self.flush()
     }
-}
 
-impl<S> Write for TlsWriter<S>
-where
-    for<'a> &'a S: Write,
-{
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        selvage_runtime::cancel::check()?;
-        self.flush()?;
-        let accepted = self.shared.session.lock().writer().write(bytes)?;
-        // As for the whole stream, a failure now belongs to the next call.
-        let _ = self.flush();
-        Ok(accepted)
+    /// Sends with `write_vectored`, which a cancellation stops at once.
+    fn send(&mut self) -> io::Result<()> {
+        self.send_with(|mut transport, bytes| transport.write_vectored(&[IoSlice::new(bytes)]))
     }
 
-    fn flush(&mut self) -> io::Result<()> {
+    /// Sends with `write`, which has a grace after a cancellation.
+    fn send_late(&mut self) -> io::Result<()> {
+        self.send_with(|mut transport, bytes| transport.write(bytes))
+    }
+
+    fn send_with(&mut self, write: fn(&S, &[u8]) -> io::Result<usize>) -> io::Result<()> {
         let mut session = self.shared.session.lock();
         while session.wants_write() {
             session.write_tls(&mut self.outgoing)?;
         }
         drop(session);
-        let mut transport = &self.shared.transport;
         while self.sent < self.outgoing.len() {
-            match transport.write(&self.outgoing[self.sent..])? {
+            match write(&self.shared.transport, &self.outgoing[self.sent..])? {
                 0 => return Err(ErrorKind::WriteZero.into()),
                 written => self.sent += written,
             }
         }
         self.outgoing.clear();
         self.sent = 0;
-        transport.flush()
+        (&self.shared.transport).flush()
+    }
+
+    fn accept(&mut self, bytes: &[u8], send: fn(&mut Self) -> io::Result<()>) -> io::Result<usize> {
+        send(self)?;
+        let accepted = self.shared.session.lock().writer().write(bytes)?;
+        // As for the whole stream, a failure now belongs to the next call.
+        let _ = send(self);
+        Ok(accepted)
+    }
+}
+
+impl<S> Sink for TlsWriter<S>
+where
+    for<'a> &'a S: Write,
+{
+    fn id(&self) -> usize {
+        Arc::as_ptr(&self.shared).addr()
+    }
+
+    fn write_cancellable(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        selvage_runtime::cancel::check()?;
+        self.accept(bytes, Self::send)
+    }
+
+    fn write_now(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.accept(bytes, Self::send_late)
+    }
+}
+
+impl<S> Write for TlsWriter<S>
+where
+    for<'a> &'a S: Write,
+{
+    write_to_sink!();
+
+    fn write_vectored(&mut self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
+        grace::write_first(self, parts)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.send()
+    }
+}
+
+impl<S> Drop for TlsWriter<S> {
+    fn drop(&mut self) {
+        // The session may hold bytes from before the split. Its lock is never held for long.
+        if self.sent < self.outgoing.len() || self.shared.session.lock().wants_write() {
+            grace::on_drop(|| (self.on_drop)(self));
+        }
     }
 }

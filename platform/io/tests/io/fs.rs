@@ -202,10 +202,50 @@ fn a_cancelled_call_changes_nothing() -> Result {
         let path = directory.join("file");
         assert_cancels(|| File::create(&path));
         let mut file = File::create_new(&path)?;
-        assert_cancels(|| file.write(b"lost"));
+        assert_cancels(|| file.write_all(b"lost"));
         assert_cancels(|| fs::remove_file(&path));
         assert_cancels(|| fs::rename(&path, directory.join("other")));
         assert_eq!(fs::read(&path)?, b"");
+        Ok(())
+    })
+}
+
+#[test]
+fn a_cancelled_write_or_copy_changes_all_of_the_file_or_none() -> Result {
+    /// Cancels its thread when the contents are asked for, which is after the file is opened.
+    struct Cancelling<'a>(&'a Token);
+    impl AsRef<[u8]> for Cancelling<'_> {
+        fn as_ref(&self) -> &[u8] {
+            self.0.cancel(Reason::Explicit);
+            b"new"
+        }
+    }
+    in_directory(|directory| {
+        let (path, source) = (directory.join("file"), directory.join("source"));
+        let assert_whole = |succeeded| {
+            let expected = if succeeded { "new" } else { "old" };
+            assert_eq!(std::fs::read_to_string(&path)?, expected);
+            std::fs::write(&path, "old")
+        };
+        std::fs::write(&source, "new")?;
+        std::fs::write(&path, "old")?;
+        let token = Token::new();
+        assert_whole(token.run(|| fs::write(&path, Cancelling(&token))).is_ok())?;
+        for limit in (0..100).map(|step| Duration::from_micros(step * 5)) {
+            assert_whole(cancel::with_timeout(limit, || fs::write(&path, "new")).is_ok())?;
+            assert_whole(cancel::with_timeout(limit, || fs::copy(&source, &path)).is_ok())?;
+        }
+        Ok(())
+    })
+}
+
+#[test]
+fn a_listing_whose_cancellation_is_skipped_is_incomplete() -> Result {
+    in_directory(|directory| {
+        (0..300).try_for_each(|n| std::fs::write(directory.join(n.to_string()), ""))?;
+        let entries = fs::read_dir(directory)?;
+        let count = || cancel::complete(|| anyhow::Ok(entries.flatten().count()));
+        assert!(while_cancelled(count).is_err());
         Ok(())
     })
 }

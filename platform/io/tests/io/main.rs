@@ -1,5 +1,6 @@
 //! Sockets, TLS, files and processes, on the driver that `SELVAGE_DRIVER` selects.
 
+mod buffered;
 mod datagram;
 mod fairness;
 mod fs;
@@ -17,7 +18,7 @@ use std::time::Duration;
 
 use selvage_io::net::{TcpListener, TcpStream};
 use selvage_runtime::cancel::{self, Reason, Token};
-use selvage_runtime::{Cancelled, Runtime};
+use selvage_runtime::{Cancelled, Runtime, thread};
 
 type Result<T = ()> = anyhow::Result<T>;
 
@@ -65,17 +66,35 @@ fn assert_waits<T: Debug>(call: impl FnOnce() -> io::Result<T>) {
     );
 }
 
+fn while_cancelled<T>(body: impl FnOnce() -> T) -> T {
+    let token = Token::new();
+    token.cancel(Reason::Explicit);
+    token.run(body)
+}
+
 /// Asserts that `call` fails in a scope that is cancelled already.
 #[track_caller]
 fn assert_cancels<T: Debug>(call: impl FnOnce() -> io::Result<T>) {
-    let token = Token::new();
-    token.cancel(Reason::Explicit);
-    let error = token.run(call).unwrap_err();
+    let error = while_cancelled(call).unwrap_err();
     assert_eq!(
         Cancelled::find(&error),
         Some(Cancelled::new(Reason::Explicit)),
         "{error}"
     );
+}
+
+/// Asserts that `write`, on the only thread of its carrier, waits without using the processor.
+#[track_caller]
+fn assert_idles(mut write: impl FnMut() -> io::Result<usize>) {
+    use rustix::time::{ClockId, clock_gettime};
+    let used = || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap();
+    let busy = loop {
+        let before = used();
+        if cancel::with_timeout(Duration::from_secs(1), &mut write).is_err() {
+            break used() - before;
+        }
+    };
+    assert!(busy < Duration::from_millis(100), "it ran for {busy:?}");
 }
 
 /// In the test runner, a command that runs the calling test again, alone. In that run, `None`.

@@ -48,7 +48,7 @@ macro_rules! suite {
                     assert_eq!(client.read(&mut [])?, 0);
                     client.set_read_timeout(Some(Duration::MAX))?;
 
-                    assert_cancels(|| server.write(b"lost"));
+                    assert_cancels(|| server.write_all(b"lost"));
                     server.write_all(b"kept")?;
                     assert_eq!(
                         (client.peek(&mut buffer)?, client.try_peek(&mut buffer)?),
@@ -77,6 +77,23 @@ macro_rules! suite {
                     assert_eq!(error.kind(), ErrorKind::TimedOut);
                     drop(client);
                     assert_eq!(io::copy(&mut server, &mut io::sink())?, sent);
+                    Ok(())
+                })
+            }
+
+            #[test]
+            fn a_write_waits_for_a_half_closed_peer_without_spinning() -> Result {
+                on_one_carrier(|| {
+                    let ((mut near, far), chunk) = ($pair?, noise(100_000));
+                    far.shutdown(Shutdown::Write)?;
+                    let parts = [IoSlice::new(&chunk), IoSlice::new(&chunk)];
+                    assert_idles(|| near.write_vectored(&parts));
+                    assert_idles(|| near.write_vectored(&parts[..1]));
+                    let reader = buffered::receive(far);
+                    assert!(near.write_vectored(&parts)? > 0);
+                    near.write_all(b"end")?;
+                    drop(near);
+                    assert!(reader.join()?.ends_with(b"end"));
                     Ok(())
                 })
             }
@@ -247,6 +264,8 @@ fn incoming_ends_once_cancelled() -> Result {
             cancel::with_timeout(BRIEF, || listener.incoming().count()),
             1
         );
+        let skip_errors = || cancel::complete(|| anyhow::Ok(listener.incoming().flatten().count()));
+        assert!(cancel::with_timeout(BRIEF, skip_errors).is_err());
         Ok(())
     })
 }

@@ -157,6 +157,15 @@ fn a_disconnect_without_a_close_is_not_an_end_of_file() -> Result {
             (kind(client.read_to_end(&mut text)), &text[..]),
             (ErrorKind::UnexpectedEof, &b"half"[..])
         );
+        assert_eq!(kind(client.read(&mut [0])), ErrorKind::UnexpectedEof);
+
+        let (client, mut server) = tls_pair()?;
+        server.write_all(b"half")?;
+        drop(server.split());
+        assert_eq!(
+            kind(io::read_to_string(client.split().0)),
+            ErrorKind::UnexpectedEof
+        );
         Ok(())
     })
 }
@@ -170,7 +179,7 @@ fn assert_survives_timeouts<W: Write>(
 ) -> Result {
     let (data, mut sent) = (noise(16 << 20), 0);
     assert_waits(|| reader.read(&mut [0]));
-    assert_cancels(|| writer.write(b"lost"));
+    assert_cancels(|| writer.write_all(b"lost"));
     socket.set_write_timeout(Some(BRIEF))?;
     while let Ok(written) = writer.write(&data[sent..]) {
         sent += written;
@@ -202,6 +211,69 @@ fn timeouts_lose_and_repeat_nothing() -> Result {
             tls::TlsWriter::close,
             server.split().0,
         )
+    })
+}
+
+#[test]
+fn a_buffer_over_tls_is_emptied_in_a_cancelled_scope() -> Result {
+    on_one_carrier(|| {
+        let pair = || tls_pair().map(|(client, server)| (server, client));
+        buffered::assert_buffer_is_emptied(pair)?;
+        buffered::assert_buffer_is_emptied(|| pair().map(|(near, far)| (near.split().1, far)))
+    })
+}
+
+/// Fills the socket, so that `writer` holds accepted bytes, and drops it as the peer starts to read.
+fn assert_drop_sends(
+    mut writer: impl Write,
+    socket: TcpStream,
+    peer: TlsStream,
+    cancelled: bool,
+) -> Result {
+    let (chunk, mut accepted) = (noise(50_000), 0);
+    socket.set_write_timeout(Some(BRIEF))?;
+    while let Ok(written) = writer.write(&chunk) {
+        accepted += written;
+    }
+    socket.set_write_timeout(None)?;
+    drop(socket);
+    let reader = buffered::receive(peer);
+    if cancelled {
+        while_cancelled(|| drop(writer));
+    } else {
+        drop(writer);
+    }
+    assert_eq!(reader.join()?.len(), accepted);
+    Ok(())
+}
+
+#[test]
+fn dropping_sends_what_writes_accepted() -> Result {
+    on_one_carrier(|| {
+        for (cancelled, from_client) in [(true, false), (false, false), (true, true)] {
+            let pair = || tls_pair().map(|(a, b)| if from_client { (a, b) } else { (b, a) });
+            let (near, far) = pair()?;
+            let socket = near.get_ref().try_clone()?;
+            assert_drop_sends(near, socket, far, cancelled)?;
+            let (near, far) = pair()?;
+            let socket = near.get_ref().try_clone()?;
+            let writer = near.split().1;
+            assert_drop_sends(writer, socket, far, cancelled)?;
+        }
+        Ok(())
+    })
+}
+
+#[test]
+fn a_half_closed_peer_that_never_reads_costs_no_time_and_does_not_hold_the_drop() -> Result {
+    on_one_carrier(|| {
+        let ((client, mut server), chunk) = (tls_pair()?, noise(50_000));
+        client.get_ref().shutdown(std::net::Shutdown::Write)?;
+        assert_idles(|| server.write_vectored(&[io::IoSlice::new(&chunk)]));
+        let start = std::time::Instant::now();
+        drop(server);
+        assert!(start.elapsed() < Duration::from_secs(30));
+        Ok(())
     })
 }
 

@@ -2,19 +2,21 @@
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 use std::{fmt, io};
 
 use io_uring::{opcode, types};
-use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::event::{PollFd, PollFlags, Timespec, epoll};
 use rustix::net::{RecvFlags, SendFlags};
 
 use crate::driver::{self, Reactor, Registrations};
 use crate::time::Nanos;
-use crate::{cancel, carrier, context, wait};
+use crate::{cancel, carrier, context, time, wait};
 
 /// `IORING_RECVSEND_POLL_FIRST`: wait for readiness before the first try.
 const POLL_FIRST: u16 = 1;
+/// How often a write to a half-closed peer is tried when the process is out of descriptors.
+const WITHOUT_A_WATCHER: Duration = Duration::from_millis(10);
 
 /// Which way a descriptor should be ready.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -169,9 +171,22 @@ impl Fd {
                 if until != Nanos::NEVER && until <= Nanos::now() {
                     return Err(io::ErrorKind::TimedOut.into());
                 }
-                let entry = opcode::PollAdd::new(self.raw(), interest.flags().bits().into());
-                // SAFETY: the descriptor is borrowed for the whole call.
-                unsafe { ring.submit(entry.build(), interest.label(), until) }.map(drop)
+                let poll = |fd: BorrowedFd<'_>, events: PollFlags| {
+                    let entry =
+                        opcode::PollAdd::new(types::Fd(fd.as_raw_fd()), events.bits().into());
+                    // SAFETY: the descriptor is borrowed for the whole call.
+                    unsafe { ring.submit(entry.build(), interest.label(), until) }
+                };
+                let events = poll(self.as_fd(), interest.flags())?;
+                if interest == Interest::Read || events != u32::from(PollFlags::RDHUP.bits()) {
+                    return Ok(());
+                }
+                // A ring reports a half-closed peer whether or not it is asked to, so its poll
+                // would end at once for ever. epoll reports only what is asked.
+                match self.watch_for_room() {
+                    Ok(watcher) => poll(watcher.as_fd(), PollFlags::IN).map(drop),
+                    Err(_) => Ok(time::sleep(WITHOUT_A_WATCHER)?),
+                }
             }
             Some(Reactor::Epoll(epoll)) => {
                 epoll.wait(self.as_fd(), &self.registrations, interest, until)
@@ -180,11 +195,24 @@ impl Fd {
         }
     }
 
+    /// Makes a descriptor that is readable when this one can be written or has failed.
+    #[cold]
+    fn watch_for_room(&self) -> io::Result<OwnedFd> {
+        let watcher = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+        epoll::add(
+            &watcher,
+            self,
+            epoll::EventData::new_u64(0),
+            epoll::EventFlags::OUT,
+        )?;
+        Ok(watcher)
+    }
+
     #[inline(never)]
     fn wait_on_os_thread(&self, interest: Interest, until: Nanos) -> io::Result<()> {
         let current = context::current();
         let bell = current.bell()?;
-        let poll = |left: Option<std::time::Duration>| {
+        let poll = |left: Option<Duration>| {
             let mut fds = [
                 PollFd::new(self, interest.flags()),
                 PollFd::new(&bell, PollFlags::IN),
