@@ -347,3 +347,21 @@ fn bytes_behind_an_early_end_of_a_read_still_arrive() -> Result {
         })
     })
 }
+
+#[test]
+fn a_write_is_cancelled_even_as_its_peer_half_closes() -> Result {
+    on_one_carrier(|| {
+        for round in 0..300 {
+            let (near, far) = tcp_pair()?;
+            rustix::net::sockopt::set_socket_send_buffer_size(&near, 4096)?;
+            let writer = thread::spawn(move || (&near).write_all(&vec![0; 8 << 20]));
+            time::sleep(Duration::from_millis(1))?;
+            far.shutdown(Shutdown::Write)?;
+            (0..round % 8).for_each(|_| thread::yield_now());
+            writer.cancel();
+            writer.wait_timeout(Duration::from_secs(20))?;
+            assert!(Cancelled::find(&writer.join()?.unwrap_err()).is_some());
+        }
+        Ok(())
+    })
+}

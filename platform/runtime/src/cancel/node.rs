@@ -192,8 +192,8 @@ impl Node {
 
     /// This node and those above it, as far as the nearest shield.
     fn reach(&self) -> impl Iterator<Item = &Node> {
-        // SAFETY: as in `ancestry`.
         std::iter::successors(Some(self), |node| {
+            // SAFETY: as in `ancestry`.
             unsafe { node.parent() }.filter(|_| !node.shield)
         })
     }

@@ -16,11 +16,13 @@ use super::Bell;
 use crate::context;
 use crate::task::TaskPtr;
 use crate::time::Nanos;
-use crate::wait::{self, On};
+use crate::wait::{self, On, Woken};
 
 /// User data that is not the address of an operation.
 const IGNORED: u64 = 0;
 const BELL: u64 = 1;
+
+const WITHDRAW_AGAIN: Duration = Duration::from_millis(50);
 
 pub(crate) struct Ring {
     ring: RefCell<IoUring>,
@@ -88,7 +90,7 @@ impl Ring {
                 break result;
             }
             if gave_up.is_some() {
-                wait::block(current, &on, Nanos::NEVER);
+                self.await_withdrawal(&operation, address, &on);
             } else if let Err(why) = wait::park_until(current, &on, until) {
                 gave_up = Some(why);
                 self.withdraw(&operation, address);
@@ -98,6 +100,21 @@ impl Ring {
             (Ok(count), _) => Ok(count),
             (_, Some(why)) if matches!(-result, libc::ECANCELED | libc::EINTR) => Err(why.into()),
             _ => Err(io::Error::from_raw_os_error(-result)),
+        }
+    }
+
+    /// A withdrawal misses an operation that is on its way to a kernel worker, so it is repeated.
+    #[cold]
+    fn await_withdrawal(&self, operation: &Operation, address: u64, on: &On<'_>) {
+        // A timer would move the test runtime's clock.
+        let simulated = context::runtime().is_some_and(|runtime| runtime.simulation.is_some());
+        let until = if simulated {
+            Nanos::NEVER
+        } else {
+            Nanos::now().after(WITHDRAW_AGAIN)
+        };
+        if wait::block(&operation.waiter, on, until) == Woken::OnTime {
+            self.withdraw(operation, address);
         }
     }
 

@@ -48,7 +48,7 @@ pub fn run<T: Send>(f: impl FnOnce() -> anyhow::Result<T> + Send) -> anyhow::Res
 /// A running set of carriers.
 ///
 /// Dropping it cancels its threads. A plain OS thread then waits for them, as [`run`](Self::run)
-/// does; a virtual thread does not, since Selvage's destructors never park.
+/// does; a virtual thread does not, since a destructor must not park for long.
 pub struct Runtime {
     handle: Handle,
     os_threads: Vec<std::thread::JoinHandle<()>>,

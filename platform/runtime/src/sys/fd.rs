@@ -122,8 +122,10 @@ impl Fd {
         let until = deadline.into();
         if let Some(Reactor::Ring(ring)) = driver::current() {
             let entry = opcode::Send::new(self.raw(), buffer.as_ptr(), length(buffer));
+            // Left to wait for a half-closed peer, the kernel would block one of its own threads.
+            let entry = entry.flags(libc::MSG_NOSIGNAL | libc::MSG_DONTWAIT);
             // SAFETY: the buffer and descriptor are borrowed for the whole call.
-            match unsafe { ring.submit(entry.flags(libc::MSG_NOSIGNAL).build(), "write", until) } {
+            match unsafe { ring.submit(entry.build(), "write", until) } {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
                 done => return done.map(|count| count as usize),
             }
