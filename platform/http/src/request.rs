@@ -13,7 +13,7 @@ use selvage_runtime::Cancelled;
 use serde::de::DeserializeOwned;
 
 use crate::Problem;
-use crate::server::{Peer, Shared, Slot};
+use crate::server::{Peer, Shared};
 use crate::stream::Streamed;
 use crate::wire::Wire;
 use crate::wire::head::Head;
@@ -51,7 +51,6 @@ pub struct Request<'r> {
     pub(crate) route: Option<&'static str>,
     pub(crate) params: matchit::Params<'r, 'r>,
     pub(crate) received_at: Instant,
-    pub(crate) slot: Option<Slot<'r>>,
     pub(crate) streamed: Streamed,
 }
 
@@ -187,7 +186,10 @@ impl<'r> Request<'r> {
     /// Whether the connection may serve another request after this one.
     #[inline]
     pub(crate) fn may_persist(&self) -> bool {
-        self.head.keep_alive && !self.wire.extra.close && !self.server.is_draining()
+        self.head.keep_alive
+            && !self.wire.extra.close
+            && !self.server.is_draining()
+            && !self.wire.usage.is_evicted()
     }
 }
 

@@ -135,6 +135,15 @@ impl Response {
         self.problem.as_ref()
     }
 
+    /// The memory that is freed when this is dropped.
+    #[inline]
+    pub(crate) fn held(&self) -> usize {
+        match &self.body {
+            Cow::Borrowed(_) => 0,
+            Cow::Owned(body) => body.len(),
+        }
+    }
+
     pub(crate) fn take_body(&mut self) -> Cow<'static, [u8]> {
         std::mem::take(&mut self.body)
     }

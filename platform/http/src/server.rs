@@ -1,9 +1,13 @@
-//! The server: its handle, the accept loop and the drain.
+//! The server: its handle, its counters and the drain.
 
+mod accept;
 mod builder;
+mod capacity;
 mod connection;
+mod descriptors;
 mod rate;
 mod turn;
+mod waiters;
 mod watch;
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -12,23 +16,22 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 use std::{fmt, io};
 
-use rustix::io::Errno;
-use selvage_io::net::{TcpListener, TcpStream, ToSocketAddrs};
-use selvage_runtime::cancel::{self, Cancelled, Reason, Token};
-use selvage_runtime::thread::{self, Scope, ScopeBuilder};
+use selvage_io::net::{TcpListener, ToSocketAddrs};
+use selvage_runtime::cancel::{self, Reason, Token};
+use selvage_runtime::thread::{self, ScopeBuilder};
 use selvage_runtime::time;
 
+use self::accept::Acceptor;
 pub(crate) use self::builder::Limits;
 pub use self::builder::ServerBuilder;
+use self::capacity::Capacity;
+pub(crate) use self::capacity::{PROMPT, Usage, Wait};
 pub(crate) use self::connection::{Connection, Peer};
 pub use self::rate::{KeyedRateLimiter, RateLimit};
 use self::watch::Watch;
-use crate::headers::Headers;
-use crate::wire::encode::{self, Ending, Persistence};
-use crate::{Problem, Response, Router};
+use crate::Router;
+use crate::wire::MAX_UNSENT;
 
-const FIRST_BACKOFF: Duration = Duration::from_millis(5);
-const LONGEST_BACKOFF: Duration = Duration::from_millis(250);
 const DRAIN_TICK: Duration = Duration::from_millis(5);
 /// How long the kernel's queue of connections may take to empty once shutdown has begun.
 const LAST_ACCEPTS: Duration = Duration::from_millis(250);
@@ -83,6 +86,7 @@ pub(crate) struct Shared {
     #[cfg(feature = "tls")]
     tls: Option<Arc<selvage_io::tls::rustls::ServerConfig>>,
     counters: Counters,
+    capacity: Arc<Capacity>,
     /// Stops the accept loops.
     stop: Token,
     /// Set after `drain_by`. Unlike a token it can be read on every request for nothing.
@@ -95,10 +99,8 @@ pub(crate) struct Shared {
 #[repr(align(128))]
 struct Counters {
     connections: AtomicUsize,
-    in_flight: AtomicUsize,
     accepted: AtomicU64,
     refused: AtomicU64,
-    shed: AtomicU64,
     rate_limited: AtomicU64,
     malformed: AtomicU64,
     accept_errors: AtomicU64,
@@ -113,11 +115,17 @@ pub struct ServerStats {
     pub connections: usize,
     /// Requests being handled now.
     pub in_flight: usize,
+    /// The bytes that count towards `max_in_flight_bytes` now.
+    pub in_flight_bytes: usize,
+    /// The bytes that count towards `max_waiting_bytes` now.
+    pub waiting_bytes: usize,
     /// Connections taken on since the start.
     pub accepted: u64,
-    /// Connections turned away, at `max_connections` or for want of a thread.
+    /// Connections turned away, at `max_connections` or for want of a descriptor or a thread.
     pub refused: u64,
-    /// Requests answered with 503 at `max_in_flight`.
+    /// Idle or stalled connections closed because their place or their memory was needed.
+    pub evicted: u64,
+    /// Requests answered with 503 at `max_in_flight` or `max_in_flight_bytes`.
     pub shed: u64,
     /// Requests answered with 429.
     pub rate_limited: u64,
@@ -148,6 +156,9 @@ impl Server {
     pub fn serve(&self, listener: TcpListener, router: &Router<'_>) -> io::Result<()> {
         let server = &*self.0;
         let watch = Watch::new(server, router)?;
+        // Connections inherit it. Left alone, the kernel takes megabytes for each client that does
+        // not read, and a container is charged for them. Some sandboxes lack the option.
+        let _ = socket2::SockRef::from(&listener).set_tcp_notsent_lowat(MAX_UNSENT);
         ScopeBuilder::new().name("http-server").run(|scope| {
             let watcher = thread::Builder::new().name("http-watch");
             watcher
@@ -157,14 +168,10 @@ impl Server {
                     thread::SpawnError::Cancelled(_) => Ok(()),
                     error => Err(io::Error::other(error)),
                 })?;
-            let result = server
-                .stop
-                .run(|| server.accept_all(&listener, &watch, scope));
+            let mut acceptor = Acceptor::new(server, &listener, &watch, scope);
+            let result = server.stop.run(|| acceptor.accept_all());
             // Closing the listener would reset the clients that the kernel has already let in.
-            cancel::with_timeout(LAST_ACCEPTS, || {
-                while has_queued(&listener) && server.accept_one(&listener, &watch, scope).is_ok() {
-                }
-            });
+            cancel::with_timeout(LAST_ACCEPTS, || acceptor.accept_queued());
             drop(listener);
 
             watch.close_idle();
@@ -191,13 +198,16 @@ impl Server {
 
     /// Reads the counters.
     pub fn stats(&self) -> ServerStats {
-        let counters = &self.0.counters;
+        let (counters, capacity) = (&self.0.counters, &self.0.capacity);
         ServerStats {
             connections: counters.connections.load(Relaxed),
-            in_flight: counters.in_flight.load(Relaxed),
+            in_flight: capacity.in_flight.load(Relaxed),
+            in_flight_bytes: capacity.in_flight_bytes.load(Relaxed),
+            waiting_bytes: capacity.waiters.bytes.load(Relaxed),
             accepted: counters.accepted.load(Relaxed),
             refused: counters.refused.load(Relaxed),
-            shed: counters.shed.load(Relaxed),
+            evicted: capacity.waiters.evicted.load(Relaxed),
+            shed: capacity.shed.load(Relaxed),
             rate_limited: counters.rate_limited.load(Relaxed),
             malformed: counters.malformed.load(Relaxed),
             accept_errors: counters.accept_errors.load(Relaxed),
@@ -226,118 +236,9 @@ impl Shared {
         // Pairs with the store in `Server::shutdown`.
         self.draining.load(Acquire)
     }
-
-    fn accept_all<'scope, 's>(
-        &'s self,
-        listener: &TcpListener,
-        watch: &'scope Watch<'s>,
-        scope: &'scope Scope<'scope, '_>,
-    ) -> io::Result<()> {
-        let mut backoff = FIRST_BACKOFF;
-        let mut warned_at = None;
-        loop {
-            let error = match self.accept_one(listener, watch, scope) {
-                Ok(()) => {
-                    backoff = FIRST_BACKOFF;
-                    continue;
-                }
-                Err(error) if Cancelled::find(&error).is_some() => break,
-                Err(error) => error,
-            };
-            self.counters.accept_errors.fetch_add(1, Relaxed);
-            match Errno::from_io_error(&error) {
-                Some(Errno::BADF | Errno::INVAL | Errno::NOTSOCK) => return Err(error),
-                // That one client left while it was queued.
-                Some(Errno::CONNABORTED) => continue,
-                Some(Errno::MFILE | Errno::NFILE) if has_queued(listener) && watch.evict() => {
-                    continue;
-                }
-                _ => {}
-            }
-            if warned_at.is_none_or(|at| time::now() - at >= Duration::from_secs(10)) {
-                warned_at = Some(time::now());
-                tracing::warn!(%error, "cannot accept connections for now");
-            }
-            if time::sleep(backoff).is_err() {
-                break;
-            }
-            backoff = LONGEST_BACKOFF.min(backoff * 2);
-        }
-        Ok(())
-    }
-
-    fn accept_one<'scope, 's>(
-        &'s self,
-        listener: &TcpListener,
-        watch: &'scope Watch<'s>,
-        scope: &'scope Scope<'scope, '_>,
-    ) -> io::Result<()> {
-        let (socket, address) = listener.accept()?;
-        let take = || Slot::take(&self.counters.connections, self.limits.max_connections);
-        match take().or_else(|| watch.evict().then(take)?) {
-            Some(slot) => watch.adopt(socket, address, slot, scope),
-            None => self.refuse(&socket),
-        }
-        Ok(())
-    }
-
-    /// Says why, if that can be done without waiting.
-    fn refuse(&self, socket: &TcpStream) {
-        self.counters.refused.fetch_add(1, Relaxed);
-        #[cfg(feature = "tls")]
-        if self.tls.is_some() {
-            return;
-        }
-        let why = "the server is at its limit of connections";
-        let response = Response::from(Problem::unavailable("too-many-connections", why));
-        let ending = Ending::Length(response.body().len() as u64);
-        let mut bytes = Vec::new();
-        let extra = Headers::default();
-        encode::head(
-            &mut bytes,
-            &response,
-            &extra,
-            ending,
-            Persistence::Close,
-            time::now(),
-        );
-        bytes.extend_from_slice(response.body());
-        let _ = socket.try_write(&bytes);
-        // Unread bytes would turn the close into a reset.
-        let _ = socket.try_read(&mut [0; 4096]);
-    }
 }
 
-/// Whether a client is waiting. `accept` reports a want of descriptors even if none is.
-fn has_queued(listener: &TcpListener) -> bool {
-    use rustix::event::{PollFd, PollFlags, Timespec, poll};
-    poll(
-        &mut [PollFd::new(listener, PollFlags::IN)],
-        Some(&Timespec::default()),
-    ) == Ok(1)
-}
-
-/// One unit of a capped count, given back on drop.
-pub(crate) struct Slot<'a>(&'a AtomicUsize);
-
-impl<'a> Slot<'a> {
-    #[inline]
-    fn take(count: &'a AtomicUsize, cap: usize) -> Option<Self> {
-        count
-            .fetch_update(Relaxed, Relaxed, |taken| (taken < cap).then_some(taken + 1))
-            .ok()?;
-        Some(Self(count))
-    }
-}
-
-impl Drop for Slot<'_> {
-    #[inline]
-    fn drop(&mut self) {
-        self.0.fetch_sub(1, Relaxed);
-    }
-}
-
-/// The server's locks are held for a few instructions, and never across a park.
+/// The server's locks are never held across a park.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -134,7 +134,7 @@ impl<'r> Request<'r> {
         let peer = self.peer;
         // In memory no client can leave, so there the deadline is what ends an endless stream.
         let has_socket = self.wire.transport.socket().is_some();
-        self.slot = None;
+        self.wire.usage.finish();
         self.stream(head, |body| {
             let run = || {
                 let written = body

@@ -9,17 +9,35 @@ use selvage_io::net::TcpStream;
 #[cfg(feature = "tls")]
 use selvage_io::tls::TlsStream;
 
+/// An allowance for the buffers of a TLS session that is in the middle of something.
+pub(crate) const TLS_BUFFERS: usize = 32 * 1024;
+
 /// A socket whose calls share one deadline, however many of them a TLS record takes.
 #[cfg(feature = "tls")]
 pub(crate) struct Timed {
-    pub(crate) socket: TcpStream,
-    pub(crate) deadline: Option<Instant>,
+    socket: TcpStream,
+    deadline: Option<Instant>,
+    /// Bytes have been read since the session last gave any plain text.
+    is_inside_record: bool,
+}
+
+#[cfg(feature = "tls")]
+impl Timed {
+    pub(crate) fn new(socket: TcpStream, deadline: Option<Instant>) -> Self {
+        Self {
+            socket,
+            deadline,
+            is_inside_record: false,
+        }
+    }
 }
 
 #[cfg(feature = "tls")]
 impl Read for Timed {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.socket.read_until_deadline(buffer, self.deadline)
+        let len = self.socket.read_until_deadline(buffer, self.deadline)?;
+        self.is_inside_record = true;
+        Ok(len)
     }
 }
 
@@ -55,7 +73,9 @@ impl Transport {
             #[cfg(feature = "tls")]
             Self::Tls(stream) => {
                 stream.get_mut().deadline = by;
-                stream.read(buffer)
+                let len = stream.read(buffer)?;
+                stream.get_mut().is_inside_record = false;
+                Ok(len)
             }
             Self::Memory(memory) => {
                 while memory
@@ -124,6 +144,15 @@ impl Transport {
                 .try_peek(&mut [0])
                 .is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
         })
+    }
+
+    /// The memory held for a TLS record that has begun to arrive.
+    pub(crate) fn unfinished_record(&self) -> usize {
+        #[cfg(feature = "tls")]
+        if matches!(self, Self::Tls(stream) if stream.get_ref().is_inside_record) {
+            return TLS_BUFFERS;
+        }
+        0
     }
 
     pub(crate) fn socket(&self) -> Option<&TcpStream> {

@@ -5,12 +5,13 @@ pub(crate) mod encode;
 pub(crate) mod head;
 mod input;
 mod kept;
+mod output;
 
 use std::io;
 use std::time::{Duration, Instant};
 
 use http::StatusCode;
-use selvage_runtime::cancel::{self, Cancelled};
+use selvage_runtime::cancel::Cancelled;
 use selvage_runtime::time;
 
 use self::body::Decoder;
@@ -18,10 +19,11 @@ use self::head::Head;
 use self::input::Input;
 use self::kept::Kept;
 pub(crate) use self::kept::Reader;
+pub(crate) use self::output::MAX_UNSENT;
 use crate::headers::{Headers, is_token};
-use crate::server::Limits;
-use crate::transport::Transport;
-use crate::{Problem, Response, later};
+use crate::server::{Limits, Usage, Wait};
+use crate::transport::{TLS_BUFFERS, Transport};
+use crate::{Problem, later};
 
 /// The body and write timeouts start again after this many bytes, which sets a least speed
 /// without capping the size.
@@ -30,8 +32,6 @@ const STRIDE: usize = 64 * 1024;
 pub(crate) const BATCH: usize = 16 * 1024;
 /// The most of an unread body that is read and dropped to keep the connection.
 const MAX_DISCARD: u64 = 256 * 1024;
-/// How long a last word may take: an answer after cancellation, or the wait for the peer's close.
-const LAST_WORD: Duration = Duration::from_secs(1);
 
 pub(crate) struct Wire {
     pub(crate) transport: Transport,
@@ -40,6 +40,11 @@ pub(crate) struct Wire {
     /// Headers for whichever response answers the current request.
     pub(crate) extra: Headers,
     pub(crate) kept: Kept,
+    pub(crate) usage: Usage,
+    /// The memory that the last head holds.
+    pub(crate) head_size: usize,
+    /// The bytes of empty lines that have come before the next head.
+    blank: usize,
     body: Body,
     body_timeout: Duration,
     write_timeout: Duration,
@@ -51,9 +56,10 @@ struct Body {
     decoder: Decoder,
     limit: u64,
     owes_continue: bool,
-    deadline: Option<Instant>,
-    since_deadline: usize,
-    /// Once reading has failed, the end of the body is unknown for good.
+    /// When the current stride was first waited for, and how much of it has come.
+    stride_began: Option<Instant>,
+    stride_len: usize,
+    /// Once reading has failed, it fails for good.
     failure: Option<BodyError>,
 }
 
@@ -64,31 +70,77 @@ pub(crate) enum BodyError {
 }
 
 impl Wire {
-    pub(crate) fn new(transport: Transport, limits: &Limits) -> Self {
+    pub(crate) fn new(transport: Transport, usage: Usage, limits: &Limits) -> Self {
         Self {
             transport,
             input: Input::default(),
             output: Vec::new(),
             extra: Headers::default(),
             kept: Kept::default(),
+            usage,
+            head_size: 0,
+            blank: 0,
             body: Body::default(),
             body_timeout: limits.body_timeout,
             write_timeout: limits.write_timeout,
         }
     }
 
+    /// The memory that a wait for the client ties up, apart from a response's body.
     #[inline]
-    pub(crate) fn fill(&mut self, by: Instant) -> io::Result<usize> {
-        self.input.fill(&mut self.transport, by)
+    fn held(&self) -> usize {
+        let tls = usize::from(self.transport.is_tls()) * TLS_BUFFERS;
+        let request = self.input.capacity() + self.head_size + self.kept.bytes.capacity();
+        request + self.output.capacity() + tls
     }
 
-    /// Whether a request has begun to arrive. Drops the empty lines that some clients send first.
+    /// Reads between requests. The connection may be evicted meanwhile.
     #[inline]
-    pub(crate) fn has_request(&mut self) -> bool {
-        while self.input.bytes().starts_with(b"\r\n") {
-            self.input.consume(2);
+    pub(crate) fn fill_idle(&mut self, since: Instant, by: Instant) -> io::Result<usize> {
+        // A silent connection soon gives up its thread, but empty lines can keep one.
+        if self.blank > 0 {
+            let held = self.held();
+            let fill = || self.input.fill(&mut self.transport, by);
+            return self.usage.evictable(since, held, fill);
         }
-        !matches!(self.input.bytes(), b"" | b"\r")
+        self.usage.begin_idle(since, 0);
+        let read = self.input.fill(&mut self.transport, by);
+        self.usage.end_wait();
+        read
+    }
+
+    /// Reads more of something that has been wanted `since`, and may take `timeout` in all.
+    fn fill(&mut self, since: Instant, timeout: Duration, now: Instant) -> io::Result<usize> {
+        let (by, held) = (later(since, timeout), self.held());
+        let fill = |by| self.input.fill(&mut self.transport, by);
+        self.usage.wait(
+            Wait {
+                since,
+                by,
+                held,
+                held_if_stalled: 0,
+            },
+            now,
+            fill,
+        )
+    }
+
+    /// Whether a request has begun to arrive. Drops the empty lines that some clients send first,
+    /// until they alone make too long a head.
+    #[inline]
+    pub(crate) fn has_request(&mut self, max_head: usize) -> bool {
+        while self.blank < max_head && self.input.bytes().starts_with(b"\r\n") {
+            self.input.consume(2);
+            self.blank += 2;
+        }
+        self.blank >= max_head.max(1) || !matches!(self.input.bytes(), b"" | b"\r")
+    }
+
+    /// As much of the input as the next head may take.
+    #[inline]
+    pub(crate) fn head_bytes(&self, max_head: usize) -> &[u8] {
+        let bytes = self.input.bytes();
+        &bytes[..bytes.len().min(max_head.saturating_sub(self.blank))]
     }
 
     /// Reads the head that has begun to arrive. `now` moves on if that takes more reads.
@@ -101,8 +153,7 @@ impl Wire {
         let started = *now;
         let mut searched = 0;
         loop {
-            let bytes = self.input.bytes();
-            let bytes = &bytes[..bytes.len().min(limits.max_head)];
+            let bytes = self.head_bytes(limits.max_head);
             if bytes.first().is_some_and(|&first| !is_token(first)) {
                 return Err(Problem::malformed(
                     "the request does not start with a method",
@@ -113,13 +164,14 @@ impl Wire {
                 && let Some(len) = head.parse(&bytes[..=searched + line_end])?
             {
                 self.input.consume(len);
+                (self.head_size, self.blank) = (head.size(), 0);
                 return Ok(());
             }
             searched = bytes.len();
-            if searched == limits.max_head {
-                return Err(head_too_large(bytes));
+            if self.blank + searched >= limits.max_head {
+                return Err(head_too_large(bytes, limits.max_head));
             }
-            match self.fill(later(started, limits.head_timeout)) {
+            match self.fill(started, limits.head_timeout, *now) {
                 Ok(1..) => *now = time::now(),
                 ended => {
                     return Err(match read_failure(ended.err(), "head") {
@@ -158,10 +210,26 @@ impl Wire {
     pub(crate) fn keep_body(&mut self) -> Result<(), BodyError> {
         self.kept.check()?;
         // Memory follows the bytes that arrive, not the length that the client claims.
-        while !self.is_body_done() {
+        while !self.is_body_done() || self.body.failure.is_some() {
             self.read_body(usize::MAX, |kept, part| kept.bytes.extend_from_slice(part))?;
         }
-        Ok(())
+        self.count_kept()
+    }
+
+    /// Counts a whole body as in flight, or sheds its request.
+    fn count_kept(&mut self) -> Result<(), BodyError> {
+        let held = self.usage.hold(self.head_size + self.kept.bytes.len());
+        held.map_err(|problem| self.fail_body(BodyError::Refused(problem)))
+    }
+
+    #[cold]
+    fn fail_body(&mut self, failure: BodyError) -> BodyError {
+        // A cancelled read took nothing, so a caller with a timeout of its own may try again.
+        if let BodyError::Refused(_) = failure {
+            self.body.failure = Some(failure.clone());
+            self.kept.clear();
+        }
+        failure
     }
 
     /// Gives the current reader its next bytes of the body.
@@ -170,10 +238,15 @@ impl Wire {
         if !self.kept.unread().is_empty() {
             return Ok(self.kept.replay(buffer));
         }
-        self.read_body(buffer.len(), |kept, part| {
+        let len = self.read_body(buffer.len(), |kept, part| {
             buffer[..part.len()].copy_from_slice(part);
             kept.record(part);
-        })
+        })?;
+        // A handler that streams has begun its work, and is not shed.
+        if self.is_body_done() && self.kept.is_whole() {
+            self.count_kept()?;
+        }
+        Ok(len)
     }
 
     /// Passes some of the body, at most `max` bytes, to `take`. Returns zero at its end.
@@ -185,12 +258,7 @@ impl Wire {
         if let Some(failure) = &self.body.failure {
             return Err(failure.clone());
         }
-        let ready = self.await_content().inspect_err(|failure| {
-            // A cancelled read took nothing, so a caller with a timeout of its own may try again.
-            if let BodyError::Refused(_) = failure {
-                self.body.failure = Some(failure.clone());
-            }
-        })?;
+        let ready = (self.await_content()).map_err(|failure| self.fail_body(failure))?;
         let len = ready.min(max);
         if len > 0 {
             take(&mut self.kept, &self.input.bytes()[..len]);
@@ -213,15 +281,13 @@ impl Wire {
                 let buffered = self.input.bytes().len() as u64;
                 return Ok(self.body.decoder.content_ahead().min(buffered) as usize);
             }
-            if self.body.since_deadline >= STRIDE {
-                (self.body.deadline, self.body.since_deadline) = (None, 0);
+            if self.body.stride_len >= STRIDE {
+                (self.body.stride_began, self.body.stride_len) = (None, 0);
             }
-            let by = *self
-                .body
-                .deadline
-                .get_or_insert_with(|| time::after(self.body_timeout));
-            match self.fill(by) {
-                Ok(len @ 1..) => self.body.since_deadline += len,
+            let now = time::now();
+            let since = *self.body.stride_began.get_or_insert(now);
+            match self.fill(since, self.body_timeout, now) {
+                Ok(len @ 1..) => self.body.stride_len += len,
                 ended => return Err(read_failure(ended.err(), "body")),
             }
         }
@@ -265,112 +331,12 @@ impl Wire {
         self.is_body_done()
     }
 
-    /// Sends the output. After an error, what was not sent is still there.
-    #[inline]
-    pub(crate) fn flush(&mut self, now: Instant) -> io::Result<()> {
-        let mut rest = &self.output[..];
-        let result = send(&mut self.transport, &mut rest, now, self.write_timeout);
-        let sent = self.output.len() - rest.len();
-        self.output.drain(..sent);
-        result
-    }
-
-    /// Sends a response that is held in memory.
-    #[inline]
-    pub(crate) fn respond(
-        &mut self,
-        response: &Response,
-        head_only: bool,
-        persistence: encode::Persistence,
-        now: Instant,
-    ) -> io::Result<()> {
-        let (status, body) = (response.status(), response.body());
-        let ending = encode::sized(status, body.len() as u64);
-        encode::head(
-            &mut self.output,
-            response,
-            &self.extra,
-            ending,
-            persistence,
-            now,
-        );
-        let has_body = !head_only && encode::allows_content(status);
-        self.finish_response(if has_body { body } else { &[] }, now)
-    }
-
-    /// Sends the output and then `body`. Cancellation leaves this a moment to finish: the work is
-    /// done by now, and the client should learn of it.
-    #[inline]
-    pub(crate) fn finish_response(&mut self, body: &[u8], now: Instant) -> io::Result<()> {
-        let (start, mut rest) = body.split_at(body.len().min(BATCH));
-        self.output.extend_from_slice(start);
-        let mut attempt = || {
-            self.flush(now)?;
-            if rest.is_empty() {
-                return Ok(());
-            }
-            send(
-                &mut self.transport,
-                &mut rest,
-                time::now(),
-                self.write_timeout,
-            )
-        };
-        match attempt() {
-            Err(error) if Cancelled::find(&error).is_some() => cancel::shield(LAST_WORD, attempt),
-            result => result,
-        }
-    }
-
-    /// Ends the connection in order.
-    pub(crate) fn close(&mut self) {
-        self.transport.finish(time::after(LAST_WORD));
-    }
-
-    /// Ends a connection whose peer may still be sending. Closing over unread bytes would reset
-    /// it, and could destroy the answer before the peer reads it (RFC 9112, section 9.6).
-    pub(crate) fn close_lingering(&mut self) {
-        self.close();
-        let by = time::after(2 * LAST_WORD);
-        while time::now() < by && matches!(self.fill(by), Ok(1..)) {
-            self.input.consume(self.input.bytes().len());
-        }
-    }
-
-    /// Makes the close a reset, so that a cut-off response cannot pass for a whole one.
-    pub(crate) fn abort(&mut self) {
-        if let Some(socket) = self.transport.socket() {
-            let _ = socket.set_linger(Some(Duration::ZERO));
-        }
-    }
-
     /// Frees the buffers between requests.
     pub(crate) fn release_buffers(&mut self) {
         (self.output, self.extra, self.kept) = Default::default();
-        if self.input.is_empty() {
-            self.input = Input::default();
-        }
+        self.head_size = 0;
+        self.input.shrink();
     }
-}
-
-/// Sends `bytes`, leaving in it whatever was not sent.
-#[inline]
-fn send(
-    transport: &mut Transport,
-    bytes: &mut &[u8],
-    now: Instant,
-    timeout: Duration,
-) -> io::Result<()> {
-    let (mut by, mut since_deadline) = (later(now, timeout), 0);
-    while !bytes.is_empty() {
-        let len = transport.write(bytes, Some(by))?;
-        *bytes = &bytes[len..];
-        since_deadline += len;
-        if since_deadline >= STRIDE {
-            (by, since_deadline) = (time::after(timeout), 0);
-        }
-    }
-    transport.flush(Some(by))
 }
 
 /// Why a part of the request stopped arriving. No error means that the stream ended.
@@ -388,9 +354,8 @@ fn read_failure(error: Option<io::Error>, part: &str) -> BodyError {
 }
 
 #[cold]
-fn head_too_large(bytes: &[u8]) -> Problem {
-    let limit = bytes.len();
-    if bytes.contains(&b'\n') {
+fn head_too_large(bytes: &[u8], limit: usize) -> Problem {
+    if bytes.len() < limit || bytes.contains(&b'\n') {
         head::too_large(format_args!(
             "the request's head is over the limit of {limit} bytes"
         ))

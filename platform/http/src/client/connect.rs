@@ -76,10 +76,7 @@ impl Connector {
                 self.tls.get_or_init(|| config)
             }
         };
-        let socket = crate::transport::Timed {
-            socket,
-            deadline: None,
-        };
+        let socket = crate::transport::Timed::new(socket, None);
         Ok(Transport::Tls(Box::new(TlsStream::connect(
             config.clone(),
             host,

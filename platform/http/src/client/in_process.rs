@@ -72,7 +72,7 @@ impl<'a> TestClient<'a> {
             input,
             output: Vec::new(),
         }));
-        let peer = Peer::new(SocketAddr::from((Ipv4Addr::LOCALHOST, 0)));
+        let peer = Peer::new(SocketAddr::from((Ipv4Addr::LOCALHOST, 0)), None);
         let mut connection = Connection::new(&self.server.0, &self.router, peer, transport);
         connection.serve();
         match connection.wire.transport {

@@ -7,7 +7,7 @@ use std::time::Duration;
 use selvage_io::tls::rustls::ServerConfig;
 use selvage_runtime::cancel::Token;
 
-use super::{KeyedRateLimiter, RateLimit, Server, Shared};
+use super::{Capacity, KeyedRateLimiter, RateLimit, Server, Shared};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Limits {
@@ -15,6 +15,8 @@ pub(crate) struct Limits {
     pub(crate) max_body: usize,
     pub(crate) max_connections: usize,
     pub(crate) max_in_flight: usize,
+    pub(crate) max_in_flight_bytes: usize,
+    pub(crate) max_waiting_bytes: usize,
     pub(crate) head_timeout: Duration,
     pub(crate) body_timeout: Duration,
     pub(crate) idle_timeout: Duration,
@@ -51,6 +53,8 @@ impl Default for ServerBuilder {
                 max_body: 1024 * 1024,
                 max_connections: 50_000,
                 max_in_flight: 10_000,
+                max_in_flight_bytes: 128 * 1024 * 1024,
+                max_waiting_bytes: 256 * 1024 * 1024,
                 head_timeout: Duration::from_secs(10),
                 body_timeout: Duration::from_secs(20),
                 idle_timeout: Duration::from_secs(75),
@@ -66,7 +70,8 @@ impl Default for ServerBuilder {
 }
 
 impl ServerBuilder {
-    /// The most bytes in a request's line and headers; more is a 414 or 431. Default: 32 KiB.
+    /// The most bytes in a request's line and headers, with any empty lines before them; more is
+    /// a 414 or 431. Default: 32 KiB.
     pub fn max_head(mut self, bytes: usize) -> Self {
         self.limits.max_head = bytes;
         self
@@ -78,16 +83,36 @@ impl ServerBuilder {
         self
     }
 
-    /// The most open connections. One more takes the place of a connection that has been idle
-    /// for over a second, or else is turned away with a 503. Default: 50,000.
+    /// The most open connections. One more takes the place of the connection that has been idle or
+    /// stalled for longest, or else is turned away with a 503. Default: 50,000.
+    ///
+    /// The same happens sooner if clients would otherwise use up the process's descriptors.
     pub fn max_connections(mut self, count: usize) -> Self {
         self.limits.max_connections = count;
         self
     }
 
-    /// The most requests being handled at once; more are shed with a 503. Default: 10,000.
+    /// The most requests being handled at once; more are shed with a 503. A request whose client
+    /// has stalled, in sending or in reading, takes no place meanwhile. Default: 10,000.
     pub fn max_in_flight(mut self, count: usize) -> Self {
         self.limits.max_in_flight = count;
+        self
+    }
+
+    /// The most bytes of heads and whole bodies that the requests being handled may hold; one that
+    /// does not fit is shed with a 503. A request of up to 16 KiB is not counted, and none counts
+    /// for more than half. Default: 128 MiB.
+    pub fn max_in_flight_bytes(mut self, bytes: usize) -> Self {
+        self.limits.max_in_flight_bytes = bytes;
+        self
+    }
+
+    /// The most memory held while waiting for clients: unfinished heads and bodies, unsent
+    /// responses, and 32 KiB for each thread. Past it, the connection that has been stalled for
+    /// longest gets a 408, or a reset if it was not reading. None counts for more than half.
+    /// Default: 256 MiB.
+    pub fn max_waiting_bytes(mut self, bytes: usize) -> Self {
+        self.limits.max_waiting_bytes = bytes;
         self
     }
 
@@ -154,6 +179,7 @@ impl ServerBuilder {
     /// Makes the server.
     pub fn build(self) -> Server {
         Server(Arc::new(Shared {
+            capacity: Arc::new(Capacity::new(&self.limits)),
             limits: self.limits,
             limiter: self.rate_limit.map(KeyedRateLimiter::new),
             #[cfg(feature = "tls")]

@@ -3,20 +3,23 @@
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use http::Method;
+use selvage_io::net::TcpStream;
 use selvage_runtime::cancel::{Cancelled, Token};
 use selvage_runtime::thread::ScopeBuilder;
 use selvage_runtime::time;
 
 use super::rate::Bucket;
 use super::turn::Turn;
-use super::{Shared, Slot};
+use super::{Shared, Usage};
 use crate::router::Found;
 use crate::stream::Streamed;
 use crate::transport::Transport;
+#[cfg(feature = "tls")]
+use crate::transport::{TLS_BUFFERS, Timed};
 use crate::wire::body::Framing;
 use crate::wire::encode::Persistence;
 use crate::wire::head::Head;
@@ -25,6 +28,9 @@ use crate::{Problem, Request, Response, Router, later, trace};
 
 /// A connection that has been idle this long gives up its thread and buffers.
 pub(super) const DOZE_AFTER: Duration = Duration::from_secs(1);
+/// Past this many connections, their threads add up, and they doze after `DOZE_IN_A_CROWD`.
+const CROWD: usize = 10_000;
+const DOZE_IN_A_CROWD: Duration = Duration::from_millis(100);
 
 /// The client, and the ways that other threads reach its connection.
 pub(crate) struct Peer {
@@ -33,14 +39,22 @@ pub(crate) struct Peer {
     pub(crate) gone: Token,
     /// Cancelled when shutdown begins. Covers the waits that a drain need not sit out.
     pub(crate) closing: Token,
+    /// Cancelled when the connection is evicted. Covers the waits for a stalled client.
+    pub(super) evicted: Token,
+    /// Belongs to [`Waiters`](super::waiters::Waiters).
+    pub(super) wait: AtomicU64,
+    pub(super) socket: Option<TcpStream>,
 }
 
 impl Peer {
-    pub(crate) fn new(address: SocketAddr) -> Arc<Self> {
+    pub(crate) fn new(address: SocketAddr, socket: Option<TcpStream>) -> Arc<Self> {
         Arc::new(Self {
             address,
             gone: Token::new(),
             closing: Token::new(),
+            evicted: Token::new(),
+            wait: AtomicU64::default(),
+            socket,
         })
     }
 }
@@ -51,6 +65,7 @@ pub(crate) struct Connection<'s> {
     peer: Arc<Peer>,
     bucket: Option<Bucket>,
     pub(crate) wire: Wire,
+    idle_since: Instant,
     /// When to close if no request has begun.
     pub(super) idle_until: Instant,
 }
@@ -78,13 +93,18 @@ impl<'s> Connection<'s> {
         peer: Arc<Peer>,
         transport: Transport,
     ) -> Self {
+        let (usage, now) = (
+            Usage::new(server.capacity.clone(), peer.clone()),
+            time::now(),
+        );
         Self {
             bucket: server
                 .limiter
                 .as_ref()
                 .and_then(|limiter| limiter.bucket_for(peer.address.ip())),
-            wire: Wire::new(transport, &server.limits),
-            idle_until: time::after(server.limits.head_timeout),
+            wire: Wire::new(transport, usage, &server.limits),
+            idle_since: now,
+            idle_until: later(now, server.limits.head_timeout),
             server,
             router,
             peer,
@@ -100,16 +120,18 @@ impl<'s> Connection<'s> {
         let Transport::Plain(socket) = self.wire.transport else {
             return Some(self);
         };
-        let socket = crate::transport::Timed {
-            socket,
-            deadline: Some(self.idle_until),
+        let socket = Timed::new(socket, Some(self.idle_until));
+        let accept = || {
+            let accept = || selvage_io::tls::TlsStream::accept(config.clone(), socket);
+            self.peer.closing.run(accept)
         };
-        let accept = || selvage_io::tls::TlsStream::accept(config.clone(), socket);
-        let stream = self.peer.closing.run(accept).inspect_err(|error| {
+        let stream = (self.wire.usage).evictable(self.idle_since, TLS_BUFFERS, accept);
+        let stream = stream.inspect_err(|error| {
             tracing::debug!(peer = %self.peer.address, %error, "a TLS handshake failed");
         });
         self.wire.transport = Transport::Tls(Box::new(stream.ok()?));
-        self.idle_until = time::after(self.server.limits.head_timeout);
+        self.idle_since = time::now();
+        self.idle_until = later(self.idle_since, self.server.limits.head_timeout);
         Some(self)
     }
 
@@ -117,6 +139,10 @@ impl<'s> Connection<'s> {
     pub(crate) fn serve(&mut self) -> Pause {
         let mut head = Head::default();
         let mut now = time::now();
+        if self.wire.usage.end_wait() {
+            self.wire.close();
+            return Pause::Closed;
+        }
         loop {
             if let Err(pause) = self.await_request(&mut now) {
                 return pause;
@@ -130,6 +156,10 @@ impl<'s> Connection<'s> {
             };
             match after {
                 After::Reuse => {
+                    if head.size() > BATCH {
+                        (head, self.wire.head_size) = Default::default();
+                    }
+                    self.idle_since = now;
                     self.idle_until = later(now, self.server.limits.idle_timeout);
                     continue;
                 }
@@ -143,29 +173,44 @@ impl<'s> Connection<'s> {
 
     fn await_request(&mut self, now: &mut Instant) -> Result<(), Pause> {
         let mut has_read = false;
-        while !self.wire.has_request() {
+        while !self.wire.has_request(self.server.limits.max_head) {
             // Empty lines that keep coming must not keep the connection.
             if has_read && *now >= self.idle_until {
                 return Err(Pause::Closed);
             }
             has_read = true;
-            let doze_at = *now + DOZE_AFTER;
+            let is_crowded = self.server.counters.connections.load(Relaxed) > CROWD;
+            let doze_at = *now
+                + if is_crowded {
+                    DOZE_IN_A_CROWD
+                } else {
+                    DOZE_AFTER
+                };
             // The margin lets the watcher see the new timer before it is due.
             let may_doze = doze_at + DOZE_AFTER <= self.idle_until;
             let by = if may_doze { doze_at } else { self.idle_until };
-            let mut read = self.peer.closing.run(|| self.wire.fill(by));
+            let mut read = self
+                .peer
+                .closing
+                .run(|| self.wire.fill_idle(self.idle_since, by));
             if read
                 .as_ref()
                 .is_err_and(|error| Cancelled::find(error).is_some())
                 && !self.wire.transport.is_quiet()
             {
                 // A request that beat the shutdown to the socket is still answered.
-                read = self.wire.fill(by);
+                read = self.wire.fill_idle(self.idle_since, by);
             }
             match read {
+                _ if self.wire.usage.is_evicted() => {
+                    self.wire.close();
+                    return Err(Pause::Closed);
+                }
                 Ok(1..) => *now = time::now(),
                 Err(error) if may_doze && error.kind() == io::ErrorKind::TimedOut => {
                     self.wire.release_buffers();
+                    let held = self.wire.transport.unfinished_record();
+                    self.wire.usage.begin_idle(self.idle_since, held);
                     return Err(Pause::Idle);
                 }
                 Ok(0) if !self.wire.transport.is_tls() => return Err(Pause::Closed),
@@ -198,13 +243,11 @@ impl<'s> Connection<'s> {
             route: pattern,
             params,
             received_at: *now,
-            slot: None,
             streamed: Streamed::No,
         };
         let response = match admission {
             Err(problem) => problem.into(),
-            Ok(slot) => {
-                request.slot = Some(slot);
+            Ok(()) => {
                 let turn = Turn::take();
                 let scope = ScopeBuilder::new()
                     .name(pattern.unwrap_or("request"))
@@ -212,7 +255,7 @@ impl<'s> Connection<'s> {
                 let response = trace::continue_from(head, || {
                     self.peer.gone.run(|| scope.run(|_| next.run(&mut request)))
                 });
-                request.slot = None;
+                request.wire.usage.finish();
                 *now = time::now();
                 turn.end(request.received_at, *now);
                 response
@@ -222,25 +265,13 @@ impl<'s> Connection<'s> {
     }
 
     #[inline]
-    fn admit(&self, now: Instant) -> Result<Slot<'s>, Problem> {
-        let Shared {
-            limits,
-            limiter,
-            counters,
-            ..
-        } = self.server;
-        if let (Some(limiter), Some(bucket)) = (limiter, &self.bucket) {
+    fn admit(&mut self, now: Instant) -> Result<(), Problem> {
+        if let (Some(limiter), Some(bucket)) = (&self.server.limiter, &self.bucket) {
             limiter.take(bucket, now).inspect_err(|_| {
-                counters.rate_limited.fetch_add(1, Relaxed);
+                self.server.counters.rate_limited.fetch_add(1, Relaxed);
             })?;
         }
-        Slot::take(&counters.in_flight, limits.max_in_flight).ok_or_else(|| {
-            counters.shed.fetch_add(1, Relaxed);
-            Problem::unavailable(
-                "overloaded",
-                "the server is at its limit of requests in flight",
-            )
-        })
+        self.wire.usage.admit(self.wire.head_size)
     }
 
     /// Answers a head that could not be read. Where the next request starts is unknown.
@@ -248,7 +279,7 @@ impl<'s> Connection<'s> {
     fn refuse(&mut self, problem: Problem) -> After {
         self.server.counters.malformed.fetch_add(1, Relaxed);
         tracing::debug!(peer = %self.peer.address, %problem, "a request was refused");
-        let is_head = self.wire.input.bytes().starts_with(b"HEAD ");
+        let is_head = (self.wire.head_bytes(self.server.limits.max_head)).starts_with(b"HEAD ");
         let (response, now) = (Response::from(problem), time::now());
         match self
             .wire
@@ -263,6 +294,7 @@ impl<'s> Connection<'s> {
 /// Sends the response, or the end of a streamed one, and gets ready for the next request.
 #[inline]
 fn respond(request: &mut Request<'_>, mut response: Response, now: &mut Instant) -> After {
+    request.wire.kept.clear();
     let (sent, persistence) = match request.streamed {
         Streamed::No => {
             if request.wire.extra.invalid || !response.is_valid() {
@@ -277,11 +309,12 @@ fn respond(request: &mut Request<'_>, mut response: Response, now: &mut Instant)
             )
         }
         Streamed::Partly => return After::Reset,
-        Streamed::Wholly(persistence) => (request.wire.finish_response(&[], *now), persistence),
+        Streamed::Wholly(persistence) => (request.wire.finish_response(&[], 0, *now), persistence),
     };
+    let is_large = response.body().len() > BATCH;
+    drop(response);
     let (wire, peer) = (&mut *request.wire, request.peer);
     wire.extra.clear();
-    wire.kept.clear();
     if sent.is_err() {
         return After::Reset;
     }
@@ -300,7 +333,7 @@ fn respond(request: &mut Request<'_>, mut response: Response, now: &mut Instant)
         return After::Linger;
     }
     // Sending or discarding a body can take a while, which is not time spent idle.
-    if response.body().len() > BATCH || request.head.framing != Framing::Length(0) {
+    if is_large || request.head.framing != Framing::Length(0) {
         *now = time::now();
     }
     After::Reuse

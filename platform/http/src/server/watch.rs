@@ -10,14 +10,13 @@
 //! | awake  | reset, or the grace of a close | the watcher  | awake, with `gone` cancelled    |
 //! | awake  | the connection ends            | its thread   | forgotten                       |
 //! | dozing | bytes, a close or its timeout  | the watcher  | awake, on a new thread          |
+//! | dozing | eviction, seen as a close      | the watcher  | awake, on a new thread          |
 //! | dozing | shutdown                       | the acceptor | awake, with `closing` cancelled |
-//! | dozing | its place is needed            | the acceptor | forgotten                       |
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::io;
-use std::net::SocketAddr;
+use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use rustix::buffer::spare_capacity;
@@ -29,8 +28,9 @@ use selvage_runtime::sys::{Fd, Interest};
 use selvage_runtime::thread::{self, Scope, SpawnError};
 use selvage_runtime::time;
 
+use super::accept::{FIRST_BACKOFF, Place, refuse};
 use super::connection::{DOZE_AFTER, Pause};
-use super::{Connection, Peer, Shared, Slot, lock};
+use super::{Connection, Shared, lock};
 use crate::transport::Transport;
 use crate::{Router, later};
 
@@ -54,9 +54,8 @@ struct Table<'s> {
 }
 
 struct Entry<'s> {
-    peer: Arc<Peer>,
+    place: Place<'s>,
     dozes_until: Option<Instant>,
-    _slot: Slot<'s>,
 }
 
 impl<'s> Table<'s> {
@@ -78,7 +77,8 @@ struct Awake<'w, 's> {
 
 impl Drop for Awake<'_, '_> {
     fn drop(&mut self) {
-        lock(&self.watch.table).entries.remove(&self.id);
+        // Named, so that the socket closes outside the lock.
+        let _entry = lock(&self.watch.table).entries.remove(&self.id);
     }
 }
 
@@ -97,20 +97,18 @@ impl<'s> Watch<'s> {
     pub(super) fn adopt<'scope>(
         &'scope self,
         socket: TcpStream,
-        address: SocketAddr,
-        slot: Slot<'s>,
+        place: Place<'s>,
         scope: &'scope Scope<'scope, '_>,
     ) {
-        let peer = Peer::new(address);
+        let peer = place.peer.clone();
         let mut table = lock(&self.table);
         table.last_id += 1;
         let id = table.last_id;
         table.entries.insert(
             id,
             Entry {
-                peer: peer.clone(),
+                place,
                 dozes_until: None,
-                _slot: slot,
             },
         );
         drop(table);
@@ -118,7 +116,7 @@ impl<'s> Watch<'s> {
         let awake = Awake { watch: self, id };
         if let Err(error) = epoll::add(&self.epoll, &socket, EventData::new_u64(id), AWAKE) {
             tracing::warn!(%error, "cannot watch a new connection");
-            return self.server.refuse(&socket);
+            return refuse(self.server, &socket);
         }
         self.server.counters.accepted.fetch_add(1, Relaxed);
         self.start(
@@ -210,22 +208,11 @@ impl<'s> Watch<'s> {
         let peers: Vec<_> = lock(&self.table)
             .entries
             .values()
-            .map(|entry| entry.peer.clone())
+            .map(|entry| entry.place.peer.clone())
             .collect();
         for peer in peers {
             peer.closing.cancel(Reason::Shutdown);
         }
-    }
-
-    /// Closes the dozing connection that is nearest its timeout. Returns whether there was one.
-    pub(super) fn evict(&self) -> bool {
-        let mut table = lock(&self.table);
-        let Some(((_, id), _connection)) = table.dozing.pop_first() else {
-            return false;
-        };
-        table.entries.remove(&id);
-        drop(table);
-        true
     }
 
     /// The watcher's loop. It ends when the scope is cancelled.
@@ -273,7 +260,7 @@ impl<'s> Watch<'s> {
             });
             if waited.is_err_and(|error| error.kind() != io::ErrorKind::TimedOut) {
                 // Either the scope is ending, or the kernel is short of something: do not spin.
-                let _ = time::sleep(super::FIRST_BACKOFF);
+                let _ = time::sleep(FIRST_BACKOFF);
             }
         }
     }
@@ -286,7 +273,7 @@ impl<'s> Watch<'s> {
         let peer = lock(&self.table)
             .entries
             .get(&id)
-            .map(|entry| entry.peer.clone());
+            .map(|entry| entry.place.peer.clone());
         if let Some(peer) = peer {
             peer.gone.cancel(Reason::Explicit);
         }

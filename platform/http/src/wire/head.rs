@@ -171,6 +171,12 @@ impl Head {
         &self.target[..self.path_len]
     }
 
+    /// The memory that it holds, near enough.
+    #[inline]
+    pub(crate) fn size(&self) -> usize {
+        self.bytes.len() + self.target.len()
+    }
+
     pub(crate) fn query(&self) -> &str {
         self.target.get(self.path_len + 1..).unwrap_or("")
     }

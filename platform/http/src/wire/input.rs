@@ -32,6 +32,17 @@ impl Input {
         self.start += len;
     }
 
+    #[inline]
+    pub(crate) fn capacity(&self) -> usize {
+        self.buffer.len()
+    }
+
+    /// Frees all the memory that the unused bytes do not need.
+    pub(crate) fn shrink(&mut self) {
+        self.buffer = self.bytes().to_vec();
+        (self.start, self.end) = (0, self.buffer.len());
+    }
+
     /// Reads once. Zero means that the peer has finished sending.
     #[inline]
     pub(crate) fn fill(&mut self, transport: &mut Transport, by: Instant) -> io::Result<usize> {

@@ -39,6 +39,11 @@ impl Kept {
         &self.bytes[self.position..]
     }
 
+    /// Whether it has all that has been read.
+    pub(super) fn is_whole(&self) -> bool {
+        !self.has_gap && !self.bytes.is_empty()
+    }
+
     #[inline]
     pub(super) fn check(&self) -> Result<(), BodyError> {
         if self.is_lost {

@@ -182,6 +182,17 @@ fn long_heads_are_refused() {
 }
 
 #[test]
+fn empty_lines_count_towards_the_head_that_follows() {
+    assert_refused(&"\r\n".repeat(20_000), 431);
+    let request = format!("\r\n\r\n{NEXT}");
+    for (limit, statuses) in [(request.len(), &[200; 3][..]), (request.len() - 1, &[431])] {
+        let client = TestClient::with_server(Server::builder().max_head(limit).build(), basics());
+        let answers = Answer::all(&client.exchange(request.repeat(3).as_bytes().chunks(1)));
+        assert!(answers.iter().map(|answer| &answer.status).eq(statuses));
+    }
+}
+
+#[test]
 fn a_request_that_ends_early_is_not_acted_on() {
     for request in [
         "GET / HTTP/1.1\r\nHost: a\r\n",

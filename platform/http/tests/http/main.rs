@@ -2,6 +2,7 @@
 
 mod cancellation;
 mod client;
+mod crowds;
 mod drain;
 mod framing;
 mod handlers;

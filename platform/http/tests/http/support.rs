@@ -67,6 +67,7 @@ pub(crate) fn serving(builder: ServerBuilder, router: Router, test: impl FnOnce(
     });
     let stats = server.stats();
     assert_eq!((stats.connections, stats.in_flight), (0, 0));
+    assert_eq!((stats.waiting_bytes, stats.in_flight_bytes), (0, 0));
 }
 
 impl Running<'_> {

@@ -134,3 +134,16 @@ fn a_reader_that_pauses_loses_nothing() {
         assert!(read == body);
     });
 }
+
+#[test]
+fn a_stalled_handshake_makes_way() {
+    let (builder, client) = pair();
+    serving(builder.max_connections(1), basics(), |running| {
+        let mut stalled = running.connect();
+        stalled.send([22, 3, 1, 1, 0]);
+        eventually(|| running.server.stats().waiting_bytes > 0);
+        let url = format!("https://localhost:{}/", running.address.port());
+        eventually(|| client.get(&url).send().is_ok());
+        assert_eq!(running.server.stats().evicted, 1);
+    });
+}

@@ -1,0 +1,231 @@
+//! The places in flight and the memory that a server's connections share, and one connection's
+//! use of them.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::time::{Duration, Instant};
+
+use super::waiters::{Kind, Waiters};
+use super::{Limits, Peer};
+use crate::Problem;
+
+/// A client that keeps the server waiting for longer than this has stalled.
+pub(crate) const PROMPT: Duration = Duration::from_millis(50);
+/// A connection that holds no more than this is not counted until it has stalled, which keeps
+/// ordinary requests off the shared count.
+const SMALL_WAIT: usize = 128 * 1024;
+/// A request of up to this size is limited by `max_in_flight` alone.
+const SMALL_REQUEST: usize = 16 * 1024;
+/// An allowance for the stack and records of a parked thread.
+const THREAD: usize = 32 * 1024;
+
+/// On cache lines of its own, so that counting does not evict the limits from other cores.
+#[repr(align(128))]
+pub(super) struct Capacity {
+    max_in_flight: usize,
+    max_in_flight_bytes: usize,
+    pub(super) in_flight: AtomicUsize,
+    /// Those in flight whose clients have stalled. They take no place.
+    stalled: AtomicUsize,
+    pub(super) in_flight_bytes: AtomicUsize,
+    pub(super) shed: AtomicU64,
+    /// Apart, because every request reads it and few write it.
+    pub(super) waiters: Box<Waiters>,
+}
+
+impl Capacity {
+    pub(super) fn new(limits: &Limits) -> Self {
+        Self {
+            max_in_flight: limits.max_in_flight,
+            max_in_flight_bytes: limits.max_in_flight_bytes,
+            in_flight: AtomicUsize::new(0),
+            stalled: AtomicUsize::new(0),
+            in_flight_bytes: AtomicUsize::new(0),
+            shed: AtomicU64::new(0),
+            waiters: Box::new(Waiters::new(limits.max_waiting_bytes)),
+        }
+    }
+
+    #[inline]
+    fn has_place_beside(&self, others: usize) -> bool {
+        others.saturating_sub(self.stalled.load(Relaxed)) < self.max_in_flight
+    }
+
+    #[cold]
+    fn shed(&self, what: &str) -> Problem {
+        self.shed.fetch_add(1, Relaxed);
+        let why = format!("the server is at its limit of {what} in flight");
+        Problem::unavailable("overloaded", &why)
+    }
+}
+
+/// A wait for the client to send or take one part of a message.
+#[derive(Clone, Copy)]
+pub(crate) struct Wait {
+    /// When that part was first wanted. A client that drips bytes does not move it.
+    pub(crate) since: Instant,
+    pub(crate) by: Instant,
+    /// The bytes that are held meanwhile.
+    pub(crate) held: usize,
+    /// The bytes that a stall shows the kernel to hold as well.
+    pub(crate) held_if_stalled: usize,
+}
+
+/// What one connection has taken. Dropping it gives everything back.
+pub(crate) struct Usage {
+    capacity: Arc<Capacity>,
+    peer: Arc<Peer>,
+    is_in_flight: bool,
+    in_flight_bytes: usize,
+    has_stalled: bool,
+    is_evicted: bool,
+}
+
+impl Usage {
+    pub(super) fn new(capacity: Arc<Capacity>, peer: Arc<Peer>) -> Self {
+        Self {
+            capacity,
+            peer,
+            is_in_flight: false,
+            in_flight_bytes: 0,
+            has_stalled: false,
+            is_evicted: false,
+        }
+    }
+
+    /// Takes a place in flight for a request whose head holds `bytes`.
+    #[inline]
+    pub(super) fn admit(&mut self, bytes: usize) -> Result<(), Problem> {
+        let capacity = &*self.capacity;
+        let take = |others| capacity.has_place_beside(others).then_some(others + 1);
+        if (capacity.in_flight.fetch_update(Relaxed, Relaxed, take)).is_err() {
+            return Err(capacity.shed("requests"));
+        }
+        (self.is_in_flight, self.has_stalled) = (true, false);
+        self.hold(bytes).inspect_err(|_| self.finish())
+    }
+
+    /// Lets a request go on that now holds `bytes` in all. If it stalled, it needs a place again.
+    #[inline]
+    pub(crate) fn hold(&mut self, bytes: usize) -> Result<(), Problem> {
+        let capacity = &*self.capacity;
+        if !self.is_in_flight {
+            return Ok(());
+        }
+        if std::mem::take(&mut self.has_stalled)
+            && !capacity.has_place_beside(capacity.in_flight.load(Relaxed) - 1)
+        {
+            return Err(capacity.shed("requests"));
+        }
+        if bytes <= SMALL_REQUEST {
+            return Ok(());
+        }
+        // A body that its route allows must be able to fit.
+        let limit = capacity.max_in_flight_bytes;
+        let more = bytes.min(limit / 2).saturating_sub(self.in_flight_bytes);
+        let take = |held: usize| held.checked_add(more).filter(|&held| held <= limit);
+        (capacity.in_flight_bytes)
+            .fetch_update(Relaxed, Relaxed, take)
+            .map_err(|_| capacity.shed("bytes"))?;
+        self.in_flight_bytes += more;
+        Ok(())
+    }
+
+    /// Gives up the place in flight, if it has one.
+    #[inline]
+    pub(crate) fn finish(&mut self) {
+        if std::mem::take(&mut self.is_in_flight) {
+            self.capacity.in_flight.fetch_sub(1, Relaxed);
+        }
+        if let bytes @ 1.. = std::mem::take(&mut self.in_flight_bytes) {
+            self.capacity.in_flight_bytes.fetch_sub(bytes, Relaxed);
+        }
+    }
+
+    /// Makes a `call` on the socket, which takes a deadline and has no effect if it times out.
+    /// An eviction is reported as a timeout.
+    #[inline]
+    pub(crate) fn wait<T>(
+        &mut self,
+        wait: Wait,
+        now: Instant,
+        mut call: impl FnMut(Instant) -> io::Result<T>,
+    ) -> io::Result<T> {
+        let stalls_at = wait.since + PROMPT;
+        if now < stalls_at {
+            let by = stalls_at.min(wait.by);
+            let result = if wait.held <= SMALL_WAIT || self.is_evicted {
+                call(by)
+            } else {
+                self.evictable(wait.since, wait.held, || call(by))
+            };
+            match result {
+                Err(error) if error.kind() == io::ErrorKind::TimedOut && by < wait.by => {}
+                result => return result,
+            }
+        }
+        self.stall(wait, &mut call)
+    }
+
+    #[cold]
+    fn stall<T>(
+        &mut self,
+        wait: Wait,
+        call: &mut dyn FnMut(Instant) -> io::Result<T>,
+    ) -> io::Result<T> {
+        let place = usize::from(self.is_in_flight);
+        self.has_stalled = true;
+        self.capacity.stalled.fetch_add(place, Relaxed);
+        let held = wait.held + wait.held_if_stalled;
+        let result = self.evictable(wait.since, held, || call(wait.by));
+        self.capacity.stalled.fetch_sub(place, Relaxed);
+        result
+    }
+
+    /// Runs `f`, which parks this thread while `held` bytes are in use, until it is evicted.
+    pub(crate) fn evictable<T>(
+        &mut self,
+        since: Instant,
+        held: usize,
+        f: impl FnOnce() -> io::Result<T>,
+    ) -> io::Result<T> {
+        if !self.is_evicted {
+            let bytes = held.saturating_add(THREAD);
+            (self.capacity.waiters).begin(&self.peer, Kind::Cancellable, since, bytes);
+            let result = self.peer.evicted.run(f);
+            if !self.end_wait() {
+                return result;
+            }
+        }
+        Err(io::ErrorKind::TimedOut.into())
+    }
+
+    /// Opens an idle connection to eviction until [`end_wait`](Self::end_wait).
+    #[inline]
+    pub(crate) fn begin_idle(&mut self, since: Instant, bytes: usize) {
+        self.capacity
+            .waiters
+            .begin(&self.peer, Kind::Idle, since, bytes);
+    }
+
+    /// Returns whether the connection has been evicted.
+    #[inline]
+    pub(crate) fn end_wait(&mut self) -> bool {
+        self.is_evicted |= self.capacity.waiters.end(&self.peer);
+        self.is_evicted
+    }
+
+    #[inline]
+    pub(crate) fn is_evicted(&self) -> bool {
+        self.is_evicted
+    }
+}
+
+impl Drop for Usage {
+    fn drop(&mut self) {
+        self.end_wait();
+        self.finish();
+    }
+}

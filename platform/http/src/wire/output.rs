@@ -1,0 +1,172 @@
+//! Sending responses, and ending a connection.
+
+use std::io;
+use std::time::{Duration, Instant};
+
+use selvage_runtime::cancel::{self, Cancelled};
+use selvage_runtime::time;
+
+use super::{BATCH, STRIDE, Wire, encode};
+use crate::server::{PROMPT, Usage, Wait};
+use crate::transport::Transport;
+use crate::{Response, later};
+
+/// The most that the kernel is asked to hold for a client that is not reading.
+pub(crate) const MAX_UNSENT: u32 = 128 * 1024;
+/// How long a last word may take: an answer after cancellation, or the wait for the peer's close.
+const LAST_WORD: Duration = Duration::from_secs(1);
+
+impl Wire {
+    /// Sends the output. After an error, what was not sent is still there.
+    #[inline]
+    pub(crate) fn flush(&mut self, now: Instant) -> io::Result<()> {
+        self.flush_holding(0, now)
+    }
+
+    #[inline]
+    fn flush_holding(&mut self, held: usize, now: Instant) -> io::Result<()> {
+        let (mut sender, mut rest) = self.sender(held);
+        let result = sender.send(&mut rest, now);
+        let unsent = rest.len();
+        self.output.drain(..self.output.len() - unsent);
+        result
+    }
+
+    /// A sender for a response whose body holds `held` bytes, and the output.
+    #[inline]
+    fn sender(&mut self, held: usize) -> (Sender<'_>, &[u8]) {
+        let sender = Sender {
+            held: self.held() + held,
+            transport: &mut self.transport,
+            usage: &mut self.usage,
+            timeout: self.write_timeout,
+        };
+        (sender, &self.output)
+    }
+
+    /// Sends a response that is held in memory.
+    #[inline]
+    pub(crate) fn respond(
+        &mut self,
+        response: &Response,
+        head_only: bool,
+        persistence: encode::Persistence,
+        now: Instant,
+    ) -> io::Result<()> {
+        let (status, body) = (response.status(), response.body());
+        let ending = encode::sized(status, body.len() as u64);
+        encode::head(
+            &mut self.output,
+            response,
+            &self.extra,
+            ending,
+            persistence,
+            now,
+        );
+        let has_body = !head_only && encode::allows_content(status);
+        self.finish_response(if has_body { body } else { &[] }, response.held(), now)
+    }
+
+    /// Sends the output and then `body`, which holds `held` bytes. Cancellation leaves this a
+    /// moment to finish: the work is done by now, and the client should learn of it.
+    #[inline]
+    pub(crate) fn finish_response(
+        &mut self,
+        body: &[u8],
+        held: usize,
+        now: Instant,
+    ) -> io::Result<()> {
+        let (start, mut rest) = body.split_at(body.len().min(BATCH));
+        self.output.extend_from_slice(start);
+        let mut attempt = || {
+            self.flush_holding(held, now)?;
+            if rest.is_empty() {
+                return Ok(());
+            }
+            self.sender(held).0.send(&mut rest, time::now())
+        };
+        match attempt() {
+            Err(error) if Cancelled::find(&error).is_some() => cancel::shield(LAST_WORD, attempt),
+            result => result,
+        }
+    }
+
+    /// Ends the connection in order.
+    pub(crate) fn close(&mut self) {
+        let limit = if self.usage.is_evicted() {
+            PROMPT
+        } else {
+            LAST_WORD
+        };
+        self.transport.finish(time::after(limit));
+    }
+
+    /// Ends a connection whose peer may still be sending. Closing over unread bytes would reset
+    /// it, and could destroy the answer before the peer reads it (RFC 9112, section 9.6).
+    pub(crate) fn close_lingering(&mut self) {
+        self.close();
+        let (since, limit) = (time::now(), 2 * LAST_WORD);
+        self.input.consume(self.input.bytes().len());
+        while let now = time::now()
+            && now < since + limit
+            && !self.usage.is_evicted()
+            && matches!(self.fill(since, limit, now), Ok(1..))
+        {
+            self.input.consume(self.input.bytes().len());
+        }
+    }
+
+    /// Makes the close a reset, so that a cut-off response cannot pass for a whole one.
+    pub(crate) fn abort(&mut self) {
+        if let Some(socket) = self.transport.socket() {
+            let _ = socket.set_linger(Some(Duration::ZERO));
+        }
+    }
+}
+
+/// What sending needs, apart from the bytes, which may be the wire's own.
+struct Sender<'w> {
+    transport: &'w mut Transport,
+    usage: &'w mut Usage,
+    timeout: Duration,
+    held: usize,
+}
+
+impl Sender<'_> {
+    /// Sends `bytes`, leaving in it whatever was not sent.
+    #[inline]
+    fn send(&mut self, bytes: &mut &[u8], mut now: Instant) -> io::Result<()> {
+        let (mut since, mut stride_len) = (now, 0);
+        while !bytes.is_empty() {
+            let len = self.wait(since, now, |transport, by| transport.write(bytes, by))?;
+            *bytes = &bytes[len..];
+            stride_len += len;
+            if stride_len >= STRIDE {
+                now = time::now();
+                (since, stride_len) = (now, 0);
+            } else if !bytes.is_empty() {
+                now = time::now();
+            }
+        }
+        if self.transport.is_tls() {
+            self.wait(since, now, Transport::flush)?;
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn wait<T>(
+        &mut self,
+        since: Instant,
+        now: Instant,
+        call: impl Fn(&mut Transport, Option<Instant>) -> io::Result<T>,
+    ) -> io::Result<T> {
+        let wait = Wait {
+            since,
+            by: later(since, self.timeout),
+            held: self.held,
+            held_if_stalled: MAX_UNSENT as usize,
+        };
+        (self.usage).wait(wait, now, |by| call(self.transport, Some(by)))
+    }
+}
