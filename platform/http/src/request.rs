@@ -9,7 +9,7 @@ use std::time::Instant;
 
 use http::{Method, StatusCode};
 use percent_encoding::percent_decode_str;
-use selvage_runtime::Cancelled;
+use selvage_runtime::cancel::{self, Cancelled};
 use serde::de::DeserializeOwned;
 
 use crate::Problem;
@@ -191,6 +191,20 @@ impl<'r> Request<'r> {
             && !self.server.is_draining()
             && !self.wire.usage.is_evicted()
     }
+}
+
+/// Fails if a cancellation that the caller is under has cut a loop short.
+///
+/// One that a handler brought about inside itself, as to gather rows for a second, is its own
+/// affair. It stays on record for any transaction around the handler.
+#[inline]
+pub(crate) fn check_complete() -> Result<(), Cancelled> {
+    match cancel::take_incomplete() {
+        Some(cancelled) if cancelled.is_in_force() => return Err(cancelled),
+        Some(cancelled) => cancel::mark_incomplete(cancelled),
+        None => {}
+    }
+    Ok(())
 }
 
 /// Leaves out the query and the headers, which may hold secrets.

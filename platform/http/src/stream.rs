@@ -5,11 +5,13 @@ mod events;
 use std::fmt;
 use std::io::{self, Read, Write};
 
-use anyhow::ensure;
+use anyhow::{bail, ensure};
 use http::Method;
-use selvage_runtime::{cancel, time};
+use selvage_runtime::cancel::{self, Cancelled};
+use selvage_runtime::time;
 
 pub use self::events::{Event, Events};
+use crate::request::check_complete;
 use crate::wire::BATCH;
 use crate::wire::encode::{self, Ending, Persistence};
 use crate::{FOREVER, Request, Response};
@@ -20,8 +22,11 @@ pub(crate) enum Streamed {
     No,
     /// Some of it may have been sent. If the handler ends now, the response is cut off.
     Partly,
-    /// All of it has been sent or is in the output.
-    Wholly(Persistence),
+    /// All of it has been sent or is in the output, whose rest waits for the handler to succeed.
+    Wholly {
+        persistence: Persistence,
+        has_flushed: bool,
+    },
 }
 
 impl<'r> Request<'r> {
@@ -33,9 +38,10 @@ impl<'r> Request<'r> {
     /// not called.
     ///
     /// # Errors
-    /// Whatever `write` returns. If nothing has been sent by then, the client gets that error's
-    /// response. Otherwise the connection is reset, so the client cannot mistake the part for
-    /// the whole.
+    /// Whatever `write` returns, or the request's cancellation if that cut a loop short. If
+    /// nothing has been sent by then, the client gets that error's response. Otherwise the
+    /// connection is reset, so the client cannot mistake the part for the whole. The same holds
+    /// if the handler fails after this returns.
     ///
     /// ```
     /// # mod selvage { pub use selvage_http as http; }
@@ -67,6 +73,7 @@ impl<'r> Request<'r> {
             head.is_valid() && !self.wire.extra.invalid,
             "the response's head is invalid"
         );
+        check_complete()?;
         // An interim response cannot follow the head, and `write` may yet read the body.
         self.wire.send_continue()?;
 
@@ -94,15 +101,24 @@ impl<'r> Request<'r> {
             head: encoded,
             content: Vec::new(),
             ending,
+            refusal: None,
         };
-        if allows_content && body.request.head.method != Method::HEAD {
+        let has_content = allows_content && body.request.head.method != Method::HEAD;
+        if has_content {
             body.write_all(&start)?;
             write(&mut body)?;
+            check_complete()?;
+        }
+        let has_flushed = body.request.streamed == Streamed::Partly;
+        if has_content {
             body.finish()?;
         } else {
             body.stage();
         }
-        self.streamed = Streamed::Wholly(persistence);
+        self.streamed = Streamed::Wholly {
+            persistence,
+            has_flushed,
+        };
         Ok(head)
     }
 
@@ -137,10 +153,13 @@ impl<'r> Request<'r> {
         self.wire.usage.finish();
         self.stream(head, |body| {
             let run = || {
-                let written = body
-                    .flush()
-                    .map_err(Into::into)
-                    .and_then(|()| write(&mut Events(body)));
+                // Cancellation is how a loop over events is meant to end.
+                let (written, _) = cancel::track(|| {
+                    body.flush()?;
+                    write(&mut Events(body))
+                });
+                // A client drops an event that has no end.
+                body.refusal = None;
                 written.or_else(|error| {
                     if cancel::check().is_err() {
                         Ok(())
@@ -155,6 +174,18 @@ impl<'r> Request<'r> {
                 run()
             }
         })
+    }
+
+    /// Takes back a finished stream whose handler has failed, or else cuts it off.
+    pub(crate) fn abandon_stream(&mut self) {
+        if let Streamed::Wholly { has_flushed, .. } = self.streamed {
+            self.wire.output.clear();
+            self.streamed = if has_flushed {
+                Streamed::Partly
+            } else {
+                Streamed::No
+            };
+        }
     }
 
     #[inline]
@@ -178,6 +209,14 @@ pub struct BodyWriter<'w, 'r> {
     content: Vec<u8>,
     /// A length here counts down as content is written.
     ending: Ending,
+    /// Why the last write failed. A buffer that empties itself as it is dropped tells nobody.
+    refusal: Option<Refusal>,
+}
+
+#[derive(Clone, Copy)]
+enum Refusal {
+    Cancelled(Cancelled),
+    Other,
 }
 
 impl BodyWriter<'_, '_> {
@@ -193,7 +232,26 @@ impl BodyWriter<'_, '_> {
         output.append(&mut self.content);
     }
 
+    fn accept(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if self.content.len() >= BATCH {
+            self.flush()?;
+        }
+        let bytes = &bytes[..bytes.len().min(BATCH)];
+        if let Ending::Length(left) = &mut self.ending {
+            *left = left
+                .checked_sub(bytes.len() as u64)
+                .ok_or_else(|| io::Error::other("the body is longer than its Content-Length"))?;
+        }
+        self.content.extend_from_slice(bytes);
+        Ok(bytes.len())
+    }
+
     fn finish(&mut self) -> anyhow::Result<()> {
+        match self.refusal {
+            Some(Refusal::Cancelled(cancelled)) => bail!(cancelled),
+            Some(Refusal::Other) => bail!("the last write to the body failed"),
+            None => {}
+        }
         if let Ending::Length(missing) = self.ending {
             ensure!(
                 missing == 0,
@@ -213,17 +271,10 @@ impl BodyWriter<'_, '_> {
 
 impl Write for BodyWriter<'_, '_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        if self.content.len() >= BATCH {
-            self.flush()?;
-        }
-        let bytes = &bytes[..bytes.len().min(BATCH)];
-        if let Ending::Length(left) = &mut self.ending {
-            *left = left
-                .checked_sub(bytes.len() as u64)
-                .ok_or_else(|| io::Error::other("the body is longer than its Content-Length"))?;
-        }
-        self.content.extend_from_slice(bytes);
-        Ok(bytes.len())
+        let written = self.accept(bytes);
+        self.refusal = (written.as_ref().err())
+            .map(|error| Cancelled::find(error).map_or(Refusal::Other, Refusal::Cancelled));
+        written
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -231,7 +282,7 @@ impl Write for BodyWriter<'_, '_> {
         cancel::check()?;
         self.stage();
         self.request.wire.flush(time::now()).inspect_err(|error| {
-            if cancel::Cancelled::find(error).is_none() {
+            if Cancelled::find(error).is_none() {
                 self.request.peer.gone.cancel(cancel::Reason::Explicit);
             }
         })

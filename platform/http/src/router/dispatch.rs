@@ -7,6 +7,7 @@ use http::StatusCode;
 use selvage_runtime::cancel::{self, Cancelled};
 
 use super::{Handler, Layers, Path};
+use crate::request::check_complete;
 use crate::wire::Reader;
 use crate::{Problem, Request, Response, unavailable};
 
@@ -27,29 +28,33 @@ pub struct Next<'n> {
 }
 
 impl Next<'_> {
-    /// Runs the rest. An error or a panic in there has already become its response.
+    /// Runs the rest. An error or a panic in there has already become its response, and so has a
+    /// cancellation of the request that cut a loop short.
     pub fn run(self, request: &mut Request<'_>) -> Response {
         let outcome = catch_unwind(AssertUnwindSafe(|| self.call(request)));
         request.wire.kept.hand_to(Reader::Middleware);
-        match outcome {
-            Ok(Ok(response)) if response.is_valid() => response,
-            Ok(Ok(response)) => {
+        let problem = match (outcome, check_complete()) {
+            (Ok(Ok(_)), Err(cancelled)) => request.cancelled(cancelled),
+            (Ok(Ok(response)), Ok(())) if response.is_valid() => return response,
+            (Ok(Ok(response)), Ok(())) => {
                 let status = response.status().as_u16();
                 tracing::error!(
                     route = request.route,
                     status,
                     "a response is not fit to send"
                 );
-                Problem::internal().into()
+                Problem::internal()
             }
-            Ok(Err(error)) => self.explain(&error, request).into(),
-            Err(panic) => {
+            (Ok(Err(error)), _) => self.explain(&error, request),
+            (Err(panic), _) => {
                 let text = panic.downcast_ref::<String>().map(String::as_str);
                 let panic = text.or(panic.downcast_ref::<&str>().copied());
                 tracing::error!(route = request.route, panic, "a handler panicked");
-                Problem::internal().into()
+                Problem::internal()
             }
-        }
+        };
+        request.abandon_stream();
+        problem.into()
     }
 
     #[inline]

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use http::Method;
 use selvage_io::net::TcpStream;
-use selvage_runtime::cancel::{Cancelled, Token};
+use selvage_runtime::cancel::{self, Cancelled, Token};
 use selvage_runtime::thread::ScopeBuilder;
 use selvage_runtime::time;
 
@@ -252,9 +252,10 @@ impl<'s> Connection<'s> {
                 let scope = ScopeBuilder::new()
                     .name(pattern.unwrap_or("request"))
                     .deadline(later(*now, timeout.unwrap_or(limits.request_timeout)));
-                let response = trace::continue_from(head, || {
-                    self.peer.gone.run(|| scope.run(|_| next.run(&mut request)))
-                });
+                // A loop that was cut short is no concern of the next request, or of the server.
+                let handle = || cancel::track(|| next.run(&mut request)).0;
+                let response =
+                    trace::continue_from(head, || self.peer.gone.run(|| scope.run(|_| handle())));
                 request.wire.usage.finish();
                 *now = time::now();
                 turn.end(request.received_at, *now);
@@ -309,7 +310,9 @@ fn respond(request: &mut Request<'_>, mut response: Response, now: &mut Instant)
             )
         }
         Streamed::Partly => return After::Reset,
-        Streamed::Wholly(persistence) => (request.wire.finish_response(&[], 0, *now), persistence),
+        Streamed::Wholly { persistence, .. } => {
+            (request.wire.finish_response(&[], 0, *now), persistence)
+        }
     };
     let is_large = response.body().len() > BATCH;
     drop(response);

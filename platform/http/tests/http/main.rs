@@ -3,6 +3,7 @@
 mod cancellation;
 mod client;
 mod crowds;
+mod cut_short;
 mod drain;
 mod framing;
 mod handlers;
