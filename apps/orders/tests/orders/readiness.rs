@@ -1,6 +1,9 @@
 //! The probes, when the database or the process runs out of something.
 
 use std::{
+    io::Write,
+    net::TcpStream,
+    process::Command,
     thread,
     time::{Duration, Instant},
 };
@@ -84,4 +87,50 @@ fn a_full_disk_is_a_503_that_names_the_cause() {
     assert!(refused.header("retry-after").is_some());
     site.sql("DROP TRIGGER no_room ON orders");
     assert!(!api.insist("key", &mug()).replayed());
+}
+
+/// `orders serve`, with a limit on descriptors that it cannot raise.
+fn serve_with_descriptors(site: &Site, limit: u32) -> Replica {
+    let serve = site.command(&[]);
+    let mut command = Command::new("sh");
+    command
+        .args(["-c", &format!("ulimit -n {limit} && exec \"$0\" serve")])
+        .arg(serve.get_program())
+        .current_dir(site.path(""))
+        .envs(serve.get_envs().map(|(name, value)| (name, value.unwrap())))
+        .env("ORDERS_RUNTIME_CARRIERS", "2")
+        .env("ORDERS_HTTP_HEAD_TIMEOUT", "10m");
+    site.start(command)
+}
+
+#[test]
+fn clients_cannot_take_the_descriptors_that_probes_and_the_pool_need() {
+    let site = Site::postgres();
+    let replica = serve_with_descriptors(&site, 256);
+    replica.stock("MUG", 250, 1);
+    let address = replica.url.trim_start_matches("http://");
+    let begin_a_request = |_| {
+        let mut client = TcpStream::connect(address).unwrap();
+        // The server may already have refused it.
+        let _ = client.write_all(b"GET /v1/shop HTTP/1.1\r\n");
+        client
+    };
+    let crowd: Vec<_> = (0..400).map(begin_a_request).collect();
+
+    let opened = || replica.metric(r#"selvage_pool_opened_total{pool="orders"}"#);
+    let before = opened();
+    site.sql(
+        "SELECT pg_terminate_backend(pid) FROM pg_stat_activity
+         WHERE datname = current_database() AND pid <> pg_backend_pid()",
+    );
+    eventually("the pool connects again", || {
+        replica.probe("/livez").is(200);
+        opened() > before && replica.probe("/readyz").status == 200
+    });
+    assert!(!replica.log().contains("Too many open files"));
+
+    drop(crowd);
+    eventually("an order is placed", || {
+        (replica.try_place("key", &mug())).is_ok_and(|reply| reply.status() == 201)
+    });
 }

@@ -97,6 +97,16 @@ fn server(page: &mut Page, state: &State) -> fmt::Result {
             Level(stats.in_flight),
         ),
         (
+            "http_server_in_flight_bytes",
+            "Bytes held by large requests that are being handled",
+            Level(stats.in_flight_bytes),
+        ),
+        (
+            "http_server_waiting_bytes",
+            "Memory held while waiting for clients",
+            Level(stats.waiting_bytes),
+        ),
+        (
             "http_server_connections_accepted",
             "Connections accepted",
             Count(stats.accepted),
@@ -105,6 +115,11 @@ fn server(page: &mut Page, state: &State) -> fmt::Result {
             "http_server_connections_refused",
             "Connections refused at the limit",
             Count(stats.refused),
+        ),
+        (
+            "http_server_connections_evicted",
+            "Idle or stalled connections closed to make room",
+            Count(stats.evicted),
         ),
         (
             "http_server_accept_errors",

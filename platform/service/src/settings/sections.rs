@@ -75,6 +75,12 @@ pub struct Http {
     /// The most requests in flight; further ones are shed with 503.
     #[serde(deserialize_with = "some_count")]
     pub max_in_flight: Option<usize>,
+    /// The most bytes that large requests may hold while they are handled; further ones are shed with 503.
+    #[serde(deserialize_with = "some_size")]
+    pub max_in_flight_bytes: Option<usize>,
+    /// The most memory held for clients that are slow to send or to read; past it, the slowest is cut off.
+    #[serde(deserialize_with = "some_size")]
+    pub max_waiting_bytes: Option<usize>,
     /// How long a client may take to send a head.
     #[serde(deserialize_with = "some_period")]
     pub head_timeout: Option<Duration>,
@@ -105,8 +111,8 @@ pub struct Http {
 impl Http {
     pub(crate) fn builder(&self) -> ServerBuilder {
         let mut builder = Server::builder();
-        apply!(self to builder: max_head, max_body, max_connections, max_in_flight, head_timeout, body_timeout,
-            idle_timeout, write_timeout, request_timeout, half_close_grace);
+        apply!(self to builder: max_head, max_body, max_connections, max_in_flight, max_in_flight_bytes,
+            max_waiting_bytes, head_timeout, body_timeout, idle_timeout, write_timeout, request_timeout, half_close_grace);
         let rate = self.rate_limit.unwrap_or(1000);
         builder.rate_limit((rate > 0).then(|| {
             let limit = RateLimit::per_second(rate)

@@ -122,3 +122,31 @@ fn a_certificate_turns_tls_on() {
     );
     service.stop();
 }
+
+#[test]
+fn the_memory_budgets_reach_the_server_and_the_metrics() {
+    let mut service = Process::start(&[
+        ("HTTP_MAX_IN_FLIGHT_BYTES", "64KiB"),
+        ("HTTP_MAX_WAITING_BYTES", "256KiB"),
+        ("HTTP_HEAD_TIMEOUT", "10m"),
+    ]);
+    let large = |path| {
+        let filler = "x".repeat(30_000);
+        format!(
+            "GET {path} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\nX: {filler}\r\n\r\n"
+        )
+    };
+    let _handled = [(); 2].map(|()| {
+        let request = service.send(&large("/forever"));
+        service.logged("waiting");
+        request
+    });
+    assert!(service.metric("http_server_in_flight_bytes") >= 60_000.0);
+    assert!(rest(service.send(&large("/ping"))).starts_with("HTTP/1.1 503"));
+
+    let _stalled = [(); 20].map(|()| service.send("GET /ping HTTP/1.1\r\n"));
+    eventually("some are cut off and the rest wait", || {
+        let evicted = service.metric("http_server_connections_evicted_total");
+        (evicted > 0.0 && service.metric("http_server_waiting_bytes") > 0.0).then_some(())
+    });
+}
