@@ -6,6 +6,7 @@
 //! | `Failed` | refused | refused | leads to `Open` |
 //! | `Over` | refused | repeats its outcome | refused |
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use selvage_runtime::cancel;
@@ -22,6 +23,9 @@ pub(crate) struct Session {
     transaction: Option<Progress>,
     /// A transaction was dropped and must be rolled back before anything else runs.
     rollback_due: bool,
+    /// The set-up SQL, if each borrower must run it. Behind a pooler, no state outlasts a loan.
+    setup_for_each_loan: Option<Arc<[String]>>,
+    setup_due: bool,
     /// The database has answered since the pool last looked.
     pub(crate) answered: bool,
     commit_timeout: Duration,
@@ -50,6 +54,8 @@ macro_rules! either {
 pub(crate) struct Progress {
     options: TransactionOptions,
     phase: Phase,
+    /// The database has been seen to have it open.
+    begun: bool,
     /// It met a failure that running it again may avoid.
     conflicted: bool,
     /// How many savepoints it has made, which gives each a name of its own.
@@ -99,6 +105,8 @@ impl Session {
             backend,
             transaction: None,
             rollback_due: false,
+            setup_for_each_loan: None,
+            setup_due: false,
             answered: false,
             commit_timeout: settings.commit_timeout,
             rollback_timeout: settings.check_timeout,
@@ -112,7 +120,12 @@ impl Session {
         let old = match &mut self.backend {
             Backend::Postgres(client) => {
                 client.reset()?;
-                return self.set_up(settings);
+                self.setup_due = self.setup_for_each_loan.is_some();
+                return if self.setup_due {
+                    Ok(())
+                } else {
+                    self.set_up(settings)
+                };
             }
             Backend::Sqlite(client) => client,
         };
@@ -127,7 +140,7 @@ impl Session {
         match fresh {
             Ok(fresh) => std::mem::replace(self, fresh).close(),
             // Closing this connection would lose the data.
-            Err(error) if target.is_in_memory() => {
+            Err(error) if target.is_in_memory() && error.kind() != ErrorKind::Cancelled => {
                 tracing::warn!(%error, "cannot reset the connection to a database in memory");
                 old.mark_unchanged();
             }
@@ -147,8 +160,32 @@ impl Session {
                 "the set-up SQL left a transaction open",
             ));
         }
+        if let Backend::Postgres(client) = &mut self.backend
+            && client.shares_session()
+        {
+            self.setup_for_each_loan = Some(settings.setup_sql.as_slice().into());
+            self.setup_due = true;
+            return client.reset();
+        }
         either!(&mut self.backend, client => client.mark_unchanged());
         self.end_loan();
+        Ok(())
+    }
+
+    fn set_up_loan(&mut self) -> Result<()> {
+        if let (true, Some(setup), Backend::Postgres(client)) =
+            (self.setup_due, &self.setup_for_each_loan, &mut self.backend)
+        {
+            // An earlier attempt may have been cancelled half way.
+            if client.is_changed() {
+                client.reset()?;
+            }
+            for sql in setup.iter() {
+                let ran = client.script(sql, None);
+                ran.map_err(|error| error.context("the set-up SQL failed"))?;
+            }
+            self.setup_due = false;
+        }
         Ok(())
     }
 
@@ -186,6 +223,7 @@ impl Session {
 
     /// The rows of the stream that has just started, and its transaction.
     pub(crate) fn cursor(&mut self) -> (Cursor<'_>, Option<&mut Progress>) {
+        self.note_begun();
         let cursor = match &mut self.backend {
             Backend::Postgres(client) => Cursor::Postgres(client.cursor()),
             Backend::Sqlite(client) => Cursor::Sqlite(client.cursor()),
@@ -207,13 +245,23 @@ impl Session {
 
     /// Checks that a statement may run now, and says in which transaction.
     fn admit(&mut self, arguments: &Arguments) -> Result<Option<TransactionOptions>> {
-        if let Some(progress) = &self.transaction {
+        let open = self.server_in_transaction();
+        if let Some(progress) = &mut self.transaction {
             progress.check()?;
+            // A failure in a dropped stream's unread rows can take the transaction with it.
+            if progress.begun && !open {
+                progress.fail(&Error::new(
+                    ErrorKind::Aborted,
+                    "the database rolled it back",
+                ));
+                progress.check()?;
+            }
         }
         let ready = cancel::check().map_err(Error::from);
         let ready = ready
             .and_then(|()| arguments.check())
-            .and_then(|()| self.settle());
+            .and_then(|()| self.settle())
+            .and_then(|()| self.set_up_loan());
         if let (Err(error), Some(progress)) = (&ready, &mut self.transaction) {
             progress.fail(error);
         }
@@ -222,7 +270,7 @@ impl Session {
 
     fn record(&mut self, result: Result<()>) -> Result<()> {
         self.answered |= result.is_ok();
-        let open = self.server_in_transaction();
+        let open = self.note_begun();
         match (&result, &mut self.transaction) {
             // Part of the transaction may be committed, so it must not run again.
             (Err(error), Some(progress)) if error.sqlstate() == Some("2D000") && !open => {
@@ -254,6 +302,7 @@ impl Session {
         self.transaction = Some(Progress {
             options,
             phase: Phase::Open,
+            begun: false,
             conflicted: false,
             savepoints: 0,
         });
@@ -308,28 +357,18 @@ impl Session {
     /// Forgets the transaction and queues a rollback of whatever is left of it. Never parks.
     pub(crate) fn abandon(&mut self) {
         self.transaction = None;
-        if let Backend::Sqlite(client) = &mut self.backend
-            && !client.is_idle()
-        {
+        if let Backend::Sqlite(client) = &mut self.backend {
             // This takes no waiting, and `settle` reports a failure.
             let _ = client.rollback();
         }
         self.rollback_due = !self.is_idle();
     }
 
-    /// Says that the loan ends with its one call or transaction.
-    pub(crate) fn mark_single_use(&mut self) {
-        if let Backend::Postgres(client) = &mut self.backend {
-            client.single_use = true;
-        }
-    }
-
     /// Forgets the borrower. Never parks.
     pub(crate) fn end_loan(&mut self) {
         self.abandon();
-        match &mut self.backend {
-            Backend::Postgres(client) => client.single_use = false,
-            Backend::Sqlite(client) => client.end_loan(),
+        if let Backend::Sqlite(client) = &mut self.backend {
+            client.end_loan();
         }
     }
 
@@ -339,6 +378,7 @@ impl Session {
         Self {
             backend: std::mem::replace(&mut self.backend, vacant),
             transaction: None,
+            setup_for_each_loan: None,
             ..*self
         }
     }
@@ -444,7 +484,16 @@ impl Session {
         either!(self.backend, client => client.close());
     }
 
-    fn server_in_transaction(&self) -> bool {
+    /// Returns whether the database has a transaction open, and remembers it.
+    fn note_begun(&mut self) -> bool {
+        let open = self.server_in_transaction();
+        self.transaction
+            .iter_mut()
+            .for_each(|progress| progress.begun |= open);
+        open
+    }
+
+    pub(crate) fn server_in_transaction(&self) -> bool {
         either!(&self.backend, client => client.in_transaction())
     }
 }

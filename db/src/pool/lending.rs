@@ -150,7 +150,12 @@ impl Shared {
             ));
         }
         let member = self.borrow(state, loan, Priority::InOrder)?;
-        Ok(Connection::new(self.clone(), member))
+        let mut connection = Connection::new(self.clone(), member);
+        // The one connection to a database in memory is never left to a thread that may not start.
+        if self.target.is_in_memory() && connection.session().is_changed() {
+            connection.session().reset(&self.target, &self.settings)?;
+        }
+        Ok(connection)
     }
 
     pub(super) fn borrow<'a>(
@@ -246,7 +251,7 @@ impl Shared {
         Err(Error::new(ErrorKind::Overloaded, message))
     }
 
-    fn lend(
+    pub(super) fn lend(
         &self,
         mut state: MutexGuard<State>,
         mut member: Box<Member>,
@@ -308,7 +313,7 @@ impl Shared {
         } else if !member.session.is_idle() {
             drop(state);
             self.start([Chore::Recover(member)]);
-        } else if member.session.is_changed() && !state.closed {
+        } else if member.session.is_changed() && !state.closed && !self.target.is_in_memory() {
             state.checking += 1;
             drop(state);
             self.start([Chore::Check(member)]);

@@ -74,37 +74,37 @@ impl Pool {
     /// See [`Connection::execute`].
     #[track_caller]
     pub fn execute(&self, sql: &str, params: impl Params) -> Result<u64> {
-        self.for_one_call()?.execute(sql, params)
+        self.one_call(|connection| connection.execute(sql, params))
     }
 
     /// See [`Connection::fetch_one`].
     #[track_caller]
     pub fn fetch_one<T: Record>(&self, sql: &str, params: impl Params) -> Result<T> {
-        self.for_one_call()?.fetch_one(sql, params)
+        self.one_call(|connection| connection.fetch_one(sql, params))
     }
 
     /// See [`Connection::fetch_optional`].
     #[track_caller]
     pub fn fetch_optional<T: Record>(&self, sql: &str, params: impl Params) -> Result<Option<T>> {
-        self.for_one_call()?.fetch_optional(sql, params)
+        self.one_call(|connection| connection.fetch_optional(sql, params))
     }
 
     /// See [`Connection::fetch_all`].
     #[track_caller]
     pub fn fetch_all<T: Record>(&self, sql: &str, params: impl Params) -> Result<Vec<T>> {
-        self.for_one_call()?.fetch_all(sql, params)
+        self.one_call(|connection| connection.fetch_all(sql, params))
     }
 
     /// See [`Connection::script`].
     #[track_caller]
     pub fn script(&self, sql: &str) -> Result<()> {
-        self.for_one_call()?.script(sql)
+        self.one_call(|connection| connection.script(sql))
     }
 
     /// See [`Connection::run`].
     #[track_caller]
     pub fn run(&self, batch: Batch<'_>) -> Result<Results> {
-        self.for_one_call()?.run(batch)
+        self.one_call(|connection| connection.run(batch))
     }
 
     /// See [`Connection::transaction`].
@@ -113,7 +113,7 @@ impl Pool {
         &self,
         body: impl FnMut(&mut Transaction<'_>) -> anyhow::Result<T>,
     ) -> anyhow::Result<T> {
-        self.for_one_transaction()?.transaction(body)
+        self.acquire()?.transaction(body)
     }
 
     /// See [`Connection::transaction_with`].
@@ -123,7 +123,7 @@ impl Pool {
         options: TransactionOptions,
         body: impl FnMut(&mut Transaction<'_>) -> Result<T, E>,
     ) -> Result<T, E> {
-        self.for_one_transaction()?.transaction_with(options, body)
+        self.acquire()?.transaction_with(options, body)
     }
 
     /// Listens to PostgreSQL channels, on a new connection that does not count towards the pool.
@@ -160,26 +160,27 @@ impl Pool {
     /// use go on working, and close when they are dropped.
     ///
     /// When it returns, even on a cancelled thread, an SQLite file holds every commit without its
-    /// `-wal` file. Dropping the last clone of the pool does the same.
+    /// `-wal` file. Dropping the last clone of the pool does the same. If a connection is still in
+    /// use, that holds once it is dropped. Another program's reader is given `check_timeout`.
     pub fn close(&self) {
         self.shared().close_now(self.shared().shut());
     }
 
     #[track_caller]
+    fn one_call<T>(&self, call: impl FnOnce(&mut Connection) -> Result<T>) -> Result<T> {
+        let mut connection = self.for_one_call()?;
+        let value = call(&mut connection)?;
+        if connection.session().server_in_transaction() {
+            let message =
+                "the SQL left a transaction open, so it is rolled back; use Pool::transaction";
+            return Err(Error::new(ErrorKind::Aborted, message));
+        }
+        Ok(value)
+    }
+
+    #[track_caller]
     fn for_one_call(&self) -> Result<Connection> {
-        self.for_one(Purpose::Call)
-    }
-
-    #[track_caller]
-    fn for_one_transaction(&self) -> Result<Connection> {
-        self.for_one(Purpose::Hold)
-    }
-
-    #[track_caller]
-    fn for_one(&self, purpose: Purpose) -> Result<Connection> {
-        let mut connection = self.shared().acquire(purpose, Location::caller())?;
-        connection.session().mark_single_use();
-        Ok(connection)
+        self.shared().acquire(Purpose::Call, Location::caller())
     }
 
     pub(crate) fn shared(&self) -> &Arc<Shared> {

@@ -118,7 +118,7 @@ impl Shared {
         }
     }
 
-    fn open(&self) -> Result<Box<Member>> {
+    pub(super) fn open(&self) -> Result<Box<Member>> {
         let settings = &self.settings;
         let session = within(settings.connect_timeout, || {
             Session::open(&self.target, settings)

@@ -11,7 +11,7 @@ use super::lending::{Loan, Priority};
 use super::{Member, Shared};
 use crate::request::Output;
 use crate::target::Target;
-use crate::{Arguments, Result};
+use crate::{Arguments, ErrorKind, Result};
 
 impl Shared {
     /// Parks until it is the borrower's turn to write. After a failure, `member` may be vacant.
@@ -41,7 +41,17 @@ impl Shared {
             None => Priority::InOrder,
         };
         let loan = Loan::new(member.purpose, member.place);
-        let other = *self.borrow(self.lock(), loan, priority)?;
+        let other = *match self.borrow(self.lock(), loan.clone(), priority) {
+            // It was in use when the pool closed, so it goes on working.
+            Err(error) if error.kind() == ErrorKind::Closed => {
+                let opened = self.open()?;
+                let mut state = self.lock();
+                state.size += 1;
+                state.counters.opened += 1;
+                self.lend(state, opened, loan)
+            }
+            borrowed => borrowed?,
+        };
         (member.loan, member.expires_at) = (other.loan, other.expires_at);
         member.session.occupy(other.session, turn);
         Ok(())

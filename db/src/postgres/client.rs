@@ -27,8 +27,6 @@ pub(crate) struct Client {
     plans: Vec<Arc<Plan>>,
     /// The columns of the stream that has just started.
     stream_columns: Arc<[Column]>,
-    /// The loan ends with the present call or transaction.
-    pub(crate) single_use: bool,
 }
 
 /// How far the replies to a request have got.
@@ -62,7 +60,6 @@ impl Client {
             state,
             plans: Vec::new(),
             stream_columns: Arc::default(),
-            single_use: false,
         })
     }
 
@@ -72,9 +69,6 @@ impl Client {
                 command("COMMIT", client.link.output())?;
             }
             client.link.sync();
-            if request.commit || request.transaction.is_none() {
-                client.queue_last_reset()?;
-            }
             output.clear();
             match client.read(request, progress, output) {
                 Ok(()) if request.commit && !progress.committed => Err(Error::new(
@@ -130,17 +124,15 @@ impl Client {
         sql: &str,
         transaction: Option<TransactionOptions>,
     ) -> Result<()> {
+        let effects = Effects::of_script(sql);
+        self.note(effects, transaction.is_some());
         match (self.begin(transaction), &self.state.after_begin) {
             (Some(begin), Some(limit)) => self.link.queue_query(&format!("{begin};{limit};{sql}")),
             (Some(begin), None) => self.link.queue_query(&format!("{begin};{sql}")),
             (None, _) => self.link.queue_query(sql),
-        }?;
-        let effects = Effects::of_script(sql);
-        self.note(effects);
-        if transaction.is_none() {
-            self.link.may_commit = effects.writes;
-            self.queue_last_reset()?;
         }
+        .inspect_err(|_| self.link.pin.needless = self.in_transaction())?;
+        self.link.may_commit = transaction.is_none() && effects.writes;
         self.link.drain()
     }
 
@@ -150,9 +142,8 @@ impl Client {
     }
 
     pub(crate) fn rollback(&mut self) -> Result<()> {
-        self.link.queue_query("ROLLBACK")?;
-        self.queue_last_reset()?;
-        self.link.drain()
+        self.link.pin.needless = false;
+        self.link.query("ROLLBACK")
     }
 
     pub(crate) fn ping(&mut self) -> Result<()> {
@@ -167,6 +158,11 @@ impl Client {
         self.state.effects.changes_session
     }
 
+    /// Whether the session has state that a pooler would pass on to its other clients.
+    pub(crate) fn shares_session(&self) -> bool {
+        self.state.pooled && self.is_changed()
+    }
+
     /// Takes the session as it now is for the state that every borrower starts from.
     pub(crate) fn mark_unchanged(&mut self) {
         self.state.effects.changes_session = false;
@@ -174,12 +170,12 @@ impl Client {
 
     /// Clears what borrowers and the set-up SQL have left in the session.
     pub(crate) fn reset(&mut self) -> Result<()> {
-        self.link.query(self.state.reset_sql())?;
         if std::mem::take(&mut self.state.effects).prepares {
             self.cache.clear();
             self.link.query("DEALLOCATE ALL")?;
         }
-        Ok(())
+        self.link.pin.wanted = false;
+        self.link.query(self.state.reset_sql())
     }
 
     /// Reads past the rest of a dropped stream.
@@ -261,7 +257,7 @@ impl Client {
 
             let mut effects = Effects::default();
             self.plans.iter().for_each(|plan| effects |= plan.effects);
-            self.note(effects);
+            self.note(effects, request.transaction.is_some() && !request.commit);
             self.link.may_commit =
                 request.commit || request.transaction.is_none() && effects.writes;
 
@@ -283,7 +279,7 @@ impl Client {
                 return Err(error.into_stale());
             }
             if self.in_transaction() {
-                self.control("ROLLBACK")?;
+                self.rollback()?;
             }
             self.link.check()?;
         }
@@ -306,18 +302,12 @@ impl Client {
         }
     }
 
-    fn note(&mut self, effects: Effects) {
+    /// Records what the next exchange may do, and whether it ends inside a transaction.
+    fn note(&mut self, effects: Effects, inside: bool) {
         self.state.effects |= effects;
         self.link.hides_warnings |= effects.hides_warnings;
-    }
-
-    /// After a loan's last exchange, a pooler may pass the server's session to any of its clients.
-    /// So the reset cannot wait for the pool, and goes with that exchange.
-    fn queue_last_reset(&mut self) -> Result<()> {
-        match self.state.pooled && self.single_use && self.is_changed() {
-            true => self.link.queue_trailer(self.state.reset_sql()),
-            false => Ok(()),
-        }
+        self.link.pin.wanted = self.shares_session();
+        self.link.pin.needless = inside;
     }
 
     /// Looks up the types that a changed schema brought into `output`. The work may be committed by

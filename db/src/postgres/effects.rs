@@ -16,10 +16,16 @@ const SESSION_WORDS: [&str; 7] = [
     "set_config",
 ];
 /// Words that make a query write.
-const WRITE_WORDS: [&str; 8] = [
+const WRITE_WORDS: [&str; 14] = [
     "delete",
     "insert",
     "into",
+    "lo_creat",
+    "lo_create",
+    "lo_from_bytea",
+    "lo_import",
+    "lo_put",
+    "lo_unlink",
     "merge",
     "nextval",
     "pg_notify",
@@ -68,7 +74,9 @@ impl Effects {
 
     /// Those of one statement, apart from the database's own functions that it calls.
     pub(super) fn of_statement(sql: &str) -> Self {
-        let mut leading = words(after_comments(sql));
+        // The dot belongs to a setting's name, as in `SET local.user_id`.
+        let leading = after_comments(sql).split(|c| !in_word(c) && c != '.');
+        let mut leading = leading.filter(|word| !word.is_empty());
         let (verb, second) = (leading.next(), leading.next().unwrap_or_default());
         let mut effects = match verb {
             None => Self::default(),
@@ -181,6 +189,7 @@ mod tests {
             ),
             ("update t set n = 1", true, false),
             ("SET LOCAL work_mem = '1MB'", true, false),
+            ("SET local.user_id = 7", true, true),
             ("/* select */ SET work_mem = '1MB'", true, true),
             ("/* /* */ select */ LISTEN a", true, true),
             (

@@ -25,6 +25,7 @@ use postgres_protocol::message::backend::{Message, NotificationResponseBody};
 use postgres_protocol::message::frontend;
 use selvage_runtime::{Cancelled, cancel, time};
 
+use super::pin::Pin;
 use super::startup::{self, Canceller};
 use super::wire::Wire;
 use super::{Config, reply};
@@ -49,7 +50,7 @@ pub(super) struct Link {
     unreplicated: bool,
     /// The server may be set not to send that warning.
     pub(super) hides_warnings: bool,
-    trailer: Trailer,
+    pub(super) pin: Pin,
     /// Why the session is unusable.
     ended: Option<Error>,
     pub(super) lost: bool,
@@ -66,14 +67,6 @@ enum Turn {
     Synced,
 }
 
-/// A second query that was sent with the exchange, and whose replies are of no interest.
-#[derive(Clone, Copy, PartialEq)]
-enum Trailer {
-    None,
-    Queued,
-    Running,
-}
-
 struct Interrupt {
     cause: Cancelled,
     escalate_at: Instant,
@@ -82,7 +75,7 @@ struct Interrupt {
 
 impl Link {
     pub(super) fn connect(config: &Config, network_timeout: Duration) -> Result<Self> {
-        let (wire, canceller) = startup::connect(config)?;
+        let (mut wire, canceller) = startup::connect(config)?;
         wire.set_network_timeout(network_timeout).map_err(|cause| {
             Error::caused(ErrorKind::Connect, "cannot set the network timeout", &cause)
         })?;
@@ -96,7 +89,7 @@ impl Link {
             may_commit: false,
             unreplicated: false,
             hides_warnings: false,
-            trailer: Trailer::None,
+            pin: Pin::default(),
             ended: None,
             lost: false,
             notifications: None,
@@ -116,6 +109,7 @@ impl Link {
     pub(super) fn sync(&mut self) {
         if self.turn != Turn::Synced {
             frontend::sync(self.output());
+            self.pin.write_after(&mut self.wire.output);
             self.turn = Turn::Synced;
         }
     }
@@ -129,14 +123,8 @@ impl Link {
     /// Queues `sql` as a whole exchange of the simple protocol.
     pub(super) fn queue_query(&mut self, sql: &str) -> Result<()> {
         self.queue(|output| frontend::query(sql, output).map_err(unsendable))?;
+        self.pin.write_after(&mut self.wire.output);
         self.turn = Turn::Synced;
-        Ok(())
-    }
-
-    /// Queues `sql` behind a whole exchange. A pooler then gives both to one server session.
-    pub(super) fn queue_trailer(&mut self, sql: &str) -> Result<()> {
-        self.queue_query(sql)?;
-        self.trailer = Trailer::Queued;
         Ok(())
     }
 
@@ -161,29 +149,31 @@ impl Link {
     /// Queues all that `write` writes, or none of it.
     pub(super) fn queue(&mut self, write: impl FnOnce(&mut BytesMut) -> Result<()>) -> Result<()> {
         let before = self.output().len();
-        write(self.output()).inspect_err(|_| self.output().truncate(before))
+        self.pin.write_before(&mut self.wire.output);
+        write(self.output()).inspect_err(|_| self.output().truncate(before))?;
+        self.pin.started();
+        Ok(())
     }
 
     /// The next message of the exchange. At its end: `None`, or its first error.
     pub(super) fn next(&mut self) -> Result<Option<Message>> {
         loop {
             match self.receive()? {
-                Message::ReadyForQuery(_) if self.trailer == Trailer::Queued => {
-                    self.trailer = Trailer::Running;
+                Message::ReadyForQuery(body) => {
+                    if let Some(status) = self.pin.ready(body.status()) {
+                        return self.conclude(status).map(|()| None);
+                    }
                 }
-                Message::ReadyForQuery(body) => return self.conclude(body.status()).map(|()| None),
+                message if self.pin.absorbs(&message) => {}
                 Message::ErrorResponse(body) => {
                     let error = reply::error(&body);
                     if error.kind() == ErrorKind::Disconnected {
                         self.lost = true;
                         return Err(self.end(error));
                     }
-                    if self.trailer != Trailer::Running {
-                        self.failure.get_or_insert(error);
-                    }
+                    self.failure.get_or_insert(error);
                     self.sync();
                 }
-                _ if self.trailer == Trailer::Running => {}
                 Message::NoticeResponse(body) => {
                     self.unreplicated |= reply::warns_of_no_replica(&body);
                 }
@@ -319,7 +309,7 @@ impl Link {
     }
 
     fn conclude(&mut self, status: u8) -> Result<()> {
-        (self.status, self.turn, self.trailer) = (status, Turn::Ready, Trailer::None);
+        (self.status, self.turn) = (status, Turn::Ready);
         self.wire.trim();
         let may_commit = std::mem::take(&mut self.may_commit);
         let stopped = self.interrupt.take().filter(|i| i.requests > 0);

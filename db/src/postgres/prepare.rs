@@ -4,6 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use fallible_iterator::FallibleIterator;
 use hashlink::LruCache;
@@ -12,6 +13,7 @@ use postgres_protocol::escape::escape_literal;
 use postgres_protocol::message::backend::{Message, RowDescriptionBody};
 use postgres_protocol::message::frontend;
 use postgres_types::Type;
+use selvage_runtime::time;
 
 use super::effects::{Effects, possible_calls};
 use super::link::{Link, command, unsendable};
@@ -23,6 +25,10 @@ use crate::request::Statement;
 
 /// How many descriptions are remembered when the server is to keep no statements.
 const DESCRIPTIONS: usize = 256;
+
+/// How long descriptions are trusted. A changed column can change how a parameter compares, as
+/// `citext` does, and the server reports nothing.
+const LIFETIME: Duration = Duration::from_mins(1);
 
 /// A statement as the server described it.
 pub(super) struct Plan {
@@ -41,6 +47,7 @@ pub(super) struct Cache {
     next_name: u64,
     /// Statements that left the cache and still exist on the server.
     evicted: Vec<String>,
+    expires_at: Instant,
     pub(super) types: Types,
     /// Whether each name that has been looked up is that of a function that could do anything.
     functions: HashMap<String, bool>,
@@ -63,6 +70,7 @@ impl Cache {
             named: capacity > 0 && !pooled,
             next_name: RandomState::new().hash_one(std::process::id()),
             evicted: Vec::new(),
+            expires_at: time::after(LIFETIME),
             types: Types::default(),
             functions: HashMap::new(),
         }
@@ -76,6 +84,9 @@ impl Cache {
         statements: &[Statement],
         plans: &mut Vec<Arc<Plan>>,
     ) -> Result<bool> {
+        if time::now() >= self.expires_at {
+            self.clear();
+        }
         // Only now is no request using them. The Close messages ride with whatever is sent next.
         for name in self.evicted.drain(..) {
             frontend::close(b'S', &name, link.output()).map_err(unsendable)?;
@@ -128,6 +139,7 @@ impl Cache {
         }
         self.types = Types::default();
         self.functions.clear();
+        self.expires_at = time::after(LIFETIME);
     }
 
     pub(super) fn forget(&mut self, sql: &str) {
@@ -242,13 +254,13 @@ impl Cache {
     }
 }
 
-/// The query for those of `names` that are volatile functions written for this database, as opposed
-/// to built in (namespace 11) or compiled (languages 12 and 13).
+/// The query for those of `names` that are volatile functions and not built in (namespace 11). The
+/// generators of uuid-ossp and pgcrypto are common, and known to be harmless.
 fn volatile_functions(names: &BTreeSet<String>) -> String {
     let names: Vec<String> = names.iter().map(|name| escape_literal(name)).collect();
     format!(
         "SELECT proname FROM pg_catalog.pg_proc WHERE proname IN ({}) \
-         AND provolatile = 'v' AND pronamespace <> 11 AND prolang NOT IN (12, 13)",
+         AND provolatile = 'v' AND pronamespace <> 11 AND NOT (prolang = 13 AND proname ~ '^(uuid_generate|gen)_')",
         names.join(", ")
     )
 }

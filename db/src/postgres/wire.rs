@@ -15,6 +15,8 @@ use selvage_io::tls::TlsStream;
 use selvage_io::tls::rustls::ClientConfig;
 use selvage_runtime::time;
 
+use super::reachability::Watch;
+
 /// The size of one read, and the most output that surely fits the socket's buffers.
 const CHUNK: usize = 16 * 1024;
 /// How long a large write may stall before the server's replies are taken off its hands.
@@ -51,6 +53,7 @@ struct Socket {
     kind: Kind,
     duplex: bool,
     early: VecDeque<u8>,
+    watch: Option<Watch>,
 }
 
 enum Kind {
@@ -78,6 +81,7 @@ impl Wire {
             kind,
             duplex: false,
             early: VecDeque::new(),
+            watch: None,
         };
         let stream = match tls {
             Some((config, name)) if socket.offer_tls()? => {
@@ -95,15 +99,11 @@ impl Wire {
         })
     }
 
-    /// Makes the kernel end the connection when the server's host has been out of reach for
-    /// `limit`. A statement that is merely slow is not affected, since its host still answers.
-    pub(super) fn set_network_timeout(&self, limit: Duration) -> io::Result<()> {
-        if let (Kind::Tcp(stream), Ok(milliseconds)) =
-            (&self.socket().kind, i32::try_from(limit.as_millis()))
-        {
-            let interval = limit.as_secs() / 3;
-            stream.set_keepalive(Some(Duration::from_secs(interval.clamp(1, 60))))?;
-            rustix::net::sockopt::set_tcp_user_timeout(stream, milliseconds as u32)?;
+    /// Makes calls fail when the server's host has been out of reach for `limit`.
+    pub(super) fn set_network_timeout(&mut self, limit: Duration) -> io::Result<()> {
+        let socket = self.socket_mut();
+        if let Kind::Tcp(stream) = &socket.kind {
+            socket.watch = Watch::start(stream, limit)?;
         }
         Ok(())
     }
@@ -138,7 +138,11 @@ impl Wire {
 
     pub(super) fn send(&mut self) -> io::Result<()> {
         let large = self.output.len() > CHUNK;
-        self.socket_mut().duplex |= large;
+        let socket = self.socket_mut();
+        socket.duplex |= large;
+        if let (Some(watch), Kind::Tcp(stream)) = (&mut socket.watch, &socket.kind) {
+            watch.sending(stream, socket.duplex)?;
+        }
         let stream: &mut dyn Write = match &mut self.stream {
             Stream::Plain(socket) => socket,
             Stream::Tls(stream) => stream,
@@ -226,12 +230,27 @@ impl Socket {
     }
 }
 
+/// Whether a call's own deadline passed, as opposed to the kernel's giving up on the connection.
+fn is_deadline(error: &io::Error) -> bool {
+    error.kind() == io::ErrorKind::TimedOut && error.raw_os_error().is_none()
+}
+
 fn not_postgres() -> io::Error {
     io::Error::other("the server does not answer like PostgreSQL")
 }
 
 impl Read for Socket {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        while self.early.is_empty()
+            && let Some(watch) = &mut self.watch
+            && let Some(deadline) = watch.next_probe()
+        {
+            match either!(&self.kind, stream => stream.read_until_deadline(buffer, Some(deadline)))
+            {
+                Err(error) if is_deadline(&error) => watch.probe_if_due()?,
+                result => return result,
+            }
+        }
         if self.early.is_empty() {
             return either!(&mut self.kind, stream => stream.read(buffer));
         }
@@ -253,9 +272,10 @@ impl Write for Socket {
         loop {
             let deadline = Some(time::after(STALL));
             match either!(&self.kind, stream => stream.write_until_deadline(bytes, deadline)) {
-                Err(error) if error.kind() == io::ErrorKind::TimedOut => {}
+                Err(error) if is_deadline(&error) => {}
                 result => return result,
             }
+            self.watch.iter_mut().try_for_each(Watch::probe_if_due)?;
             let mut chunk = vec![0; 4 * CHUNK];
             while let Ok(count @ 1..) = either!(&self.kind, stream => stream.try_read(&mut chunk)) {
                 self.early.extend(&chunk[..count]);

@@ -98,7 +98,7 @@ impl Client {
 
     pub(crate) fn end_loan(&mut self) {
         if let Some(executor) = &mut self.executor {
-            (executor.written, executor.place_in_queue) = (false, None);
+            (executor.written, executor.setting_up) = (false, false);
         }
     }
 

@@ -5,6 +5,7 @@
 //! SQLite can report an interrupt after a lone statement has committed by itself.
 
 mod foreign_keys;
+mod script;
 mod storage;
 mod stream;
 
@@ -25,6 +26,7 @@ use super::prepared::{Kind, Prepared, c_string};
 use crate::arguments::check_count;
 use crate::pool::Settings;
 use crate::request::{Output, Request, Statement};
+use crate::types::Json;
 use crate::{Arguments, Error, ErrorKind, Result, Row, TransactionOptions};
 
 pub(super) struct Executor {
@@ -40,6 +42,9 @@ pub(super) struct Executor {
     pub(super) session_changed: bool,
     /// The borrower has written, and may count on `last_insert_rowid()` or `changes()`.
     pub(super) written: bool,
+    /// The set-up SQL is running. It needs no transaction, since a failure closes the connection,
+    /// and it must not wait behind writers, since a reader may be waiting for it.
+    pub(super) setting_up: bool,
     foreign_keys: foreign_keys::Pending,
     stream: Option<stream::Reading>,
 }
@@ -64,8 +69,8 @@ impl Executor {
             place_in_queue: None,
             implicit: false,
             session_changed: false,
-            // The set-up SQL must run on this connection and no other.
-            written: true,
+            written: false,
+            setting_up: true,
             foreign_keys: foreign_keys::Pending::default(),
             stream: None,
         };
@@ -108,37 +113,6 @@ impl Executor {
         })
     }
 
-    pub(super) fn script(
-        &mut self,
-        sql: &str,
-        transaction: Option<TransactionOptions>,
-    ) -> Result<()> {
-        let sql = c_string(sql)?;
-        let (mut rest, arguments) = (sql.as_c_str(), &Arguments::new());
-        self.atomically(transaction, |executor| {
-            // Each statement is prepared only when those before it have made its tables.
-            while let Some(prepared) = executor.prepare_next(&mut rest)? {
-                let statement = Statement {
-                    sql: "",
-                    arguments: 0..0,
-                    keep: usize::from(prepared.kind == Kind::ForeignKeyCheck),
-                };
-                let context = Context {
-                    arguments,
-                    transaction,
-                    last: rest.to_bytes().trim_ascii_start().is_empty(),
-                };
-                let mut output = Output::default();
-                let result = executor.execute(&prepared, &statement, context, &mut output);
-                executor.handle.finalize(prepared.slot);
-                result?;
-                // A script returns no rows, so this is the only way that it can report them.
-                foreign_keys::refuse_orphans(&output.rows)?;
-            }
-            Ok(())
-        })
-    }
-
     /// It only forgets pages and frees locks, so it may run on a carrier.
     pub(super) fn rollback(&mut self) -> Result<()> {
         self.end_stream();
@@ -153,8 +127,16 @@ impl Executor {
         self.handle.in_transaction()
     }
 
+    /// Takes over the contents of each database in memory that the set-up SQL left attached.
     pub(super) fn copy_from(&mut self, source: &mut Self) -> Result<()> {
-        Ok(self.handle.copy_from(&mut source.handle)?)
+        let list = c"SELECT json_group_array(name) FROM pragma_database_list \
+                     WHERE file = '' AND name <> 'temp'";
+        let Json::<Vec<String>>(names) = self.query(list)?.expect("it is an aggregate").read()?;
+        for name in names {
+            self.handle
+                .copy_from(&mut source.handle, &c_string(&name)?)?;
+        }
+        Ok(())
     }
 
     /// Runs `work` in `transaction`. Without one, ends the transaction that `work` had to begin.
@@ -163,6 +145,7 @@ impl Executor {
         transaction: Option<TransactionOptions>,
         work: impl FnOnce(&mut Self) -> Result<T>,
     ) -> Result<T> {
+        let own_transaction = transaction.is_none() && !self.in_transaction();
         let run = || {
             if let Some(options) = transaction.filter(|_| !self.in_transaction()) {
                 self.begin(!options.read_only)?;
@@ -177,7 +160,8 @@ impl Executor {
         if result.as_ref().is_err_and(|e| e.kind() == ErrorKind::Full) {
             self.database.full.store(true, Relaxed);
         }
-        let settled = match self.implicit {
+        // After a failed `BEGIN; …; COMMIT`, later writes would join a transaction that never ends.
+        let settled = match self.implicit || own_transaction && result.is_err() {
             true => self.rollback(),
             false => self.settle(),
         };
@@ -264,9 +248,10 @@ impl Executor {
     }
 
     fn prepare_next(&mut self, sql: &mut &CStr) -> Result<Option<Prepared>> {
-        let prepared = self.while_busy(|handle| Prepared::next(handle, sql))?;
-        self.session_changed |= prepared.as_ref().is_some_and(|p| p.changes_session);
-        Ok(prepared)
+        let mut changed = self.session_changed;
+        let prepared = self.while_busy(|handle| Prepared::next(handle, sql, &mut changed));
+        self.session_changed = changed;
+        prepared
     }
 
     fn keep(&mut self, sql: &str, prepared: Prepared) {
@@ -299,11 +284,16 @@ impl Executor {
                 self.commit()?;
                 self.implicit = false;
             }
+            // As on PostgreSQL, it may follow a failure that has already rolled back.
+            Kind::Rollback if !self.in_transaction() => {
+                output.finish(0);
+                return Ok(());
+            }
             Kind::ForeignKeys(on) if self.in_transaction() => self.defer_foreign_keys(on)?,
             _ => {}
         }
         let mut began = false;
-        if prepared.writes {
+        if prepared.writes && !self.setting_up {
             if is_read_only(context.transaction) {
                 let message = "cannot write in a read-only transaction";
                 return Err(Error::coded(ErrorKind::Database, message, "25006"));
@@ -319,10 +309,9 @@ impl Executor {
         self.session_changed |= prepared.changes_session;
 
         let mut result = self.step_to_end(prepared, statement, context.arguments, output);
-        // SQLite does not say that a statement is VACUUM until it refuses it.
-        let is_vacuum = |error: &Error| error.to_string().starts_with("cannot VACUUM from within");
-        if began && result.as_ref().is_err_and(is_vacuum) {
-            self.handle.execute(c"ROLLBACK")?;
+        if began && result.as_ref().is_err_and(is_refused_vacuum) {
+            // It takes its own locks. `VACUUM INTO` only reads, and must not hold up writers.
+            self.rollback()?;
             result = self.step_to_end(prepared, statement, context.arguments, output);
         }
         self.implicit &= self.in_transaction();
@@ -337,7 +326,7 @@ impl Executor {
         output: &mut Output,
     ) -> Result<()> {
         let interrupt = match prepared.kind {
-            Kind::Begin | Kind::Control => Interrupt::Never,
+            Kind::Begin | Kind::Rollback | Kind::Control => Interrupt::Never,
             _ => Interrupt::OnCancel,
         };
         let values = &arguments.values[request.arguments.clone()];
@@ -409,6 +398,11 @@ impl Executor {
             }
         }
     }
+}
+
+/// SQLite does not say that a statement is VACUUM until it refuses it.
+fn is_refused_vacuum(error: &Error) -> bool {
+    error.to_string().starts_with("cannot VACUUM from within")
 }
 
 fn is_read_only(transaction: Option<TransactionOptions>) -> bool {

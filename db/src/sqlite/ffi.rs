@@ -105,17 +105,19 @@ impl Handle {
         Ok(handle)
     }
 
-    /// Prepares the first statement of `sql`, if there is one, and moves `sql` past it.
+    /// Prepares the first statement of `sql`, if there is one, and moves `sql` past it. It fills
+    /// `actions` even if it fails.
     pub(super) fn prepare(
         &mut self,
         sql: &mut &CStr,
-    ) -> Result<Option<(Slot, Vec<Action>)>, Failure> {
+        actions: &mut Vec<Action>,
+    ) -> Result<Option<Slot>, Failure> {
         let (db, start) = (self.db.as_ptr(), sql.as_ptr());
         let (mut raw, mut tail) = (ptr::null_mut(), start);
         self.hooks().actions.replace(Some(Vec::new()));
         // SAFETY: invariant 1, and the text ends with a NUL.
         let code = unsafe { c::sqlite3_prepare_v2(db, start, -1, &mut raw, &mut tail) };
-        let actions = self.hooks().actions.take().unwrap_or_default();
+        *actions = self.hooks().actions.take().unwrap_or_default();
         self.check(code)?;
         if raw.is_null() {
             return Ok(None);
@@ -127,17 +129,17 @@ impl Handle {
         });
         self.slots[index] = raw;
         *sql = &sql[tail.addr() - start.addr()..];
-        Ok(Some((Slot(index), actions)))
+        Ok(Some(Slot(index)))
     }
 
     /// Whether `sql` has only blanks and comments. Merely preparing a PRAGMA can apply it, so the
     /// authorizer refuses everything meanwhile.
     pub(super) fn is_blank(&mut self, mut sql: &CStr) -> bool {
         self.hooks().deny.set(true);
-        let prepared = self.prepare(&mut sql);
+        let prepared = self.prepare(&mut sql, &mut Vec::new());
         self.hooks().deny.set(false);
         match prepared {
-            Ok(Some((slot, _))) => {
+            Ok(Some(slot)) => {
                 self.finalize(slot);
                 false
             }
@@ -184,12 +186,12 @@ impl Handle {
         }
     }
 
-    /// Replaces this connection's main database with a copy of another's.
-    pub(super) fn copy_from(&mut self, source: &mut Self) -> Result<(), Failure> {
-        let (db, main) = (self.db.as_ptr(), c"main".as_ptr());
+    /// Replaces this connection's database `name` with a copy of another's.
+    pub(super) fn copy_from(&mut self, source: &mut Self, name: &CStr) -> Result<(), Failure> {
+        let (db, name) = (self.db.as_ptr(), name.as_ptr());
         // SAFETY: invariants 1 and 3 hold for both, and the backup ends within this block.
         let code = unsafe {
-            let backup = c::sqlite3_backup_init(db, main, source.db.as_ptr(), main);
+            let backup = c::sqlite3_backup_init(db, name, source.db.as_ptr(), name);
             if backup.is_null() {
                 return Err(self.failure(c::sqlite3_extended_errcode(db)));
             }

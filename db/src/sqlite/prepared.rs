@@ -43,9 +43,10 @@ pub(super) enum Kind {
     /// An INSERT, UPDATE or DELETE.
     ChangesRows,
     Begin,
-    /// A COMMIT, a ROLLBACK or a savepoint's statement.
+    Rollback,
+    /// A COMMIT or a savepoint's statement.
     Control,
-    /// A PRAGMA that cannot run in a transaction.
+    /// A DETACH, or a PRAGMA that cannot run in a transaction.
     Maintenance,
     /// `PRAGMA foreign_keys = …`, which SQLite ignores in a transaction.
     ForeignKeys(bool),
@@ -54,9 +55,18 @@ pub(super) enum Kind {
 }
 
 impl Prepared {
-    /// Prepares the first statement of `sql`, if there is one, and moves `sql` past it.
-    pub(super) fn next(handle: &mut Handle, sql: &mut &CStr) -> Result<Option<Self>> {
-        let Some((slot, actions)) = handle.prepare(sql)? else {
+    /// Prepares the first statement of `sql`, if there is one, and moves `sql` past it. A PRAGMA
+    /// can set `session_changed` even if a syntax error follows it.
+    pub(super) fn next(
+        handle: &mut Handle,
+        sql: &mut &CStr,
+        session_changed: &mut bool,
+    ) -> Result<Option<Self>> {
+        let mut actions = Vec::new();
+        let slot = handle.prepare(sql, &mut actions);
+        let changes_session = actions.iter().any(changes_session);
+        *session_changed |= changes_session;
+        let Some(slot) = slot? else {
             return Ok(None);
         };
         let statement = handle.statement(&slot);
@@ -84,7 +94,7 @@ impl Prepared {
             parameters,
             kind,
             writes: writes && !only_asks,
-            changes_session: actions.iter().any(changes_session),
+            changes_session,
             reusable: !explains && pragma.is_none(),
         }))
     }
@@ -117,9 +127,11 @@ fn kind_of(actions: &[Action], writes: bool) -> Kind {
     match actions {
         [action] if action.code == c::SQLITE_TRANSACTION => match action.subject.as_deref() {
             Some("BEGIN") => Kind::Begin,
+            Some("ROLLBACK") => Kind::Rollback,
             _ => Kind::Control,
         },
         [action] if action.code == c::SQLITE_SAVEPOINT => Kind::Control,
+        [action] if action.code == c::SQLITE_DETACH => Kind::Maintenance,
         [action, ..] if is_pragma(action, "foreign_key_check") => Kind::ForeignKeyCheck,
         [action] if is_pragma(action, "journal_mode") || is_pragma(action, "wal_checkpoint") => {
             Kind::Maintenance
@@ -155,6 +167,8 @@ fn changes_session(action: &Action) -> bool {
             action.argument.is_some() && !PASSING_PRAGMAS.iter().any(|name| is_pragma(action, name))
         }
         c::SQLITE_ATTACH | c::SQLITE_DETACH | c::SQLITE_CREATE_TEMP_TRIGGER => true,
+        // Altering any table also looks through the temporary schema.
+        _ if action.subject.as_deref() == Some("sqlite_temp_master") => false,
         _ => action.database.as_deref() == Some("temp"),
     }
 }

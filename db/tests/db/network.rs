@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use selvage_db::ErrorKind;
+use selvage_db::{Batch, ErrorKind};
 use selvage_runtime::{cancel, thread};
 
 use crate::cancellation::sleepers;
@@ -76,6 +76,32 @@ fn a_statement_with_no_deadline_ends_on_a_dead_network_and_not_on_a_live_one() {
                 ErrorKind::Disconnected,
                 &["timed out"],
             );
+            fails(waiting.join()?, ErrorKind::Disconnected, &["timed out"]);
+            Ok(())
+        })
+    });
+}
+
+#[test]
+fn a_batch_that_fills_the_buffers_outlasts_the_limit_only_on_a_live_network() {
+    let local = Local::new(-1);
+    let proxy = Proxy::new(local.port);
+    run(|| {
+        let admin = patient().connect(&local.url())?;
+        let builder = patient().network_timeout(Duration::from_secs(2));
+        let stall = |url: &str, seconds: f64| {
+            let (mut batch, text) = (Batch::new(), "x".repeat(10_000));
+            batch.execute("SELECT pg_sleep($1)", (seconds,));
+            for _ in 0..100 {
+                batch.execute("SELECT length($1)", (&text,));
+            }
+            builder.clone().connect(url)?.run(batch)
+        };
+        stall(&local.url(), 4.0)?;
+        thread::scope(|scope| {
+            let waiting = scope.spawn(|| stall(&local.url_through(proxy.port), 60.0))?;
+            eventually(|| sleepers(&admin) == 1);
+            proxy.unplug();
             fails(waiting.join()?, ErrorKind::Disconnected, &["timed out"]);
             Ok(())
         })

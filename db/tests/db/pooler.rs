@@ -1,7 +1,7 @@
 //! PgBouncer's transaction mode, with default settings.
 
 use anyhow::{Result, bail};
-use selvage_db::{Batch, Pool};
+use selvage_db::{Batch, Migrations, Pool};
 use selvage_testkit::{Cluster, Pooler};
 
 use crate::cancellation::cancel_a_sleep;
@@ -44,7 +44,7 @@ fn clients_never_run_each_others_statements() {
 }
 
 #[test]
-fn what_a_call_or_transaction_leaves_never_reaches_another_client() {
+fn what_a_borrower_leaves_never_reaches_another_client() {
     through_pooler(1, |pool, url| {
         let other = patient().connect(url)?;
         let left = "SELECT coalesce(current_setting('app.tenant', true), ''), \
@@ -70,6 +70,9 @@ fn what_a_call_or_transaction_leaves_never_reaches_another_client() {
                     bail!("roll back")
                 });
                 assert!(failed.is_err());
+                let mut held = pool.acquire()?;
+                held.script("SET app.tenant = 'c'")?;
+                assert_eq!(held.fetch_one::<(String, i64)>(left, ())?, ("c".into(), 0));
                 Ok(())
             })
         });
@@ -84,6 +87,70 @@ fn the_idle_limit_lasts_for_one_transaction() {
         let inside: String = pool.transaction(|tx| Ok(tx.fetch_one(limit, ())?))?;
         let outside: String = pool.fetch_one(limit, ())?;
         assert_eq!((&*inside, &*outside), ("1min", "0"));
+        Ok(())
+    });
+}
+
+#[test]
+fn a_borrower_keeps_its_session_while_it_has_state_there() {
+    through_pooler(3, |admin, url| {
+        admin.script(TABLE)?;
+        let client = |client: i64| {
+            let setup = format!("SET app.client = {client}");
+            let pool = patient().setup_sql(setup).connect(url)?;
+            let sum = "SELECT sum(n) + current_setting('app.client')::int FROM mine";
+            for _ in 0..5 {
+                let mut held = pool.acquire()?;
+                held.script("CREATE TEMP TABLE mine (n BIGINT PRIMARY KEY)")?;
+                held.execute("INSERT INTO mine VALUES ($1)", (100,))?;
+                assert!(
+                    held.execute("INSERT INTO mine VALUES ($1)", (100,))
+                        .is_err()
+                );
+                assert!(
+                    held.execute("INSERT INTO mine VALUES ($1)", ("text",))
+                        .is_err()
+                );
+                held.begin()?.execute("DELETE FROM mine", ())?;
+                held.transaction(|tx| Ok(tx.execute("INSERT INTO mine VALUES (200)", ())?))?;
+                held.script("VACUUM mine")?;
+                assert_eq!(held.stream::<i64>(sum, ())?.next().unwrap()?, 300 + client);
+                assert_eq!(held.fetch_one::<i64>(sum, ())?, 300 + client);
+            }
+            let mut attempts = 0;
+            pool.transaction(|tx| {
+                attempts += 1;
+                if attempts == 1 {
+                    tx.script("DO $$ BEGIN RAISE SQLSTATE '40001'; END $$")?;
+                }
+                Ok(tx.execute(
+                    "INSERT INTO t VALUES (current_setting('app.client')::int)",
+                    (),
+                )?)
+            })?;
+            anyhow::Ok(())
+        };
+        let clients = together(8, |n| client(n as i64));
+        clients.into_iter().collect::<Result<()>>()?;
+        assert!(numbers(admin)?.into_iter().eq(0..8));
+        Ok(())
+    });
+}
+
+#[test]
+fn replicas_can_migrate_outside_a_transaction() {
+    through_pooler(8, |admin, url| {
+        let migrations = Migrations::new().postgres(&[
+            ("1_table.sql", TABLE),
+            (
+                "2_index.sql",
+                "-- no-transaction\nCREATE INDEX CONCURRENTLY ON t (n)",
+            ),
+        ]);
+        let applied = together(4, |_| patient().connect(url)?.migrate(&migrations));
+        assert_eq!(applied.into_iter().sum::<Result<usize, _>>()?, 2);
+        let locks = "SELECT count(*) = 0 FROM pg_locks WHERE locktype = 'advisory'";
+        eventually(|| admin.fetch_one(locks, ()).unwrap());
         Ok(())
     });
 }

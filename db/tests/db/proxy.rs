@@ -5,7 +5,7 @@ use std::net::{Shutdown, TcpListener, TcpStream};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::thread;
 
-use socket2::{SockFilter, SockRef};
+use socket2::{SockFilter, SockRef, Socket};
 
 const CANCEL_REQUEST: [u8; 4] = 80_877_102_u32.to_be_bytes();
 
@@ -37,8 +37,8 @@ pub(crate) struct State {
     /// Cuts the connection in place of passing on the server's answer to COMMIT.
     pub(crate) cut_at_commit: bool,
     stopped: bool,
-    /// Both sockets of each session.
-    sockets: Vec<TcpStream>,
+    /// The listener, and both sockets of each session.
+    sockets: Vec<Socket>,
 }
 
 impl Proxy {
@@ -49,11 +49,13 @@ impl Proxy {
             shared: Arc::default(),
         };
         let shared = proxy.shared.clone();
+        let socket = SockRef::from(&listener).try_clone().unwrap();
+        shared.lock().sockets.push(socket);
         thread::spawn(move || {
             for client in listener
                 .incoming()
-                .flatten()
                 .take_while(|_| !shared.lock().stopped)
+                .flatten()
             {
                 let shared = shared.clone();
                 thread::spawn(move || shared.serve(&client, server_port));
@@ -68,12 +70,12 @@ impl Proxy {
         result
     }
 
-    /// Makes the kernel drop every packet of the present sessions, so that not even TCP answers.
+    /// Makes the kernel drop every packet for the proxy, so that not even TCP answers.
     pub(crate) fn unplug(&self) {
         const RETURN: u16 = 0x06;
         let keep_nothing = [SockFilter::new(RETURN, 0, 0, 0)];
         for socket in &self.shared.lock().sockets {
-            SockRef::from(socket).attach_filter(&keep_nothing).unwrap();
+            socket.attach_filter(&keep_nothing).unwrap();
         }
     }
 
@@ -92,7 +94,6 @@ impl Drop for Proxy {
                 let _ = socket.shutdown(Shutdown::Both);
             }
         });
-        let _ = TcpStream::connect(("127.0.0.1", self.port));
     }
 }
 
@@ -128,7 +129,7 @@ impl Shared {
             return Ok(());
         }
         let sockets = [client.try_clone()?, server.try_clone()?];
-        self.lock().sockets.extend(sockets);
+        self.lock().sockets.extend(sockets.map(Socket::from));
         thread::scope(|scope| {
             scope.spawn(|| self.relay(number, client, server, false));
             self.relay(number, server, client, true)

@@ -187,7 +187,8 @@ fn scripts_are_atomic(pool: &Pool, _: &str) -> Result<()> {
     let script = "INSERT INTO t VALUES (1); INSERT INTO t VALUES (1)";
     fails(pool.script(script), ErrorKind::UniqueViolation, &[]);
     pool.script("BEGIN; INSERT INTO t VALUES (2); COMMIT; -- done")?;
-    pool.script("BEGIN; INSERT INTO t VALUES (3)")?;
+    let unfinished = pool.script("BEGIN; INSERT INTO t VALUES (3)");
+    fails(unfinished, ErrorKind::Aborted, &["transaction open"]);
     pool.script("")?;
     pool.execute(INSERT, (3,))?;
     assert_eq!(numbers(pool)?, [2, 3]);

@@ -133,6 +133,13 @@ fn a_database_in_memory_forgets_each_borrower_and_keeps_its_data() {
             .connect("sqlite::memory:")?;
         pool.script("PRAGMA cache_size = 5; INSERT INTO t VALUES (1)")?;
         assert_eq!(numbers(&pool)?, [1]);
+
+        let attach = "ATTACH ':memory:' AS other; CREATE TABLE other.t (n)";
+        let pool = Pool::builder()
+            .setup_sql(attach)
+            .connect("sqlite::memory:")?;
+        pool.script("PRAGMA cache_size = 5; INSERT INTO t VALUES (2)")?;
+        assert_eq!(numbers(&pool)?, [2]);
         Ok(())
     });
 }

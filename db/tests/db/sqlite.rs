@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use selvage_db::{ErrorKind, Pool};
-use selvage_runtime::cancel;
+use selvage_runtime::{cancel, thread};
 
 use crate::support::*;
 
@@ -196,6 +196,26 @@ fn an_odd_placeholder_is_refused_and_a_database_in_memory_survives() {
             fails(refused, ErrorKind::Encode, &["$1, $2", odd]);
         }
         assert_eq!(numbers(&pool)?, [1]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_queued_writer_outlasts_the_pools_closing() {
+    on_sqlite(|pool, _| {
+        pool.script(TABLE)?;
+        let mut first = pool.acquire()?;
+        let mut second = pool.acquire_nested()?;
+        let mut tx = first.begin()?;
+        tx.execute(INSERT, (1,))?;
+        thread::scope(|scope| {
+            let queued = scope.spawn(|| second.execute(INSERT, (2,)))?;
+            eventually(|| pool.stats().waiting == 1);
+            pool.close();
+            tx.commit()?;
+            anyhow::Ok(queued.join()??)
+        })?;
+        assert_eq!(second.fetch_one::<i64>("SELECT sum(n) FROM t", ())?, 3);
         Ok(())
     });
 }

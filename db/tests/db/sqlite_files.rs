@@ -86,3 +86,15 @@ fn when_the_pool_outlives_its_runtime() -> Result<()> {
     assert_eq!(numbers_in_a_copy(&path)?, [0, 1, 2]);
     Ok(())
 }
+
+#[test]
+fn a_running_database_can_be_backed_up() {
+    run(|| {
+        let folder = tempfile::tempdir()?;
+        let pool = filled(&folder.path().join("shop.db"))?;
+        let backup = folder.path().join("backup.db");
+        pool.execute("VACUUM INTO $1", (backup.to_str(),))?;
+        assert_eq!(numbers_in_a_copy(&backup)?, [0, 1, 2]);
+        Ok(())
+    });
+}

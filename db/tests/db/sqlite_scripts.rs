@@ -126,13 +126,13 @@ fn a_pragma_leaves_a_script_atomic() {
                 "{script}"
             );
         }
-        fails(
-            pool.script("INSERT INTO t VALUES (1); VACUUM"),
-            ErrorKind::Database,
-            &["VACUUM"],
-        );
         pool.script("PRAGMA wal_checkpoint(TRUNCATE); VACUUM; INSERT INTO t VALUES (2)")?;
-        assert_eq!(numbers(pool)?, [2]);
+        pool.script(
+            "ATTACH ':memory:' AS other; CREATE TABLE other.u AS SELECT 3; VACUUM;
+             INSERT INTO t SELECT * FROM u; DETACH other; PRAGMA wal_checkpoint(TRUNCATE)",
+        )?;
+        assert!(pool.script("DELETE FROM t; VACUUM; SELEKT").is_err());
+        assert_eq!(numbers(pool)?, [2, 3]);
         Ok(())
     });
 }
@@ -153,5 +153,44 @@ fn a_read_only_transaction_reads_pragmas_and_writes_nothing() {
         });
         assert_eq!(mode?, "wal");
         Ok(())
+    });
+}
+
+#[test]
+fn a_failed_script_leaves_no_transaction_and_no_pragma() {
+    on_sqlite(|pool, _| {
+        pool.script(TABLE)?;
+        let mut connection = pool.acquire()?;
+        assert!(
+            connection
+                .script("BEGIN; INSERT INTO t VALUES (1), (1); COMMIT")
+                .is_err()
+        );
+        connection.execute(INSERT, (2,))?;
+        connection.script("ROLLBACK")?;
+        assert!(
+            connection
+                .script("PRAGMA foreign_keys = OFF SELECT 1")
+                .is_err()
+        );
+        drop(connection);
+        assert!(pool.fetch_one::<bool>("PRAGMA foreign_keys", ())?);
+        assert_eq!(numbers(pool)?, [2]);
+        Ok(())
+    });
+}
+
+#[test]
+fn set_up_sql_does_not_wait_for_a_writer() {
+    on_sqlite(|_, url| {
+        let setup =
+            "PRAGMA journal_mode = WAL; CREATE TEMP VIEW v AS SELECT 1; PRAGMA synchronous = 3";
+        let pool = patient().setup_sql(setup).connect(url)?;
+        pool.transaction(|tx| {
+            tx.script(TABLE)?;
+            let mut reader = pool.acquire_nested()?;
+            assert_eq!(reader.fetch_one::<i64>("SELECT * FROM v", ())?, 1);
+            Ok(())
+        })
     });
 }
