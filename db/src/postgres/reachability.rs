@@ -55,7 +55,7 @@ impl Watch {
         if self.next_probe.is_none_or(|due| time::now() < due) {
             return Ok(());
         }
-        let probe = TcpStream::connect_timeout(&self.server, self.limit / 2);
+        let probe = TcpStream::connect_timeout(self.server, self.limit / 2);
         self.next_probe = Some(time::after(self.limit / 2));
         match probe {
             Err(error)

@@ -80,10 +80,8 @@ pub(super) enum Interrupt {
 impl Handle {
     pub(super) fn open(path: &CStr, flags: c_int) -> Result<Self, Failure> {
         // SAFETY: it reads a constant.
-        assert!(
-            unsafe { c::sqlite3_threadsafe() } != 0,
-            "SQLite lacks threads"
-        );
+        let has_threads = unsafe { c::sqlite3_threadsafe() } != 0;
+        assert!(has_threads, "SQLite was built without threads");
         let flags = flags | c::SQLITE_OPEN_NOMUTEX | c::SQLITE_OPEN_PRIVATECACHE;
         let mut db = ptr::null_mut();
         // SAFETY: the path ends with a NUL, and a null VFS is the default one.
