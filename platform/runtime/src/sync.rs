@@ -31,12 +31,12 @@ mod condvar;
 mod models;
 mod mutex;
 mod once;
-mod patience;
 mod queue;
 mod raw_mutex;
 mod raw_semaphore;
 mod rwlock;
 mod semaphore;
+mod wait_mode;
 
 pub use crate::wait::WaitError;
 pub use channel::{

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use self::state::{Channel, Side};
-use super::patience::Patience;
+use super::wait_mode::WaitMode;
 pub use error::{Closed, RecvError, SendError, TryRecvError, TrySendError};
 pub use select::Select;
 
@@ -63,17 +63,17 @@ impl<T> Sender<T> {
     /// Sends `message`, parking while the channel is full.
     #[inline(always)]
     pub fn send(&self, message: T) -> Result<(), SendError<T>> {
-        self.channel.send(message, Patience::Cancellable)
+        self.channel.send(message, WaitMode::Cancellable)
     }
 
     /// Sends `message`, parking for at most `timeout`.
     pub fn send_timeout(&self, message: T, timeout: Duration) -> Result<(), SendError<T>> {
-        self.channel.send(message, Patience::For(timeout))
+        self.channel.send(message, WaitMode::For(timeout))
     }
 
     /// Sends `message`, parking until `deadline` at most.
     pub fn send_until(&self, message: T, deadline: Instant) -> Result<(), SendError<T>> {
-        self.channel.send(message, Patience::Until(deadline))
+        self.channel.send(message, WaitMode::Until(deadline))
     }
 
     /// Sends `message` if that needs no wait. Works in a cancelled scope and in destructors.
@@ -101,17 +101,17 @@ impl<T> Receiver<T> {
     /// Takes the next message, parking while there is none.
     #[inline(always)]
     pub fn recv(&self) -> Result<T, RecvError> {
-        self.channel.recv(Patience::Cancellable)
+        self.channel.recv(WaitMode::Cancellable)
     }
 
     /// Takes the next message, parking for at most `timeout`.
     pub fn recv_timeout(&self, timeout: Duration) -> Result<T, RecvError> {
-        self.channel.recv(Patience::For(timeout))
+        self.channel.recv(WaitMode::For(timeout))
     }
 
     /// Takes the next message, parking until `deadline` at most.
     pub fn recv_until(&self, deadline: Instant) -> Result<T, RecvError> {
-        self.channel.recv(Patience::Until(deadline))
+        self.channel.recv(WaitMode::Until(deadline))
     }
 
     /// Takes the next message if there is one. Works in a cancelled scope and in destructors.

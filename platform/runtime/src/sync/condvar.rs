@@ -3,8 +3,8 @@ use std::pin::pin;
 use std::time::{Duration, Instant};
 
 use super::MutexGuard;
-use super::patience::{Patience, check_cancelled, untimed};
-use super::queue::{Queue, Verdict, Waiter};
+use super::queue::{Action, Queue, Waiter};
+use super::wait_mode::{WaitMode, check_cancelled, untimed};
 use crate::cancel::Cancelled;
 use crate::primitive::{SpinLock, const_unless_loom};
 use crate::time;
@@ -50,7 +50,7 @@ impl Condvar {
 
     /// Parks until notified or cancelled.
     pub fn wait<T: ?Sized>(&self, guard: &mut MutexGuard<'_, T>) -> Result<(), Cancelled> {
-        self.wait_with(guard, Patience::Cancellable)
+        self.wait_with(guard, WaitMode::Cancellable)
             .map_err(untimed)
     }
 
@@ -60,7 +60,7 @@ impl Condvar {
         guard: &mut MutexGuard<'_, T>,
         timeout: Duration,
     ) -> Result<(), WaitError> {
-        self.wait_with(guard, Patience::For(timeout))
+        self.wait_with(guard, WaitMode::For(timeout))
     }
 
     /// Parks until notified or cancelled, or until `deadline` passes.
@@ -69,7 +69,7 @@ impl Condvar {
         guard: &mut MutexGuard<'_, T>,
         deadline: Instant,
     ) -> Result<(), WaitError> {
-        self.wait_with(guard, Patience::Until(deadline))
+        self.wait_with(guard, WaitMode::Until(deadline))
     }
 
     /// Parks for as long as `condition` holds, or until cancelled.
@@ -103,7 +103,7 @@ impl Condvar {
 
     /// Wakes the thread that has waited longest, if any.
     pub fn notify_one(&self) {
-        let wake = self.queue.lock().serve(|()| Verdict::Serve);
+        let wake = self.queue.lock().serve(|()| Action::Serve);
         if let Some(wake) = wake {
             wake.deliver();
         }
@@ -119,14 +119,14 @@ impl Condvar {
     fn wait_with<T: ?Sized>(
         &self,
         guard: &mut MutexGuard<'_, T>,
-        patience: Patience,
+        mode: WaitMode,
     ) -> Result<(), WaitError> {
         check_cancelled()?;
         let waiter = pin!(Waiter::new(()));
         // Queued before the unlock, so whoever changes the value next finds this waiter.
         self.queue.lock().push(waiter.as_ref());
         let withdraw = || self.queue.lock().remove(&waiter);
-        guard.unlocked(|| waiter.wait(|| On::new("condvar"), patience, withdraw))
+        guard.unlocked(|| waiter.wait(|| On::new("condvar"), mode, withdraw))
     }
 }
 

@@ -3,8 +3,8 @@ use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 use std::time::Duration;
 
-use super::patience::{Patience, check_cancelled, untimed};
 use super::raw_mutex::RawMutex;
+use super::wait_mode::{WaitMode, check_cancelled, untimed};
 use crate::cancel::Cancelled;
 use crate::primitive::{UnsafeCell, const_unless_loom};
 use crate::wait::WaitError;
@@ -70,12 +70,12 @@ impl<T: ?Sized> Mutex<T> {
 
     /// Parks until it has the lock or the thread is cancelled.
     pub fn lock_cancellable(&self) -> Result<MutexGuard<'_, T>, Cancelled> {
-        self.lock_with(Patience::Cancellable).map_err(untimed)
+        self.lock_with(WaitMode::Cancellable).map_err(untimed)
     }
 
     /// Parks until it has the lock, `timeout` passes or the thread is cancelled.
     pub fn lock_timeout(&self, timeout: Duration) -> Result<MutexGuard<'_, T>, WaitError> {
-        self.lock_with(Patience::For(timeout))
+        self.lock_with(WaitMode::For(timeout))
     }
 
     /// Reaches the value without locking, which `&mut self` makes unnecessary.
@@ -84,10 +84,10 @@ impl<T: ?Sized> Mutex<T> {
         self.value.with_mut(|value| unsafe { &mut *value })
     }
 
-    fn lock_with(&self, patience: Patience) -> Result<MutexGuard<'_, T>, WaitError> {
+    fn lock_with(&self, mode: WaitMode) -> Result<MutexGuard<'_, T>, WaitError> {
         check_cancelled()?;
         if !self.raw.try_lock() {
-            self.raw.lock_contended(LABEL, patience)?;
+            self.raw.lock_contended(LABEL, mode)?;
         }
         Ok(self.guard())
     }

@@ -17,7 +17,7 @@ use std::marker::{PhantomData, PhantomPinned};
 use std::pin::Pin;
 use std::ptr::{self, NonNull};
 
-use super::patience::Patience;
+use super::wait_mode::WaitMode;
 use crate::primitive::UnsafeCell;
 use crate::primitive::atomic::AtomicUsize;
 use crate::primitive::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -59,17 +59,17 @@ impl<D> Waiter<D> {
         self.home.load(Acquire) != 0
     }
 
-    /// Parks until another thread serves this waiter. If patience runs out first, `withdraw` takes
+    /// Parks until another thread serves this waiter. If the wait ends early, `withdraw` takes
     /// it out of its queue and returns whether it was still there; if not, it was served after all.
     #[inline(always)]
     pub(super) fn wait<'a>(
         &self,
         on: impl Fn() -> On<'a>,
-        mut patience: Patience,
+        mut mode: WaitMode,
         withdraw: impl FnOnce() -> bool,
     ) -> Result<(), WaitError> {
         while self.is_linked() {
-            if let Err(error) = patience.park(on()) {
+            if let Err(error) = mode.park(on()) {
                 return if withdraw() { Err(error) } else { Ok(()) };
             }
         }
@@ -108,7 +108,7 @@ fn unwound_while_queued() -> ! {
 }
 
 /// What [`Queue::serve`] should do with a waiter.
-pub(super) enum Verdict {
+pub(super) enum Action {
     /// Unlink it and return its waker.
     Serve,
     /// Unlink it without waking it, and look at the next.
@@ -183,19 +183,19 @@ impl<D> Queue<D> {
         linked
     }
 
-    /// Shows `judge` the waiters in order until it serves one or stops.
+    /// Shows `decide` the waiters in order until it serves one or stops.
     #[inline(always)]
-    pub(super) fn serve(&mut self, mut judge: impl FnMut(&mut D) -> Verdict) -> Option<Wake> {
+    pub(super) fn serve(&mut self, mut decide: impl FnMut(&mut D) -> Action) -> Option<Wake> {
         let mut cursor = self.head;
         while let Some(link) = cursor {
             // SAFETY: reached from the head, so linked here.
             let entry = unsafe { self.entry(link) };
             cursor = entry.next;
-            let served = match judge(&mut entry.data) {
-                Verdict::Serve => Some(Wake(entry.waker.take())),
-                Verdict::Discard => None,
-                Verdict::Skip => continue,
-                Verdict::Stop => break,
+            let served = match decide(&mut entry.data) {
+                Action::Serve => Some(Wake(entry.waker.take())),
+                Action::Discard => None,
+                Action::Skip => continue,
+                Action::Stop => break,
             };
             // SAFETY: still linked here.
             unsafe { self.unlink(link) };

@@ -23,8 +23,8 @@
 use std::pin::{Pin, pin};
 use std::sync::atomic::AtomicU64;
 
-use super::patience::{Patience, spin};
-use super::queue::{Queue, Verdict, Waiter};
+use super::queue::{Action, Queue, Waiter};
+use super::wait_mode::{WaitMode, spin};
 use crate::primitive::atomic::AtomicU32;
 use crate::primitive::atomic::Ordering::{Acquire, Relaxed, Release};
 use crate::primitive::{SpinLock, const_unless_loom};
@@ -71,7 +71,7 @@ impl RawMutex {
     pub(super) fn try_lock(&self) -> bool {
         let won = self.state.fetch_or(LOCKED, Acquire) & LOCKED == 0;
         if won {
-            self.sign();
+            self.record_holder();
         }
         won
     }
@@ -79,13 +79,13 @@ impl RawMutex {
     #[inline]
     pub(super) fn lock(&self, label: &'static str) {
         if !self.try_lock() {
-            let locked = self.lock_contended(label, Patience::Uncancellable);
+            let locked = self.lock_contended(label, WaitMode::Uncancellable);
             locked.expect("an uncancellable wait cannot fail");
         }
     }
 
     #[inline]
-    fn sign(&self) {
+    fn record_holder(&self) {
         self.holder.store(wait::current_id().as_u64(), Relaxed);
     }
 
@@ -93,7 +93,7 @@ impl RawMutex {
     pub(super) fn lock_contended(
         &self,
         label: &'static str,
-        mut patience: Patience,
+        mut mode: WaitMode,
     ) -> Result<(), WaitError> {
         let grab = || self.state.load(Relaxed) & LOCKED == 0 && self.try_lock();
         // A queue shows that spinning has already failed for someone.
@@ -102,22 +102,22 @@ impl RawMutex {
         }
         let waiter = pin!(Waiter::new(()));
         let (mut intent, mut losses, mut parked) = (Intent::Join, 0, Ok(()));
-        while !self.settle(waiter.as_ref(), intent, &mut losses) {
+        while !self.lock_or(waiter.as_ref(), intent, &mut losses) {
             parked?;
-            parked = patience.park(On::new(label).held_by(&self.holder));
+            parked = mode.park(On::new(label).held_by(&self.holder));
             intent = match parked {
                 Err(_) => Intent::Leave,
                 Ok(()) if waiter.is_linked() && (grab() || spin(grab)) => Intent::Won,
                 Ok(()) => Intent::Stay,
             };
         }
-        self.sign();
+        self.record_holder();
         Ok(())
     }
 
     /// Takes the lock if it is free, or else carries out `intent`. Returns whether the caller now
     /// holds it, in which case it has left the queue.
-    fn settle(&self, waiter: Pin<&Waiter<()>>, intent: Intent, losses: &mut u32) -> bool {
+    fn lock_or(&self, waiter: Pin<&Waiter<()>>, intent: Intent, losses: &mut u32) -> bool {
         let mut queue = self.queue.lock();
         let queued = queue.contains(&waiter);
         if !queued && intent != Intent::Join {
@@ -180,7 +180,7 @@ impl RawMutex {
         let (next, wake) = if queue.is_empty() {
             (0, None)
         } else if state & STARVED != 0 {
-            let wake = queue.serve(|()| Verdict::Serve);
+            let wake = queue.serve(|()| Action::Serve);
             (
                 if queue.is_empty() {
                     LOCKED

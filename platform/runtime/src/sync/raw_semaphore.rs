@@ -8,8 +8,8 @@
 
 use std::pin::pin;
 
-use super::patience::Patience;
-use super::queue::{Queue, Verdict, Waiter};
+use super::queue::{Action, Queue, Waiter};
+use super::wait_mode::WaitMode;
 use crate::primitive::atomic::AtomicUsize;
 use crate::primitive::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use crate::primitive::{SpinLock, const_unless_loom};
@@ -69,7 +69,7 @@ impl RawSemaphore {
         &self,
         permits: usize,
         on: impl Fn() -> On<'a>,
-        patience: Patience,
+        mode: WaitMode,
     ) -> Result<(), WaitError> {
         let waiter = pin!(Waiter::new(permits));
         let mut queue = self.queue.lock();
@@ -80,7 +80,7 @@ impl RawSemaphore {
         }
         queue.push(waiter.as_ref());
         drop(queue);
-        let waited = waiter.wait(on, patience, || self.queue.lock().remove(&waiter));
+        let waited = waiter.wait(on, mode, || self.queue.lock().remove(&waiter));
         if waited.is_err() {
             // Those behind may have been waiting only because this one wanted more.
             self.release_queued(0);
@@ -110,9 +110,9 @@ impl RawSemaphore {
             let wake = queue.serve(|&mut wanted| match free.checked_sub(wanted) {
                 Some(rest) => {
                     free = rest;
-                    Verdict::Serve
+                    Action::Serve
                 }
-                None => Verdict::Stop,
+                None => Action::Stop,
             });
             let queued = !queue.is_empty();
             self.state

@@ -3,8 +3,8 @@ use std::ops::{Deref, DerefMut};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-use super::patience::{Patience, check_cancelled, spin, untimed};
 use super::raw_semaphore::{MAX_PERMITS, RawSemaphore};
+use super::wait_mode::{WaitMode, check_cancelled, spin, untimed};
 use crate::cancel::Cancelled;
 use crate::primitive::{UnsafeCell, const_unless_loom};
 use crate::wait::{self, On, WaitError};
@@ -59,7 +59,7 @@ impl<T: ?Sized> RwLock<T> {
     /// Parks until it may read, even in a cancelled scope.
     #[inline]
     pub fn read(&self) -> RwLockReadGuard<'_, T> {
-        self.read_with(Patience::Uncancellable)
+        self.read_with(WaitMode::Uncancellable)
             .expect("an uncancellable wait cannot fail")
     }
 
@@ -73,20 +73,20 @@ impl<T: ?Sized> RwLock<T> {
     /// Parks until it may read or the thread is cancelled.
     pub fn read_cancellable(&self) -> Result<RwLockReadGuard<'_, T>, Cancelled> {
         check_cancelled()
-            .and_then(|()| self.read_with(Patience::Cancellable))
+            .and_then(|()| self.read_with(WaitMode::Cancellable))
             .map_err(untimed)
     }
 
     /// Parks until it may read, `timeout` passes or the thread is cancelled.
     pub fn read_timeout(&self, timeout: Duration) -> Result<RwLockReadGuard<'_, T>, WaitError> {
         check_cancelled()?;
-        self.read_with(Patience::For(timeout))
+        self.read_with(WaitMode::For(timeout))
     }
 
     /// Parks until it may write, even in a cancelled scope.
     #[inline]
     pub fn write(&self) -> RwLockWriteGuard<'_, T> {
-        self.write_with(Patience::Uncancellable)
+        self.write_with(WaitMode::Uncancellable)
             .expect("an uncancellable wait cannot fail")
     }
 
@@ -98,14 +98,14 @@ impl<T: ?Sized> RwLock<T> {
     /// Parks until it may write or the thread is cancelled.
     pub fn write_cancellable(&self) -> Result<RwLockWriteGuard<'_, T>, Cancelled> {
         check_cancelled()
-            .and_then(|()| self.write_with(Patience::Cancellable))
+            .and_then(|()| self.write_with(WaitMode::Cancellable))
             .map_err(untimed)
     }
 
     /// Parks until it may write, `timeout` passes or the thread is cancelled.
     pub fn write_timeout(&self, timeout: Duration) -> Result<RwLockWriteGuard<'_, T>, WaitError> {
         check_cancelled()?;
-        self.write_with(Patience::For(timeout))
+        self.write_with(WaitMode::For(timeout))
     }
 
     /// Reaches the value without locking, which `&mut self` makes unnecessary.
@@ -115,14 +115,14 @@ impl<T: ?Sized> RwLock<T> {
     }
 
     #[inline]
-    fn read_with(&self, patience: Patience) -> Result<RwLockReadGuard<'_, T>, WaitError> {
-        self.acquire(READ, "read lock", patience)
+    fn read_with(&self, mode: WaitMode) -> Result<RwLockReadGuard<'_, T>, WaitError> {
+        self.acquire(READ, "read lock", mode)
             .map(|()| RwLockReadGuard { lock: self })
     }
 
     #[inline]
-    fn write_with(&self, patience: Patience) -> Result<RwLockWriteGuard<'_, T>, WaitError> {
-        self.acquire(WRITE, "write lock", patience)
+    fn write_with(&self, mode: WaitMode) -> Result<RwLockWriteGuard<'_, T>, WaitError> {
+        self.acquire(WRITE, "write lock", mode)
             .map(|()| self.write_guard())
     }
 
@@ -131,14 +131,14 @@ impl<T: ?Sized> RwLock<T> {
         &self,
         permits: usize,
         label: &'static str,
-        patience: Patience,
+        mode: WaitMode,
     ) -> Result<(), WaitError> {
         let attempt = || self.raw.try_acquire(permits);
         if attempt() || (!self.raw.has_waiters() && spin(attempt)) {
             return Ok(());
         }
         self.raw
-            .acquire_contended(permits, || On::new(label).held_by(&self.writer), patience)
+            .acquire_contended(permits, || On::new(label).held_by(&self.writer), mode)
     }
 
     /// The caller has just taken every permit.

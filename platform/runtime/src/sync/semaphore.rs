@@ -2,8 +2,8 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::patience::{Patience, check_cancelled, untimed};
 use super::raw_semaphore::{MAX_PERMITS, RawSemaphore};
+use super::wait_mode::{WaitMode, check_cancelled, untimed};
 use crate::cancel::Cancelled;
 use crate::primitive::const_unless_loom;
 use crate::wait::{On, WaitError};
@@ -44,18 +44,18 @@ impl Semaphore {
 
     /// Parks until it has all of `permits`, taken in one step, or the thread is cancelled.
     pub fn acquire_many(&self, permits: usize) -> Result<Permit<'_>, Cancelled> {
-        self.acquire_with(permits, Patience::Cancellable)
+        self.acquire_with(permits, WaitMode::Cancellable)
             .map_err(untimed)
     }
 
     /// Parks until it has a permit, `timeout` passes or the thread is cancelled.
     pub fn acquire_timeout(&self, timeout: Duration) -> Result<Permit<'_>, WaitError> {
-        self.acquire_with(1, Patience::For(timeout))
+        self.acquire_with(1, WaitMode::For(timeout))
     }
 
     /// Parks until it has a permit, `deadline` passes or the thread is cancelled.
     pub fn acquire_until(&self, deadline: Instant) -> Result<Permit<'_>, WaitError> {
-        self.acquire_with(1, Patience::Until(deadline))
+        self.acquire_with(1, WaitMode::Until(deadline))
     }
 
     /// Takes a permit if one is free and no one is waiting.
@@ -106,11 +106,11 @@ impl Semaphore {
     }
 
     #[inline]
-    fn acquire_with(&self, permits: usize, patience: Patience) -> Result<Permit<'_>, WaitError> {
+    fn acquire_with(&self, permits: usize, mode: WaitMode) -> Result<Permit<'_>, WaitError> {
         check_cancelled()?;
         if permits != 0 && !self.raw.try_acquire(permits) {
             self.raw
-                .acquire_contended(permits, || On::new("semaphore"), patience)?;
+                .acquire_contended(permits, || On::new("semaphore"), mode)?;
         }
         Ok(Permit {
             semaphore: self,

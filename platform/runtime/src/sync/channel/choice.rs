@@ -1,7 +1,7 @@
 //! How a select that waits on several channels completes on exactly one.
 //!
-//! Each arm queues with a [`Ticket`] for the select's one [`Choice`], and an operation happens only
-//! after its ticket is redeemed. A plain send or receive has no ticket and is always willing.
+//! Each arm queues as a [`Case`] of the select's one [`Choice`], and an operation happens only after
+//! its case is selected. A plain send or receive has no case and can always go ahead.
 //!
 //! Choices are locked inside a channel's lock, never the other way round, and two choices are locked
 //! in the order of their threads' ids, so there is no cycle.
@@ -9,7 +9,7 @@
 use std::sync::Arc;
 
 use crate::primitive::SpinLock;
-use crate::sync::queue::Verdict;
+use crate::sync::queue::Action;
 use crate::wait;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -37,7 +37,7 @@ impl Choice {
         *self.outcome.lock() == Outcome::Open
     }
 
-    /// Refuses any further ticket, and returns the arm that was chosen, if any.
+    /// Refuses any further case, and returns the arm that was chosen, if any.
     pub(super) fn close(&self) -> Option<usize> {
         match std::mem::replace(&mut *self.outcome.lock(), Outcome::Abandoned) {
             Outcome::Chosen(arm) => Some(arm),
@@ -46,19 +46,19 @@ impl Choice {
     }
 }
 
-pub(super) struct Ticket {
+pub(super) struct Case {
     pub(super) choice: Arc<Choice>,
     pub(super) arm: usize,
 }
 
-/// Commits the holder of `ticket` to its operation, unless its select has already ended.
+/// Selects `case`, unless its select has already ended.
 #[inline]
-pub(super) fn redeem(ticket: Option<&Ticket>) -> bool {
-    ticket.is_none_or(|ticket| {
-        let mut outcome = ticket.choice.outcome.lock();
+pub(super) fn try_select(case: Option<&Case>) -> bool {
+    case.is_none_or(|case| {
+        let mut outcome = case.choice.outcome.lock();
         let open = *outcome == Outcome::Open;
         if open {
-            *outcome = Outcome::Chosen(ticket.arm);
+            *outcome = Outcome::Chosen(case.arm);
         }
         open
     })
@@ -66,20 +66,20 @@ pub(super) fn redeem(ticket: Option<&Ticket>) -> bool {
 
 /// Commits the caller and a queued peer to each other, or neither of them.
 #[inline]
-pub(super) fn redeem_both(caller: Option<&Ticket>, peer: Option<&Ticket>) -> Verdict {
+pub(super) fn try_select_both(caller: Option<&Case>, peer: Option<&Case>) -> Action {
     match (caller, peer) {
-        (Some(caller), Some(peer)) => redeem_selects(caller, peer),
-        _ if !redeem(peer) => Verdict::Discard,
-        _ if !redeem(caller) => Verdict::Stop,
-        _ => Verdict::Serve,
+        (Some(caller), Some(peer)) => try_select_cases(caller, peer),
+        _ if !try_select(peer) => Action::Discard,
+        _ if !try_select(caller) => Action::Stop,
+        _ => Action::Serve,
     }
 }
 
-fn redeem_selects(caller: &Ticket, peer: &Ticket) -> Verdict {
+fn try_select_cases(caller: &Case, peer: &Case) -> Action {
     let (mut ours, mut theirs);
     match caller.choice.thread.cmp(&peer.choice.thread) {
         // Another arm of the same select.
-        std::cmp::Ordering::Equal => return Verdict::Skip,
+        std::cmp::Ordering::Equal => return Action::Skip,
         std::cmp::Ordering::Less => {
             (ours, theirs) = (caller.choice.outcome.lock(), peer.choice.outcome.lock())
         }
@@ -88,11 +88,11 @@ fn redeem_selects(caller: &Ticket, peer: &Ticket) -> Verdict {
         }
     }
     if *ours != Outcome::Open {
-        Verdict::Stop
+        Action::Stop
     } else if *theirs != Outcome::Open {
-        Verdict::Discard
+        Action::Discard
     } else {
         (*ours, *theirs) = (Outcome::Chosen(caller.arm), Outcome::Chosen(peer.arm));
-        Verdict::Serve
+        Action::Serve
     }
 }

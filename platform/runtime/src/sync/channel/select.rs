@@ -6,12 +6,12 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::choice::{Choice, Ticket};
+use super::choice::{Case, Choice};
 use super::state::{Channel, Side, Slot};
 use super::{Closed, Receiver, Sender};
 use crate::cancel::Cancelled;
-use crate::sync::patience::{Patience, check_cancelled, untimed};
 use crate::sync::queue::Waiter;
+use crate::sync::wait_mode::{WaitMode, check_cancelled, untimed};
 use crate::wait::{On, WaitError};
 
 /// Performs exactly one of several sends and receives, and returns what that arm's closure does.
@@ -78,17 +78,17 @@ impl<'a, R> Select<'a, R> {
 
     /// Parks until an arm completes or the thread is cancelled.
     pub fn wait(self) -> Result<R, Cancelled> {
-        self.wait_with(Patience::Cancellable).map_err(untimed)
+        self.wait_with(WaitMode::Cancellable).map_err(untimed)
     }
 
     /// Parks until an arm completes, `timeout` passes or the thread is cancelled.
     pub fn wait_timeout(self, timeout: Duration) -> Result<R, WaitError> {
-        self.wait_with(Patience::For(timeout))
+        self.wait_with(WaitMode::For(timeout))
     }
 
     /// Parks until an arm completes, `deadline` passes or the thread is cancelled.
     pub fn wait_until(self, deadline: Instant) -> Result<R, WaitError> {
-        self.wait_with(Patience::Until(deadline))
+        self.wait_with(WaitMode::Until(deadline))
     }
 
     /// Completes an arm if one is ready.
@@ -123,14 +123,14 @@ impl<'a, R> Select<'a, R> {
             .find(|&arm| self.arms[arm].attempt())
     }
 
-    fn wait_with(mut self, mut patience: Patience) -> Result<R, WaitError> {
+    fn wait_with(mut self, mut mode: WaitMode) -> Result<R, WaitError> {
         check_cancelled()?;
         if let Some(arm) = self.ready_arm() {
             return Ok(self.finish(arm));
         }
         let choice = Choice::new();
         for (index, arm) in self.arms.iter_mut().enumerate() {
-            if !arm.enlist(Ticket {
+            if !arm.register(Case {
                 choice: Arc::clone(&choice),
                 arm: index,
             }) {
@@ -139,7 +139,7 @@ impl<'a, R> Select<'a, R> {
         }
         let mut parked = Ok(());
         while parked.is_ok() && choice.is_open() {
-            parked = patience.park(On::new("select"));
+            parked = mode.park(On::new("select"));
         }
         let chosen = choice.close();
         // This takes each channel's lock, so the peer that chose an arm has finished with its slot.
@@ -175,7 +175,7 @@ trait Arm<R> {
     /// Completes the operation if that needs no wait.
     fn attempt(&mut self) -> bool;
     /// Returns `false` if it did not queue, because the select is now decided.
-    fn enlist(&mut self, ticket: Ticket) -> bool;
+    fn register(&mut self, case: Case) -> bool;
     fn withdraw(&mut self);
     fn finish(self: Box<Self>) -> R;
 }
@@ -201,10 +201,10 @@ impl<T, M: BorrowMut<Option<T>>, F: FnOnce(&mut Option<T>) -> R, R> Arm<R>
             .try_exchange(self.side, self.message.borrow_mut())
     }
 
-    fn enlist(&mut self, ticket: Ticket) -> bool {
+    fn register(&mut self, case: Case) -> bool {
         self.waiter = self
             .channel
-            .enlist(self.side, self.message.borrow_mut(), ticket);
+            .register(self.side, self.message.borrow_mut(), case);
         self.waiter.is_some()
     }
 

@@ -14,12 +14,12 @@ use std::collections::VecDeque;
 use std::pin::{Pin, pin};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use super::choice::{Ticket, redeem, redeem_both};
+use super::choice::{Case, try_select, try_select_both};
 use super::error::{RecvError, SendError};
 use crate::cancel;
 use crate::primitive::SpinLock;
-use crate::sync::patience::{Patience, check_cancelled};
-use crate::sync::queue::{Queue, Verdict, Waiter, Wake};
+use crate::sync::queue::{Action, Queue, Waiter, Wake};
+use crate::sync::wait_mode::{WaitMode, check_cancelled};
 use crate::wait::{On, WaitError};
 
 pub(super) const UNBOUNDED: usize = usize::MAX;
@@ -35,14 +35,14 @@ pub(super) enum Side {
 /// What a parked sender or receiver leaves in the queue.
 pub(super) struct Slot<T> {
     pub(super) message: Option<T>,
-    pub(super) ticket: Option<Ticket>,
+    pub(super) case: Option<Case>,
 }
 
 impl<T> Default for Slot<T> {
     fn default() -> Self {
         Self {
             message: None,
-            ticket: None,
+            case: None,
         }
     }
 }
@@ -81,9 +81,9 @@ impl<T> Channel<T> {
     }
 
     #[inline(always)]
-    pub(super) fn send(&self, message: T, patience: Patience) -> Result<(), SendError<T>> {
+    pub(super) fn send(&self, message: T, mode: WaitMode) -> Result<(), SendError<T>> {
         let mut message = Some(message);
-        let result = self.exchange(Side::Send, &mut message, patience);
+        let result = self.exchange(Side::Send, &mut message, mode);
         match (message, result) {
             (None, _) => Ok(()),
             (Some(message), Ok(())) => Err(SendError::Closed(message)),
@@ -92,16 +92,16 @@ impl<T> Channel<T> {
     }
 
     #[inline(always)]
-    pub(super) fn recv(&self, patience: Patience) -> Result<T, RecvError> {
+    pub(super) fn recv(&self, mode: WaitMode) -> Result<T, RecvError> {
         let mut message = None;
-        self.exchange(Side::Receive, &mut message, patience)?;
+        self.exchange(Side::Receive, &mut message, mode)?;
         message.ok_or(RecvError::Closed)
     }
 
     /// Receives for an iterator, which has no way to return an error.
     #[inline(always)]
     pub(super) fn next(&self) -> Option<T> {
-        self.recv(Patience::Cancellable)
+        self.recv(WaitMode::Cancellable)
             .map_err(|_| self.end_iteration())
             .ok()
     }
@@ -123,7 +123,7 @@ impl<T> Channel<T> {
         &self,
         side: Side,
         message: &mut Option<T>,
-        patience: Patience,
+        mode: WaitMode,
     ) -> Result<(), WaitError> {
         check_cancelled()?;
         let mut state = self.state.lock();
@@ -134,7 +134,7 @@ impl<T> Channel<T> {
         }
         let waiter = pin!(Waiter::new(Slot {
             message: message.take(),
-            ticket: None
+            case: None
         }));
         state.queues[side as usize].push(waiter.as_ref());
         drop(state);
@@ -142,7 +142,7 @@ impl<T> Channel<T> {
             Side::Send => "channel send",
             Side::Receive => "channel receive",
         };
-        let result = waiter.wait(|| On::new(label), patience, || self.withdraw(side, &waiter));
+        let result = waiter.wait(|| On::new(label), mode, || self.withdraw(side, &waiter));
         *message = waiter.take().message;
         result
     }
@@ -156,21 +156,21 @@ impl<T> Channel<T> {
     }
 
     /// Completes a select's arm if it can, or else queues it.
-    pub(super) fn enlist(
+    pub(super) fn register(
         &self,
         side: Side,
         message: &mut Option<T>,
-        ticket: Ticket,
+        case: Case,
     ) -> Option<Pin<Box<Waiter<Slot<T>>>>> {
         let mut state = self.state.lock();
-        if let Some(wake) = state.attempt(side, message, Some(&ticket)) {
+        if let Some(wake) = state.attempt(side, message, Some(&case)) {
             drop(state);
             wake.deliver();
             return None;
         }
         let waiter = Box::pin(Waiter::new(Slot {
             message: message.take(),
-            ticket: Some(ticket),
+            case: Some(case),
         }));
         state.queues[side as usize].push(waiter.as_ref());
         Some(waiter)
@@ -230,27 +230,27 @@ impl<T> State<T> {
         &mut self,
         side: Side,
         message: &mut Option<T>,
-        ticket: Option<&Ticket>,
+        case: Option<&Case>,
     ) -> Option<Wake> {
         match side {
-            Side::Send => self.put(message, ticket),
-            Side::Receive => self.take(message, ticket),
+            Side::Send => self.put(message, case),
+            Side::Receive => self.take(message, case),
         }
     }
 
     #[inline(always)]
-    fn put(&mut self, message: &mut Option<T>, ticket: Option<&Ticket>) -> Option<Wake> {
+    fn put(&mut self, message: &mut Option<T>, case: Option<&Case>) -> Option<Wake> {
         if self.closed {
-            redeem(ticket);
+            try_select(case);
             return Some(Wake::NOBODY);
         }
-        if let Some(wake) = self.serve(Side::Receive, ticket, |slot| *slot = message.take()) {
+        if let Some(wake) = self.serve(Side::Receive, case, |slot| *slot = message.take()) {
             return Some(wake);
         }
         if self.buffer.len() == self.capacity {
             return None;
         }
-        if redeem(ticket)
+        if try_select(case)
             && let Some(message) = message.take()
         {
             self.buffer.push_back(message);
@@ -259,15 +259,15 @@ impl<T> State<T> {
     }
 
     #[inline(always)]
-    fn take(&mut self, message: &mut Option<T>, ticket: Option<&Ticket>) -> Option<Wake> {
+    fn take(&mut self, message: &mut Option<T>, case: Option<&Case>) -> Option<Wake> {
         if self.buffer.is_empty() {
             if self.closed {
-                redeem(ticket);
+                try_select(case);
                 return Some(Wake::NOBODY);
             }
-            return self.serve(Side::Send, ticket, |slot| *message = slot.take());
+            return self.serve(Side::Send, case, |slot| *message = slot.take());
         }
-        if !redeem(ticket) {
+        if !try_select(case) {
             return Some(Wake::NOBODY);
         }
         *message = self.buffer.pop_front();
@@ -289,15 +289,15 @@ impl<T> State<T> {
     fn serve(
         &mut self,
         side: Side,
-        ticket: Option<&Ticket>,
+        case: Option<&Case>,
         mut transfer: impl FnMut(&mut Option<T>),
     ) -> Option<Wake> {
         self.queues[side as usize].serve(|slot| {
-            let verdict = redeem_both(ticket, slot.ticket.as_ref());
-            if let Verdict::Serve = verdict {
+            let action = try_select_both(case, slot.case.as_ref());
+            if let Action::Serve = action {
                 transfer(&mut slot.message);
             }
-            verdict
+            action
         })
     }
 }

@@ -1,4 +1,4 @@
-//! How long a blocking call is willing to wait.
+//! How a blocking call waits: whether it can be cancelled, and for how long.
 
 use std::time::{Duration, Instant};
 
@@ -9,14 +9,14 @@ use crate::wait::{self, On, WaitError};
 /// What may end a wait early. A duration stays one until the first park, so that a call which
 /// finds what it wants reads no clock.
 #[derive(Clone, Copy)]
-pub(super) enum Patience {
+pub(super) enum WaitMode {
     Uncancellable,
     Cancellable,
     For(Duration),
     Until(Instant),
 }
 
-impl Patience {
+impl WaitMode {
     #[inline(always)]
     pub(super) fn park(&mut self, on: On<'_>) -> Result<(), WaitError> {
         let deadline = match *self {
