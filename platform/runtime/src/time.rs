@@ -3,6 +3,10 @@
 //! Read the time with [`now`], not `Instant::now`, and the same code runs on the virtual time of
 //! the [test runtime](crate::testing).
 
+mod backoff;
+
+pub use backoff::Backoff;
+
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 

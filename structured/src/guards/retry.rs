@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use selvage_runtime::{cancel, time};
+use selvage_runtime::cancel;
+use selvage_runtime::time::{self, Backoff};
 
 /// Repeats a failed call, with pauses that double and are jittered.
 ///
@@ -31,17 +32,17 @@ use selvage_runtime::{cancel, time};
 #[must_use]
 pub struct Retry {
     attempts: u32,
-    first: Duration,
-    longest: Duration,
+    backoff: Backoff,
 }
+
+const JITTER: f64 = 0.5;
 
 impl Retry {
     /// Three attempts, with a backoff that starts at 50 ms and stops growing at 5 s.
     pub const fn new() -> Self {
         Self {
             attempts: 3,
-            first: Duration::from_millis(50),
-            longest: Duration::from_secs(5),
+            backoff: Backoff::new(Duration::from_millis(50), Duration::from_secs(5)).jitter(JITTER),
         }
     }
 
@@ -63,8 +64,7 @@ impl Retry {
     /// Sets the first backoff, which doubles up to `longest`. Each pause is a random time between
     /// half of the backoff and all of it, so that callers who failed together come back apart.
     pub const fn backoff(mut self, first: Duration, longest: Duration) -> Self {
-        self.first = first;
-        self.longest = longest;
+        self.backoff = Backoff::new(first, longest).jitter(JITTER);
         self
     }
 
@@ -93,11 +93,10 @@ impl Retry {
         mut f: impl FnMut() -> Result<T, E>,
         mut transient: impl FnMut(&E) -> bool,
     ) -> Result<T, E> {
-        let mut backoff = self.first.min(self.longest);
-        for _ in 1..self.attempts {
+        for failures in 1..self.attempts {
             match f() {
                 Err(error) if transient(&error) => {
-                    let pause = backoff - (backoff / 2).mul_f64(fastrand::f64());
+                    let pause = self.backoff.delay(failures);
                     let in_time = cancel::remaining().is_none_or(|left| pause < left);
                     if !in_time || time::sleep(pause).is_err() {
                         return Err(error);
@@ -105,7 +104,6 @@ impl Retry {
                 }
                 result => return result,
             }
-            backoff = backoff.saturating_mul(2).min(self.longest);
         }
         f()
     }
