@@ -1,7 +1,10 @@
-//! Runs one workload, serves the benchmark routes, or compares Selvage with its peers.
+//! Every benchmark: the comparison with other runtimes and builds, and the measurements of Selvage alone.
 #![forbid(unsafe_code)]
 
 mod compare;
+mod figures;
+mod measure;
+mod process;
 mod serve;
 mod workloads;
 
@@ -25,8 +28,10 @@ struct Arguments {
 enum Command {
     /// Serves /plaintext and /fanout on 127.0.0.1.
     Serve { port: u16 },
-    /// Measures Selvage and its peers in turn, and writes a table and a chart.
+    /// Measures Selvage, its peers and a baseline in turn, and writes a table and a chart.
     Compare(compare::Options),
+    #[command(flatten)]
+    Measure(measure::Measure),
 }
 
 fn main() -> anyhow::Result<()> {
@@ -34,6 +39,7 @@ fn main() -> anyhow::Result<()> {
     match arguments.command {
         Some(Command::Serve { port }) => serve::serve(port),
         Some(Command::Compare(options)) => compare::compare(&options),
+        Some(Command::Measure(measure)) => measure.run(),
         None => arguments.workload.into_iter().try_for_each(|workload| {
             println!("{}", serde_json::to_string(&workload.measure()?)?);
             Ok(())

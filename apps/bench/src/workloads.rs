@@ -6,11 +6,13 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use selvage::net::{TcpListener, TcpStream};
 use selvage::sync::{self, Mutex, Semaphore};
 use selvage::{Runtime, scope, time};
 use serde::{Deserialize, Serialize};
+
+use crate::figures::{PEAK, memory_kib};
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
 pub(crate) enum Workload {
@@ -77,21 +79,10 @@ impl Workload {
                 workload: self.name(),
                 seconds,
                 check,
-                peak_rss_kib: peak_rss_kib("self")?,
+                peak_rss_kib: memory_kib("self", PEAK)?,
             })
         })
     }
-}
-
-pub(crate) fn peak_rss_kib(process: impl std::fmt::Display) -> Result<u64> {
-    let status = std::fs::read_to_string(format!("/proc/{process}/status"))?;
-    let mut words = status
-        .split_whitespace()
-        .skip_while(|&word| word != "VmHWM:");
-    Ok(words
-        .nth(1)
-        .context("no VmHWM in the process's status")?
-        .parse()?)
 }
 
 /// Forks `count` children in one scope, and adds up what they return.

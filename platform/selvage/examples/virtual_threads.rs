@@ -1,138 +1,41 @@
-//! What virtual threads do and do not speed up, on two carriers.
+//! Waiting, limiting, pinning a carrier, and `offload`.
 //!
-//! `cargo run --release -p selvage --example virtual_threads`
+//! `cargo run -p selvage --example virtual_threads`
 
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::time::{Duration, Instant};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use selvage::runtime::Handle;
-use selvage::sync::{Mutex, Semaphore};
-use selvage::{Runtime, offload, scope, time};
-
-const WAIT: Duration = Duration::from_millis(100);
+use selvage::sync::Semaphore;
+use selvage::{offload, scope, time};
 
 fn main() -> Result<()> {
-    Runtime::builder().carriers(2).build()?.run(|| {
-        waiting()?;
-        locking()?;
-        limiting()?;
-        computing()
-    })
-}
+    selvage::run(|| {
+        // Threads are cheap, so each task gets one. A semaphore, not a pool, limits what is scarce.
+        let (permits, inside, most) =
+            (Semaphore::new(50), AtomicUsize::new(0), AtomicUsize::new(0));
+        scope(|scope| {
+            for _ in 0..1000 {
+                scope.fork(|| {
+                    let _permit = permits.acquire()?;
+                    most.fetch_max(inside.fetch_add(1, Relaxed) + 1, Relaxed);
+                    time::sleep(Duration::from_millis(10))?;
+                    Ok(inside.fetch_sub(1, Relaxed))
+                });
+            }
+            scope.join().map(drop)
+        })?;
+        println!("1,000 threads behind a semaphore of 50: at most {most:?} in flight");
+        ensure!(most.into_inner() <= 50);
 
-fn waiting() -> Result<()> {
-    println!("10,000 waits of 100 ms");
-    let pooled = offload(|| on_os_threads(200, 10_000, || std::thread::sleep(WAIT)))?;
-    println!("  a pool of 200 OS threads: {pooled:.2?}");
-    println!(
-        "  virtual threads: {:.2?}",
-        on_virtual_threads(10_000, || Ok(time::sleep(WAIT)?))?
-    );
-    Ok(())
-}
+        // A call that Selvage does not own blocks the whole carrier, and the watchdog reports it.
+        let blocking_call = || std::thread::sleep(Duration::from_millis(500));
+        blocking_call();
+        let report = Handle::current().recent_pinning().pop();
+        println!("{}", report.context("the watchdog saw nothing")?);
 
-fn locking() -> Result<()> {
-    println!("100 threads, each sleeping 100 ms inside its own lock");
-    let locked = |sleep: fn() -> Result<()>| {
-        on_virtual_threads(100, || {
-            let lock = Mutex::new(());
-            let _held = lock.lock();
-            sleep()
-        })
-    };
-    println!(
-        "  selvage::time::sleep: {:.2?}",
-        locked(|| Ok(time::sleep(WAIT)?))?
-    );
-    let pinning = || {
-        std::thread::sleep(WAIT);
-        Ok(())
-    };
-    println!("  std::thread::sleep: {:.2?}", locked(pinning)?);
-    let report = Handle::current().recent_pinning().pop();
-    println!(
-        "  the watchdog says: {}",
-        report.context("the watchdog saw nothing")?
-    );
-    Ok(())
-}
-
-fn limiting() -> Result<()> {
-    let (permits, inside, most) = (Semaphore::new(50), AtomicUsize::new(0), AtomicUsize::new(0));
-    on_virtual_threads(1000, || {
-        let _permit = permits.acquire()?;
-        most.fetch_max(inside.fetch_add(1, Relaxed) + 1, Relaxed);
-        time::sleep(WAIT / 10)?;
-        inside.fetch_sub(1, Relaxed);
-        Ok(())
-    })?;
-    println!("1,000 threads behind a semaphore of 50: at most {most:?} in flight");
-    anyhow::ensure!(most.into_inner() <= 50);
-    Ok(())
-}
-
-fn computing() -> Result<()> {
-    println!("8 long computations");
-    println!(
-        "  2 OS threads: {:.2?}",
-        offload(|| on_os_threads(2, 8, compute))?
-    );
-    let in_place = || {
-        compute();
-        Ok(())
-    };
-    let (took, late) = with_heartbeat(|| on_virtual_threads(8, in_place))?;
-    println!("  virtual threads: {took:.2?}, and a neighbour woke up to {late:.2?} late");
-    let (took, late) = with_heartbeat(|| on_virtual_threads(8, || Ok(offload(compute)?)))?;
-    println!("  through offload: {took:.2?}, and a neighbour woke up to {late:.2?} late");
-    Ok(())
-}
-
-/// Not inlined, so that every case times the same machine code.
-#[inline(never)]
-fn compute() {
-    (0..100_000_000_u64).fold(1_u64, |hash, next| {
-        std::hint::black_box(hash.rotate_left(5) ^ next)
-    });
-}
-
-fn on_virtual_threads(count: usize, task: impl Fn() -> Result<()> + Sync) -> Result<Duration> {
-    let start = Instant::now();
-    scope(|scope| {
-        for _ in 0..count {
-            scope.fork_named("task", &task);
-        }
-        scope.join().map(|_| start.elapsed())
-    })
-}
-
-fn on_os_threads(threads: usize, tasks: usize, task: impl Fn() + Sync) -> Duration {
-    let (start, taken) = (Instant::now(), AtomicUsize::new(0));
-    std::thread::scope(|pool| {
-        for _ in 0..threads {
-            pool.spawn(|| {
-                while taken.fetch_add(1, Relaxed) < tasks {
-                    task();
-                }
-            });
-        }
-    });
-    start.elapsed()
-}
-
-/// Runs `work` beside a thread that wakes each millisecond, and returns the latest that it woke.
-fn with_heartbeat<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<(T, Duration)> {
-    let done = AtomicBool::new(false);
-    scope(|scope| {
-        let work = scope.fork(|| work().inspect(|_| done.store(true, Relaxed)));
-        let mut latest = Duration::ZERO;
-        while !done.load(Relaxed) {
-            let due = time::after(Duration::from_millis(1));
-            time::sleep_until(due)?;
-            latest = latest.max(due.elapsed());
-        }
-        Ok((scope.join()?.take(work), latest))
+        // `offload` makes the same call on an OS thread, and only this thread waits for it.
+        Ok(offload(blocking_call)?)
     })
 }

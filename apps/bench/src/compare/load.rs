@@ -1,94 +1,39 @@
-//! Starting a server on loopback, and loading it with wrk.
+//! Loading a server with wrk.
 
-use std::net::{Ipv4Addr, TcpListener, TcpStream};
 use std::path::Path;
-use std::process::{Child, Command, Stdio};
-use std::time::{Duration, Instant};
+use std::process::Command;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 
-use super::{Sample, output};
-use crate::workloads::peak_rss_kib;
+use super::Sample;
+use crate::figures::PEAK;
+use crate::process::{Server, output};
 
-pub(super) fn free_port() -> Result<u16> {
-    Ok(TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?
-        .local_addr()?
-        .port())
-}
-
-/// A server process, killed when this is dropped.
-pub(super) struct Server {
-    process: Child,
-    port: u16,
-}
-
-impl Server {
-    pub(super) fn start(command: &mut Command, port: u16) -> Result<Self> {
-        let process = command.stdout(Stdio::null()).stderr(Stdio::null()).spawn();
-        let mut server = Self {
-            process: process.with_context(|| format!("cannot run {:?}", command.get_program()))?,
-            port,
-        };
-        let start = Instant::now();
-        while TcpStream::connect((Ipv4Addr::LOCALHOST, port)).is_err() {
-            if let Some(status) = server.process.try_wait()? {
-                bail!("the server ended at once: {status}");
-            }
-            ensure!(
-                start.elapsed() < Duration::from_secs(30),
-                "the server never listened"
-            );
-            std::thread::sleep(Duration::from_millis(20));
+/// Warms the server up and then measures it. Also returns how many requests it answered in all.
+pub(super) fn load(
+    server: &Server,
+    path: &str,
+    connections: u32,
+    script: Option<&Path>,
+    warm_up: u32,
+    seconds: u32,
+) -> Result<(Sample, u64)> {
+    let wrk = |seconds| {
+        let mut wrk = Command::new("wrk");
+        wrk.args(["-t2", "--latency", "--timeout", "10s"]);
+        wrk.args([format!("-c{connections}"), format!("-d{seconds}s")]);
+        if let Some(script) = script {
+            wrk.arg("-s").arg(script);
         }
-        Ok(server)
-    }
-
-    pub(super) fn url(&self, path: &str) -> String {
-        format!("http://127.0.0.1:{}{path}", self.port)
-    }
-
-    /// Warms the server up and then measures it. Also returns how many requests it answered in all.
-    pub(super) fn load(
-        &self,
-        path: &str,
-        connections: u32,
-        script: Option<&Path>,
-        warm_up: u32,
-        seconds: u32,
-    ) -> Result<(Sample, u64)> {
-        let wrk = |seconds| {
-            let mut wrk = Command::new("wrk");
-            wrk.args([
-                "-t2",
-                &format!("-c{connections}"),
-                &format!("-d{seconds}s"),
-                "--latency",
-                "--timeout",
-                "10s",
-            ]);
-            if let Some(script) = script {
-                wrk.arg("-s").arg(script);
-            }
-            parse(&output(wrk.arg(self.url(path)))?)
-        };
-        let (warm, run) = (wrk(warm_up)?, wrk(seconds)?);
-        let peak_rss_kib = peak_rss_kib(self.process.id())?;
-        Ok((
-            Sample {
-                value: run.rate,
-                p99_ms: Some(run.p99_ms),
-                peak_rss_kib,
-            },
-            warm.requests + run.requests,
-        ))
-    }
-}
-
-impl Drop for Server {
-    fn drop(&mut self) {
-        let _ = self.process.kill();
-        let _ = self.process.wait();
-    }
+        parse(&output(wrk.arg(server.url(path)))?)
+    };
+    let (warm, run) = (wrk(warm_up)?, wrk(seconds)?);
+    let sample = Sample {
+        value: run.rate,
+        p99_ms: Some(run.p99_ms),
+        peak_rss_kib: server.memory_kib(PEAK)?,
+    };
+    Ok((sample, warm.requests + run.requests))
 }
 
 #[derive(Debug, PartialEq)]

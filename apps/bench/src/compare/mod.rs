@@ -6,20 +6,23 @@ mod orders;
 mod report;
 
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 use serde::Serialize;
 
+use crate::process::{Server, output};
 use crate::workloads::{Measurement, Workload};
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
-    /// The folder that `peers/build` wrote.
-    // Absolute, since the orders rows run their servers in another folder.
-    #[arg(long, value_parser = |folder: &str| std::path::absolute(folder))]
-    peers: PathBuf,
+    /// The folder that `peers/build` wrote. Without it, the peers are left out.
+    #[arg(long, value_parser = folder)]
+    peers: Option<PathBuf>,
+    /// A folder with `selvage-bench` and `orders` from another build, to compare this one with.
+    #[arg(long, value_parser = folder)]
+    baseline: Option<PathBuf>,
     /// Where to write results.json, results.md and results.svg.
     #[arg(long, default_value = "target/bench")]
     out: PathBuf,
@@ -35,9 +38,11 @@ pub(crate) struct Options {
     /// Only these contenders.
     #[arg(long, value_delimiter = ',')]
     contenders: Vec<Contender>,
-    /// A PostgreSQL server for the orders rows. Each run makes and drops a database of its own.
-    #[arg(long, env = "DATABASE_URL", hide_env_values = true)]
-    database_url: Option<String>,
+}
+
+/// Absolute, since the orders rows run their servers in another folder.
+fn folder(path: &str) -> std::io::Result<PathBuf> {
+    std::fs::canonicalize(path)
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, ValueEnum)]
@@ -47,6 +52,8 @@ enum Contender {
     SelvageEpoll,
     /// Confined to one processor, and so to one carrier.
     SelvageOne,
+    /// Another build of Selvage.
+    Baseline,
     Go,
     Java,
     Tokio,
@@ -61,6 +68,7 @@ impl Contender {
             "Selvage",
             "Selvage, epoll",
             "Selvage, 1 carrier",
+            "Baseline",
             "Go",
             "Java",
             "tokio",
@@ -68,17 +76,28 @@ impl Contender {
         ][self as usize]
     }
 
-    /// The peer's program, or else `ours` with this contender's settings.
-    fn command(self, options: &Options, ours: &Path) -> Command {
-        let mut command = match self {
-            Self::Selvage | Self::SelvageEpoll => Command::new(ours),
-            Self::SelvageOne => {
-                let mut taskset = Command::new("taskset");
-                taskset.args(["--cpu-list", "0"]).arg(ours);
-                taskset
+    /// The peer's program, or else Selvage's program called `name`.
+    fn program(self, options: &Options, name: &str) -> Result<PathBuf> {
+        let peer = self.label().to_lowercase();
+        let (folder, flag, name) = match self {
+            Self::Selvage | Self::SelvageEpoll | Self::SelvageOne => {
+                return Ok(std::env::current_exe()?.with_file_name(name));
             }
-            peer => Command::new(options.peers.join(peer.label().to_lowercase())),
+            Self::Baseline => (&options.baseline, "--baseline", name),
+            _ => (&options.peers, "--peers", peer.as_str()),
         };
+        let missing = || format!("{} needs {flag}", self.label());
+        Ok(folder.as_ref().with_context(missing)?.join(name))
+    }
+
+    /// That program, with this contender's settings.
+    fn command(self, options: &Options, name: &str) -> Result<Command> {
+        let program = self.program(options, name)?;
+        let mut command = Command::new(&program);
+        if self == Self::SelvageOne {
+            command = Command::new("taskset");
+            command.args(["--cpu-list", "0"]).arg(program);
+        }
         let driver = if self == Self::SelvageEpoll {
             "epoll"
         } else {
@@ -89,7 +108,7 @@ impl Contender {
         command
             .env_remove("RUST_BACKTRACE")
             .env_remove("RUST_LIB_BACKTRACE");
-        command
+        Ok(command)
     }
 }
 
@@ -160,12 +179,13 @@ impl Row {
     }
 
     fn admits(&self, contender: Contender) -> bool {
-        use Contender::{May, Selvage, SelvageEpoll, Tokio};
+        use Contender::{Baseline, May, Selvage, SelvageEpoll, Tokio};
+        let ours = [Selvage, SelvageEpoll, Baseline].contains(&contender);
         match self.task {
             // may runs out of memory mappings at about 32,000 stacks.
             Task::Workload(Workload::Sleep1m) => contender != May,
-            Task::Orders(orders::Shop::Sqlite) => [Selvage, SelvageEpoll].contains(&contender),
-            Task::Orders(_) => [Selvage, SelvageEpoll, Tokio].contains(&contender),
+            Task::Orders(orders::Shop::Sqlite) => ours,
+            Task::Orders(_) => ours || contender == Tokio,
             _ => true,
         }
     }
@@ -179,6 +199,13 @@ impl Row {
         Contender::PEERS.contains(&peer) && !(sleeps && peer == Contender::Tokio)
     }
 
+    fn program(&self) -> &'static str {
+        match self.task {
+            Task::Orders(_) => "orders",
+            _ => "selvage-bench",
+        }
+    }
+
     fn is_timed(&self) -> bool {
         matches!(self.task, Task::Workload(_))
     }
@@ -186,7 +213,7 @@ impl Row {
 
 impl Task {
     fn sample(self, contender: Contender, options: &Options) -> Result<Sample> {
-        let mut command = contender.command(options, &std::env::current_exe()?);
+        let mut command = contender.command(options, "selvage-bench")?;
         match self {
             Self::Workload(workload) => {
                 let run: Measurement =
@@ -208,8 +235,7 @@ impl Task {
                 connections,
                 body,
             } => {
-                let port = load::free_port()?;
-                let server = load::Server::start(command.args(["serve", &port.to_string()]), port)?;
+                let server = Server::start(command, &["serve", "{port}"], Stdio::null())?;
                 let answer = selvage::http::Client::new().get(server.url(path)).send()?;
                 ensure!(
                     answer.text().trim() == body,
@@ -217,31 +243,15 @@ impl Task {
                     answer.text()
                 );
                 let warm_up = if contender == Contender::Java { 8 } else { 1 };
-                Ok(server
-                    .load(path, connections, None, warm_up, options.seconds)?
-                    .0)
+                Ok(load::load(&server, path, connections, None, warm_up, options.seconds)?.0)
             }
             Self::Orders(shop) => shop.sample(contender, options),
         }
     }
 }
 
-/// Runs a command, which must succeed, and returns what it printed.
-fn output(command: &mut Command) -> Result<String> {
-    let program = command.get_program().to_owned();
-    let output = command
-        .output()
-        .with_context(|| format!("cannot run {program:?}"))?;
-    ensure!(
-        output.status.success(),
-        "{program:?}: {}: {}",
-        output.status,
-        String::from_utf8_lossy(&output.stderr)
-    );
-    Ok(String::from_utf8(output.stdout)?)
-}
-
-pub(crate) fn compare(options: &Options) -> Result<()> {
+/// The rows to measure, each with its contenders. What they need is checked before any is run.
+fn plan(options: &Options) -> Result<Vec<Row>> {
     let mut rows = Row::all();
     let names: Vec<_> = rows.iter().map(|row| row.name.clone()).collect();
     for wanted in &options.rows {
@@ -252,26 +262,31 @@ pub(crate) fn compare(options: &Options) -> Result<()> {
         );
     }
     rows.retain(|row| options.rows.is_empty() || options.rows.contains(&row.name));
-    for row in &rows {
-        let needs_server = matches!(row.task, Task::Orders(shop) if shop != orders::Shop::Sqlite);
-        ensure!(
-            !needs_server || options.database_url.is_some(),
-            "{} needs --database-url",
-            row.name
-        );
+    for row in &mut rows {
+        for &contender in Contender::value_variants() {
+            let program = contender.program(options, row.program());
+            let chosen = match options.contenders.as_slice() {
+                [] => program.is_ok(),
+                named => named.contains(&contender),
+            };
+            if chosen && row.admits(contender) {
+                let program = program?;
+                ensure!(program.is_file(), "there is no {}", program.display());
+                row.samples.push((contender, Vec::new()));
+            }
+        }
+        if matches!(row.task, Task::Orders(shop) if shop != orders::Shop::Sqlite) {
+            orders::check_postgres().with_context(|| format!("cannot run {}", row.name))?;
+        }
     }
-    std::fs::create_dir_all(&options.out)?;
+    Ok(rows)
+}
 
+pub(crate) fn compare(options: &Options) -> Result<()> {
+    let mut rows = plan(options)?;
+    std::fs::create_dir_all(&options.out)?;
     for index in 0..rows.len() {
         let row = &mut rows[index];
-        let chosen = |contender: &Contender| {
-            options.contenders.is_empty() || options.contenders.contains(contender)
-        };
-        let contenders = Contender::value_variants().iter().copied().filter(chosen);
-        row.samples = contenders
-            .filter(|&contender| row.admits(contender))
-            .map(|one| (one, Vec::new()))
-            .collect();
         for run in 0..options.runs as usize {
             // Each round starts one further on, so nobody always follows the same neighbour.
             for turn in 0..row.samples.len() {
@@ -310,10 +325,21 @@ mod tests {
     }
 
     #[test]
-    fn a_relative_peers_folder_is_found_from_any_working_folder() {
-        let options = Flags::parse_from(["compare", "--peers", "built"]).options;
-        let command = Contender::Tokio.command(&options, Path::new("ours"));
+    fn relative_folders_are_found_from_any_working_folder() {
+        let options = Flags::parse_from(["compare", "--peers=peers", "--baseline=src"]).options;
+        let program = |who: Contender| who.program(&options, "orders").unwrap();
         let here = std::env::current_dir().unwrap();
-        assert_eq!(command.get_program(), here.join("built/tokio"));
+        assert_eq!(program(Contender::Tokio), here.join("peers/tokio"));
+        assert_eq!(program(Contender::Baseline), here.join("src/orders"));
+    }
+
+    #[test]
+    fn a_missing_baseline_is_refused_before_anything_runs() {
+        let refusal = |flag| {
+            let flags = Flags::parse_from(["compare", "--contenders=baseline", flag]);
+            plan(&flags.options).err().unwrap().to_string()
+        };
+        assert_eq!(refusal("--runs=1"), "Baseline needs --baseline");
+        assert!(refusal("--baseline=src").ends_with("/src/selvage-bench"));
     }
 }

@@ -29,6 +29,15 @@ impl Row {
         })
     }
 
+    fn p99_ms(&self, contender: Contender) -> Option<f64> {
+        median(self.figures(contender, |sample| sample.p99_ms))
+    }
+
+    fn peak_mib(&self, contender: Contender) -> Option<f64> {
+        median(self.figures(contender, |sample| Some(sample.peak_rss_kib as f64)))
+            .map(|kib| kib / 1024.0)
+    }
+
     fn speed_up(&self, ours: Contender, theirs: Contender) -> Option<f64> {
         Some(self.speed(ours)? / self.speed(theirs)?)
     }
@@ -45,10 +54,9 @@ impl Row {
 
     fn verdict(&self) -> Option<&'static str> {
         let peer = self.best_peer()?;
-        let p99 = |contender| median(self.figures(contender, |sample| sample.p99_ms));
         Some(if self.speed_up(Contender::Selvage, peer)? < self.target? {
             "**short**"
-        } else if p99(Contender::Selvage) > p99(peer) {
+        } else if self.p99_ms(Contender::Selvage) > self.p99_ms(peer) {
             "**short** on p99"
         } else {
             "met"
@@ -70,32 +78,32 @@ impl Row {
     }
 }
 
+/// Leaves out the rows and columns that are empty, and is `None` if all are.
 fn table(
     title: &str,
     heads: &[&str],
     rows: &[Row],
     cells: impl Fn(&Row) -> Vec<Option<String>>,
-) -> String {
-    let mut text = format!(
-        "### {title}\n\n| Row | {} |\n|---|{}\n",
-        heads.join(" | "),
-        "--:|".repeat(heads.len())
-    );
-    for row in rows {
-        let cells = cells(row);
-        if cells.iter().any(Option::is_some) {
-            let cells: Vec<_> = cells
-                .iter()
-                .map(|cell| cell.as_deref().unwrap_or("–"))
-                .collect();
-            text += &format!("| {} | {} |\n", row.name, cells.join(" | "));
-        }
+) -> Option<String> {
+    let mut rows: Vec<_> = rows.iter().map(|row| (&row.name, cells(row))).collect();
+    rows.retain(|(_, cells)| cells.iter().any(Option::is_some));
+    let filled = |&column: &usize| rows.iter().any(|(_, cells)| cells[column].is_some());
+    let columns: Vec<_> = (0..heads.len()).filter(filled).collect();
+    let line = |name: &str, cells: &[&str]| {
+        let cells: Vec<_> = columns.iter().map(|&column| cells[column]).collect();
+        format!("| {name} | {} |\n", cells.join(" | "))
+    };
+    let rule = "--:|".repeat(columns.len());
+    let mut text = format!("### {title}\n\n{}|---|{rule}\n", line("Row", heads));
+    for (name, cells) in &rows {
+        let cells = cells.iter().map(|cell| cell.as_deref().unwrap_or("–"));
+        text += &line(name, &cells.collect::<Vec<_>>());
     }
-    text
+    (!rows.is_empty()).then_some(text)
 }
 
 pub(super) fn tables(rows: &[Row]) -> String {
-    use Contender::{Selvage, SelvageEpoll, SelvageOne, Tokio};
+    use Contender::{Baseline, Selvage, SelvageEpoll, SelvageOne, Tokio};
     let everyone = Contender::value_variants();
     let labels: Vec<_> = everyone.iter().map(|contender| contender.label()).collect();
     let each = |title, cell: &dyn Fn(&Row, Contender) -> Option<String>| {
@@ -126,20 +134,23 @@ pub(super) fn tables(rows: &[Row]) -> String {
             times(row.speed_up(Selvage, SelvageOne)),
         ]
     });
-    let p99 = |row: &Row, who| {
-        median(row.figures(who, |sample| sample.p99_ms)).map(|ms| format!("{ms:.1}"))
-    };
-    let memory = |row: &Row, who| {
-        median(row.figures(who, |sample| Some(sample.peak_rss_kib as f64)))
-            .map(|kib| format!("{:.0}", kib / 1024.0))
-    };
-    [
+    let heads = ["Speed", "99th percentile", "Peak memory"];
+    let baseline = table("This build over the baseline", &heads, rows, |row| {
+        let ratio = |figure: fn(&Row, Contender) -> Option<f64>| {
+            times(Some(figure(row, Selvage)? / figure(row, Baseline)?))
+        };
+        [Row::speed, Row::p99_ms, Row::peak_mib].map(ratio).into()
+    });
+    let p99 = |row: &Row, who| row.p99_ms(who).map(|ms| format!("{ms:.1}"));
+    let memory = |row: &Row, who| row.peak_mib(who).map(|mib| format!("{mib:.0}"));
+    let tables = [
         ratios,
+        baseline,
         each("Medians", &Row::summary),
         each("99th percentile, ms", &p99),
         each("Peak memory, MiB", &memory),
-    ]
-    .join("\n")
+    ];
+    tables.into_iter().flatten().collect::<Vec<_>>().join("\n")
 }
 
 #[cfg(test)]
@@ -185,5 +196,24 @@ mod tests {
         ] {
             assert!(text.contains(line), "{line} is missing from\n{text}");
         }
+    }
+
+    #[test]
+    fn a_build_slower_than_its_baseline_is_below_one_whether_timed_or_served() {
+        use Contender::{Baseline, Selvage};
+        let timed = [(Selvage, &[2.0][..], None), (Baseline, &[1.0], None)];
+        let served = [
+            (Selvage, &[80.0][..], Some(6.0)),
+            (Baseline, &[100.0], Some(4.0)),
+        ];
+        let text = tables(&[row("skynet", &timed), row("orders-sqlite", &served)]);
+        for line in [
+            "| skynet | 0.50× | – | 1.00× |",
+            "| orders-sqlite | 0.80× | 1.50× | 1.00× |",
+            "| Row | Selvage | Baseline |",
+        ] {
+            assert!(text.contains(line), "{line} is missing from\n{text}");
+        }
+        assert!(!text.contains("Ratios"), "no peer ran:\n{text}");
     }
 }

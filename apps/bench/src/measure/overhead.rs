@@ -1,23 +1,23 @@
-//! Measures what the shell adds to a request: its id, span, metrics and, if on, its line in the log.
+//! What the shell adds to a request: its id, span, metrics and, if on, its line in the log.
 //!
 //! One connection pipelines requests at a bare server and at the same router in the shell, in turns.
-//! Run it in release mode with `2>/dev/null`, and again with `--log-requests none`.
 
-use std::{
-    io::{Read, Write},
-    net::{SocketAddr, TcpStream},
-    time::{Duration, Instant},
-};
+use std::io::{Read, Write};
+use std::net::{SocketAddr, TcpStream};
+use std::time::{Duration, Instant};
 
-use selvage_http::{Router, Server};
-use selvage_io::net::TcpListener;
-use selvage_runtime::{offload, thread};
-use selvage_service::Loader;
+use anyhow::{Result, ensure};
+use selvage::http::{Router, Server};
+use selvage::net::TcpListener;
+use selvage::service::{self, Loader};
+use selvage::{offload, thread};
+
+use crate::figures::in_turns;
 
 const DEPTH: usize = 64;
-const ROUNDS: usize = 9;
+const ROUNDS: u32 = 9;
 
-fn main() -> anyhow::Result<()> {
+pub(super) fn measure(settings: Vec<String>) -> Result<()> {
     let defaults = [
         "--listen=127.0.0.1:0",
         "--admin-listen=127.0.0.1:0",
@@ -25,15 +25,15 @@ fn main() -> anyhow::Result<()> {
     ];
     let settings = Loader::new("overhead")
         .args(defaults)
-        .args(std::env::args().skip(1))
+        .args(settings)
         .load::<()>()?;
     let router = || Router::new().get("/", |_| Ok("~"));
-    selvage_service::run(&settings, |service| {
+    service::run(&settings, |service| {
         let (bare, listener) = (Server::new(), TcpListener::bind("127.0.0.1:0")?);
         let (bare_addr, stopper) = (listener.local_addr()?, service.stopper());
         thread::scope(|scope| {
             scope.spawn(|| bare.serve(listener, &router()))?;
-            let measure = |bound: &selvage_service::Bound| {
+            let measure = |bound: &service::Bound| {
                 offload(|| compare(bare_addr, bound.addr()))
                     .expect("stopped early")
                     .expect("a request failed");
@@ -46,16 +46,8 @@ fn main() -> anyhow::Result<()> {
     })
 }
 
-fn compare(bare: SocketAddr, shell: SocketAddr) -> std::io::Result<()> {
-    let (mut without, mut with) = (Vec::new(), Vec::new());
-    for _ in 0..ROUNDS {
-        without.push(time_per_request(bare)?);
-        with.push(time_per_request(shell)?);
-    }
-    let [without, with] = [without, with].map(|mut times| {
-        times.sort();
-        times[ROUNDS / 2]
-    });
+fn compare(bare: SocketAddr, shell: SocketAddr) -> Result<()> {
+    let [without, with] = in_turns(ROUNDS, &[bare, shell], |&addr| time_per_request(addr))?;
     println!(
         "per request, median of {ROUNDS}: bare {without:?}, in the shell {with:?}, added {:?}",
         with.saturating_sub(without)
@@ -63,7 +55,7 @@ fn compare(bare: SocketAddr, shell: SocketAddr) -> std::io::Result<()> {
     Ok(())
 }
 
-fn time_per_request(addr: SocketAddr) -> std::io::Result<Duration> {
+fn time_per_request(addr: SocketAddr) -> Result<Duration> {
     let mut stream = TcpStream::connect(addr)?;
     let batch = "GET / HTTP/1.1\r\nHost: localhost\r\n\r\n".repeat(DEPTH);
     let (mut buffer, mut sent, start) = (vec![0; 1 << 16], 0, Instant::now());
@@ -72,7 +64,7 @@ fn time_per_request(addr: SocketAddr) -> std::io::Result<Duration> {
         let mut answered = 0;
         while answered < DEPTH {
             let read = stream.read(&mut buffer)?;
-            assert!(read > 0, "the server closed the connection");
+            ensure!(read > 0, "the server closed the connection");
             answered += buffer[..read].iter().filter(|byte| **byte == b'~').count();
         }
         sent += DEPTH as u32;

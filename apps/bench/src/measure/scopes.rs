@@ -1,10 +1,10 @@
-//! Measures reading a scoped value, and forking, under more and more bindings. Run with `--release`.
+//! Reading a scoped value, and forking, under more and more bindings.
 
 use std::hint::black_box;
 use std::time::Instant;
 
 use anyhow::Result;
-use selvage::{Runtime, ScopedValue, scope};
+use selvage::{ScopedValue, scope};
 
 static OUTERMOST: ScopedValue<u64> = ScopedValue::new();
 static OTHERS: [ScopedValue<u64>; 15] = [const { ScopedValue::new() }; 15];
@@ -50,12 +50,10 @@ fn report(bindings: usize) -> Result<()> {
     Ok(())
 }
 
-fn main() -> Result<()> {
+pub(super) fn measure() -> Result<()> {
     println!("bindings  read outermost ns   bind ns  open, fork 3 and join ns");
-    Runtime::builder().carriers(1).build()?.run(|| {
-        for bindings in [1, 4, 16, 64, 256] {
-            OUTERMOST.bind(7, || under(bindings - 1, &|| report(bindings)))?;
-        }
-        Ok(())
-    })
+    for bindings in [1, 4, 16, 64, 256] {
+        OUTERMOST.bind(7, || under(bindings - 1, &|| report(bindings)))?;
+    }
+    Ok(())
 }

@@ -1,39 +1,37 @@
 //! Does the service slow down as it fills? Prints ratios for SQLite and PostgreSQL.
 //!
-//!     cargo run --release --example scale [STORED_ORDERS]
-//!
-//! A shop with 10,000 orders and one with 1,000,000 run side by side. Rounds alternate between
-//! them, so a noisy machine slows both.
+//! A shop with 10,000 orders and one with 1,000,000 run side by side, and are timed in turns.
 
-use std::{
-    env, fs,
-    io::{BufRead, BufReader},
-    path::Path,
-    process::{Child, Command, Stdio},
-    time::Instant,
-};
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::time::Instant;
+use std::{env, fs};
 
-use anyhow::{Context, Result, ensure};
-use clap::Parser;
-use selvage::{
-    db::{Engine, Pool},
-    http::Client,
-    structured::parallel_map,
-};
-use serde_json::{Value, json};
+use anyhow::{Result, ensure};
+use selvage::db::{Engine, Pool};
+use selvage::http::Client;
+use selvage::structured::parallel_map;
+use serde_json::json;
+
+use crate::figures::in_turns;
+use crate::process::{Server, output};
 
 const SMALL: u64 = 10_000;
-const ROUNDS: usize = 15;
 const REQUESTS: usize = 300;
 const ADMIN: &str = "the-key-of-the-admin";
 const WEB: &str = "the-key-of-the-web-shop";
 
-fn main() -> Result<()> {
-    // This program is also the `orders` command that it measures.
-    if env::var_os("ORDERS_DATABASE_URL").is_some() && env::args().len() > 1 {
-        return orders::Cli::parse().run();
-    }
-    let large = env::args().nth(1).map_or(Ok(1_000_000), |n| n.parse())?;
+#[derive(clap::Args)]
+pub(crate) struct Options {
+    /// The orders stored in the larger shop, and the products in the larger catalogue.
+    #[arg(default_value_t = 1_000_000, value_parser = clap::value_parser!(u64).range(SMALL..))]
+    large: u64,
+    /// Rounds of each kind of request against each shop.
+    #[arg(long, default_value_t = 15, value_parser = clap::value_parser!(u32).range(1..))]
+    rounds: u32,
+}
+
+pub(super) fn measure(&Options { large, rounds }: &Options) -> Result<()> {
     let folder = tempfile::tempdir()?;
     let sqlite = |name: &str| format!("sqlite://{}/{name}.db", folder.path().display());
     let cluster = selvage_testkit::Cluster::builder()
@@ -49,10 +47,8 @@ fn main() -> Result<()> {
     ] {
         println!("{engine}: time with {large} orders stored / time with {SMALL}");
         let small = Shop::start(&database("small"), SMALL, folder.path())?;
-        compare([
-            small,
-            Shop::start(&database("large"), large, folder.path())?,
-        ])?;
+        let full = Shop::start(&database("large"), large, folder.path())?;
+        compare([small, full], rounds)?;
 
         let few = import(&database("few"), large / 10, folder.path())?;
         let many = import(&database("many"), large, folder.path())?;
@@ -65,7 +61,7 @@ fn main() -> Result<()> {
     Ok(())
 }
 
-fn compare(shops: [Shop; 2]) -> Result<()> {
+fn compare(shops: [Shop; 2], rounds: u32) -> Result<()> {
     let client = Client::new();
     for (name, key, query) in [
         ("list the newest", ADMIN, Some("")),
@@ -81,16 +77,12 @@ fn compare(shops: [Shop; 2]) -> Result<()> {
         ),
         ("place", WEB, None),
     ] {
-        let mut times = [Vec::new(), Vec::new()];
-        for side in (0..2 * ROUNDS).map(|turn| turn % 2) {
-            let (shop, start) = (&shops[side], Instant::now());
+        let times = in_turns(rounds, &shops, |shop| {
+            let start = Instant::now();
             selvage::run(|| parallel_map(0..REQUESTS, 16, |_| shop.request(&client, key, query)))?;
-            times[side].push(start.elapsed().as_secs_f64());
-        }
-        let [small, large] = times.map(|mut times| {
-            times.sort_by(f64::total_cmp);
-            times[ROUNDS / 2] / REQUESTS as f64 * 1e6
-        });
+            Ok(start.elapsed())
+        })?;
+        let [small, large] = times.map(|time| time.as_secs_f64() / REQUESTS as f64 * 1e6);
         println!(
             "  {name}: {:.2}  ({large:.0} µs, {small:.0} µs)",
             large / small
@@ -100,8 +92,7 @@ fn compare(shops: [Shop; 2]) -> Result<()> {
 }
 
 struct Shop {
-    process: Child,
-    url: String,
+    server: Server,
     middle: String,
 }
 
@@ -109,7 +100,7 @@ impl Shop {
     fn start(database: &str, orders: u64, folder: &Path) -> Result<Self> {
         import(database, 1000, folder)?;
         let middle = fill(&Pool::connect(database)?, orders)?;
-        let mut serve = command(database, &["serve", "--listen", "127.0.0.1:0"])?;
+        let mut serve = orders_command(database)?;
         serve.envs([
             ("ORDERS_ADMIN_LISTEN", "off"),
             ("ORDERS_LOG_FORMAT", "json"),
@@ -118,38 +109,21 @@ impl Shop {
             ("ORDERS_KEYS__WEB__SECRET", WEB),
             ("ORDERS_KEYS__WEB__ROLE", "client"),
         ]);
-        let mut shop = Self {
-            process: serve.stderr(Stdio::piped()).spawn()?,
-            url: String::new(),
-            middle,
-        };
-        let log = BufReader::new(shop.process.stderr.take().context("no log")?);
-        let mut lines = log.lines().map_while(Result::ok);
-        let address = lines.find_map(|line| {
-            Some(
-                serde_json::from_str::<Value>(&line).ok()?["addr"]
-                    .as_str()?
-                    .to_owned(),
-            )
-        });
-        shop.url = format!("http://{}/v1/orders", address.context("it did not start")?);
-        std::thread::spawn(|| lines.count());
-        Ok(shop)
+        let arguments = ["serve", "--listen", "127.0.0.1:{port}"];
+        let server = Server::start(serve, &arguments, Stdio::piped())?;
+        Ok(Self { server, middle })
     }
 
     /// Lists 50 orders by `query`, or with none places an order.
     fn request(&self, client: &Client, key: &str, query: Option<&str>) -> Result<()> {
+        let url = self.server.url("/v1/orders");
         let request = match query {
-            Some(query) => client.get(format!(
-                "{}?{}",
-                self.url,
-                query.replace("{middle}", &self.middle)
-            )),
+            Some(query) => client.get(format!("{url}?{query}").replace("{middle}", &self.middle)),
             None => {
                 let item = json!({"sku": sku(fastrand::u64(..1000)), "quantity": 1});
                 let customer = format!("c{}", fastrand::u32(..20_000));
                 (client
-                    .post(&self.url)
+                    .post(url)
                     .header("idempotency-key", format!("{:x}", fastrand::u128(..))))
                 .json(&json!({"customer": customer, "items": [item]}))
             }
@@ -163,13 +137,6 @@ impl Shop {
             "a short page"
         );
         Ok(())
-    }
-}
-
-impl Drop for Shop {
-    fn drop(&mut self) {
-        let _ = self.process.kill();
-        let _ = self.process.wait();
     }
 }
 
@@ -222,12 +189,7 @@ fn import(database: &str, products: u64, folder: &Path) -> Result<f64> {
         "sku,name,price,stock\n".to_owned() + &(0..products).map(row).collect::<String>(),
     )?;
     let start = Instant::now();
-    let output = command(database, &["import"])?.arg(file).output()?;
-    ensure!(
-        output.status.success(),
-        "{}",
-        String::from_utf8_lossy(&output.stderr)
-    );
+    output(orders_command(database)?.arg("import").arg(file))?;
     Ok(start.elapsed().as_secs_f64())
 }
 
@@ -235,8 +197,8 @@ fn sku(number: u64) -> String {
     format!("{:08X}", (number as u32).wrapping_mul(0x9E37_79B1))
 }
 
-fn command(database: &str, arguments: &[&str]) -> Result<Command> {
-    let mut command = Command::new(env::current_exe()?);
-    command.args(arguments).env("ORDERS_DATABASE_URL", database);
+fn orders_command(database: &str) -> Result<Command> {
+    let mut command = Command::new(env::current_exe()?.with_file_name("orders"));
+    command.env("ORDERS_DATABASE_URL", database);
     Ok(command)
 }

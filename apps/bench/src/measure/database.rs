@@ -1,40 +1,48 @@
-//! Measures the PostgreSQL driver and the pool against the server at `DATABASE_URL`.
-//!
-//! Arguments choose among `share`, `cancel` and `stream`; the default is all three.
-//! `--quick` does a twentieth of the work.
+//! The PostgreSQL driver and the pool.
 
-use std::fs;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, ensure};
 use selvage::cancel::Reason;
 use selvage::db::{ErrorKind, Pool};
 use selvage::runtime::Handle;
 use selvage::{thread, time};
 
+use crate::figures::{memory_kib, percentile};
+
 const SESSIONS: &str = "SELECT count(*) FROM pg_stat_activity \
                         WHERE datname = current_database() AND application_name = 'measured'";
 
-fn main() -> Result<()> {
-    let url = std::env::var("DATABASE_URL").context("set DATABASE_URL to a PostgreSQL URL")?;
-    let mut names: Vec<String> = std::env::args().skip(1).collect();
-    let quick = names.extract_if(.., |name| name == "--quick").count() > 0;
-    let divisor = if quick { 20 } else { 1 };
-    if names.is_empty() {
-        names = ["stream", "share", "cancel"].map(String::from).into();
-    }
-    selvage::run(|| {
-        let builder = Pool::builder().acquire_timeout(Duration::from_secs(120));
-        let observer = builder.clone().connect(&url)?;
-        let pool = builder
-            .setup_sql("SET application_name = measured")
-            .connect(&url)?;
-        names.iter().try_for_each(|name| match name.as_str() {
-            "share" => share(&pool, &observer, 10_000 / divisor),
-            "cancel" => cancel(&pool, &observer),
-            "stream" => stream(&pool, 10_000_000 / divisor),
-            _ => bail!("{name:?} is not share, cancel or stream"),
-        })
+#[derive(clap::Args)]
+pub(crate) struct Options {
+    /// The PostgreSQL server.
+    #[arg(long, env = "DATABASE_URL", hide_env_values = true)]
+    database_url: String,
+    /// Does a twentieth of the work.
+    #[arg(long)]
+    quick: bool,
+    /// What to measure.
+    #[arg(default_values = ["stream", "share", "cancel"])]
+    parts: Vec<Part>,
+}
+
+#[derive(Clone, clap::ValueEnum)]
+enum Part {
+    Stream,
+    Share,
+    Cancel,
+}
+
+pub(super) fn measure(options: &Options) -> Result<()> {
+    let divisor = if options.quick { 20 } else { 1 };
+    let builder = Pool::builder().acquire_timeout(Duration::from_secs(120));
+    let observer = builder.clone().connect(&options.database_url)?;
+    let builder = builder.setup_sql("SET application_name = measured");
+    let pool = builder.connect(&options.database_url)?;
+    options.parts.iter().try_for_each(|part| match part {
+        Part::Stream => stream(&pool, 10_000_000 / divisor),
+        Part::Share => share(&pool, &observer, 10_000 / divisor),
+        Part::Cancel => cancel(&pool, &observer),
     })
 }
 
@@ -95,27 +103,16 @@ fn cancel(pool: &Pool, observer: &Pool) -> Result<()> {
         times.push(time::now() - cancelled_at);
         ensure!(result.is_err_and(|error| error.kind() == ErrorKind::Cancelled));
     }
-    times.sort();
+    let [median, worst] = [50, 100].map(|percent| percentile(&mut times, percent));
     println!(
-        "cancel: stopped on the server after {:.1?} (median of 20), {:.1?} (worst)",
-        times[10], times[19]
+        "cancel: stopped on the server after {median:.1?} (median of 20), {worst:.1?} (worst)"
     );
     Ok(())
 }
 
 /// Resident memory while `count` rows go by.
 fn stream(pool: &Pool, count: u32) -> Result<()> {
-    let resident = || -> Result<u64> {
-        let status = fs::read_to_string("/proc/self/status")?;
-        let line = status
-            .lines()
-            .find_map(|line| line.strip_prefix("RssAnon:"));
-        Ok(line
-            .context("no RssAnon")?
-            .trim_end_matches("kB")
-            .trim()
-            .parse()?)
-    };
+    let resident = || memory_kib("self", &["RssAnon:"]);
     let (started, before) = (time::now(), resident()?);
     let (mut rows, mut peak) = (0_u32, before);
     let sql = "SELECT generate_series(1, $1::int4), 'a line of an order'";

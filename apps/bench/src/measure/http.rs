@@ -1,20 +1,18 @@
-//! Measures a server, in a child process on loopback, under a crowd and under overload.
-//!
-//!     cargo run --release -p selvage --example http_load [crowd | overload]
-//!
-//! `crowd` needs `ulimit -n` of at least 12,000.
+//! A server, in a child process on loopback, under a crowd and under overload.
 
-use std::io::{BufRead, BufReader, Read, Write};
-use std::net::SocketAddr;
-use std::process::{Child, Command, Stdio};
+use std::io::{Read, Write};
+use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use selvage::http::{Router, Server};
+use selvage::http::{self, Router};
 use selvage::net::{TcpListener, TcpStream};
 use selvage::structured::parallel_map;
 use selvage::sync::Semaphore;
-use selvage::{Runtime, scope, time};
+use selvage::{scope, time};
+
+use crate::figures::{FOOTPRINT, percentile};
+use crate::process::Server;
 
 const IDLE: usize = 10_000;
 const DRIPPING: usize = 1_000;
@@ -23,22 +21,12 @@ const MAX_IN_FLIGHT: usize = 32;
 const TOO_LATE: Duration = Duration::from_millis(250);
 const SECOND: Duration = Duration::from_secs(1);
 
-fn main() -> Result<()> {
-    match std::env::args().nth(1).as_deref() {
-        Some("serve") => serve(),
-        Some("crowd") => one_carrier(crowd),
-        Some("overload") => one_carrier(overload),
-        None => one_carrier(|| crowd().and_then(|()| overload())),
-        Some(other) => bail!("unknown measurement `{other}`; choose crowd or overload"),
-    }
+fn start_server() -> Result<Server> {
+    let command = Command::new(std::env::current_exe()?);
+    Server::start(command, &["serve-limited", "{port}"], Stdio::inherit())
 }
 
-/// The server and its load get a carrier each, so that they do not compete for a core.
-fn one_carrier(work: impl FnOnce() -> Result<()> + Send) -> Result<()> {
-    Runtime::builder().carriers(1).build()?.run(work)
-}
-
-fn serve() -> Result<()> {
+pub(super) fn serve(port: u16) -> Result<()> {
     let pool = Semaphore::new(8);
     let router = Router::new()
         .get("/", |_| Ok("Hello, World!"))
@@ -52,31 +40,29 @@ fn serve() -> Result<()> {
             Ok(())
         });
     // The head timeout is lifted so that the dripping clients stay for the whole measurement.
-    let server = Server::builder()
+    let server = http::Server::builder()
         .max_in_flight(MAX_IN_FLIGHT)
         .head_timeout(Duration::MAX);
-    one_carrier(|| {
-        let listener = TcpListener::bind("127.0.0.1:0")?;
-        println!("{}", listener.local_addr()?);
-        Ok(server.build().serve(listener, &router)?)
-    })
+    let listener = TcpListener::bind(format!("127.0.0.1:{port}"))?;
+    Ok(server.build().serve(listener, &router)?)
 }
 
-fn crowd() -> Result<()> {
-    let server = Subject::start()?;
+pub(super) fn crowd() -> Result<()> {
+    let server = start_server()?;
     let alone = normal_client(&server)?;
-    let before = server.memory_kib()?;
-    let per_connection = || anyhow::Ok((server.memory_kib()? - before) / IDLE as f64);
+    let footprint = || server.memory_kib(FOOTPRINT).map(|kib| kib as f64);
+    let before = footprint()?;
+    let per_connection = || anyhow::Ok((footprint()? - before) / IDLE as f64);
 
     let mut idle = Vec::new();
     for _ in 0..IDLE {
-        let mut connection = server.connect()?;
+        let mut connection = Connection::open(&server)?;
         ensure!(connection.get("/")?, "a request was shed");
         idle.push(connection);
     }
     let fresh = per_connection()?;
     let mut dripping = (0..DRIPPING)
-        .map(|_| server.connect())
+        .map(|_| Connection::open(&server))
         .collect::<Result<Vec<_>>>()?;
     for connection in &mut dripping {
         connection
@@ -110,8 +96,8 @@ fn crowd() -> Result<()> {
 }
 
 /// One request after another for three seconds.
-fn normal_client(server: &Subject) -> Result<String> {
-    let (mut connection, mut times) = (server.connect()?, Vec::new());
+fn normal_client(server: &Server) -> Result<String> {
+    let (mut connection, mut times) = (Connection::open(server)?, Vec::new());
     let end = time::after(3 * SECOND);
     while let start = time::now()
         && start < end
@@ -119,17 +105,16 @@ fn normal_client(server: &Subject) -> Result<String> {
         ensure!(connection.get("/")?, "a request was shed");
         times.push(time::now() - start);
     }
-    times.sort();
-    let [median, p99] = [50, 99].map(|percent| times[times.len() * percent / 100]);
+    let [median, p99] = [50, 99].map(|percent| percentile(&mut times, percent));
     Ok(format!(
         "{} requests/s, median {median:.1?}, p99 {p99:.1?}",
         times.len() / 3
     ))
 }
 
-fn overload() -> Result<()> {
+pub(super) fn overload() -> Result<()> {
     for path in ["/pool", "/compute"] {
-        let server = Subject::start()?;
+        let server = start_server()?;
         let (peak, _) = offer(&server, path, MAX_IN_FLIGHT / 2, Duration::ZERO, 3 * SECOND)?;
         // Each client sends on a timetable, so a slow server does not thin the load.
         let period = 2 * TOO_LATE;
@@ -138,9 +123,8 @@ fn overload() -> Result<()> {
             let load = scope.fork(|| offer(&server, path, clients, period, 10 * SECOND));
             let memory = scope.fork(|| {
                 let sample = |_| {
-                    time::sleep(3 * SECOND)
-                        .map_err(Into::into)
-                        .and_then(|()| server.memory_kib())
+                    time::sleep(3 * SECOND)?;
+                    server.memory_kib(FOOTPRINT)
                 };
                 (0..3).map(sample).collect::<Result<Vec<_>>>()
             });
@@ -149,7 +133,7 @@ fn overload() -> Result<()> {
         })?;
         println!(
             "{path}: peak {peak:.0}/s; at three times that, {good:.0}/s good ({:.0}%) and \
-             {shed:.0}/s shed; KiB at 3, 6 and 9 s: {memory:.0?}",
+             {shed:.0}/s shed; KiB at 3, 6 and 9 s: {memory:?}",
             100.0 * good / peak
         );
     }
@@ -159,14 +143,14 @@ fn overload() -> Result<()> {
 /// Each client asks once a `period`, or without pause if that is zero. Returns the timely answers
 /// and the refusals, a second.
 fn offer(
-    server: &Subject,
+    server: &Server,
     path: &str,
     clients: usize,
     period: Duration,
     length: Duration,
 ) -> Result<(f64, f64)> {
     let connections = (0..clients)
-        .map(|_| server.connect())
+        .map(|_| Connection::open(server))
         .collect::<Result<Vec<_>>>()?;
     let start = time::now();
     let counts = parallel_map(
@@ -200,61 +184,16 @@ fn offer(
     Ok((rate(0), rate(1)))
 }
 
-/// The server's process.
-struct Subject {
-    process: Child,
-    address: SocketAddr,
-}
-
-impl Subject {
-    fn start() -> Result<Self> {
-        let mut process = Command::new(std::env::current_exe()?)
-            .arg("serve")
-            .stdout(Stdio::piped())
-            .spawn()?;
-        let mut address = String::new();
-        BufReader::new(process.stdout.take().context("no pipe")?).read_line(&mut address)?;
-        Ok(Self {
-            process,
-            address: address.trim().parse()?,
-        })
-    }
-
-    fn connect(&self) -> Result<Connection> {
-        Ok(Connection(
-            TcpStream::connect(self.address)
-                .context("cannot connect; is `ulimit -n` high enough?")?,
-        ))
-    }
-
-    /// Resident memory and page tables.
-    fn memory_kib(&self) -> Result<f64> {
-        let status = std::fs::read_to_string(format!("/proc/{}/status", self.process.id()))?;
-        let lines = status
-            .lines()
-            .filter(|line| line.starts_with("VmRSS") || line.starts_with("VmPTE"));
-        lines
-            .map(|line| {
-                Ok(line
-                    .split_whitespace()
-                    .nth(1)
-                    .context("no figure")?
-                    .parse::<f64>()?)
-            })
-            .sum()
-    }
-}
-
-impl Drop for Subject {
-    fn drop(&mut self) {
-        let _ = self.process.kill();
-        let _ = self.process.wait();
-    }
-}
-
 struct Connection(TcpStream);
 
 impl Connection {
+    fn open(server: &Server) -> Result<Self> {
+        let stream = TcpStream::connect(server.address);
+        stream
+            .map(Self)
+            .context("cannot connect; is `ulimit -n` high enough?")
+    }
+
     /// Returns whether the request was served rather than shed. Answers this small come whole.
     fn get(&mut self, path: &str) -> Result<bool> {
         self.0

@@ -1,0 +1,56 @@
+//! The measurements of Selvage alone, which no peer has a counterpart of.
+
+mod database;
+mod http;
+mod overhead;
+mod parked;
+mod scale;
+mod scopes;
+mod threads;
+
+use anyhow::Result;
+
+#[derive(clap::Subcommand)]
+pub(crate) enum Measure {
+    /// Times what virtual threads do and do not speed up.
+    Threads,
+    /// Parks a million threads, dumps them, and watches their memory come back.
+    Parked(parked::Options),
+    /// Times scoped values and forks under more and more bindings.
+    Scopes,
+    /// Times a client beside idle and dripping connections. Needs `ulimit -n 12000`.
+    Crowd,
+    /// Offers a server three times what it can answer.
+    Overload,
+    /// The server that `crowd` and `overload` start.
+    #[command(hide = true)]
+    ServeLimited { port: u16 },
+    /// Times what the service shell adds to a request. Run it with `2>/dev/null`.
+    Overhead {
+        /// Settings of the service, such as `--log-requests none`.
+        #[arg(allow_hyphen_values = true)]
+        settings: Vec<String>,
+    },
+    /// Measures the PostgreSQL driver and the pool.
+    Database(database::Options),
+    /// Shows whether the order service slows down as it fills. Needs `orders` beside this program.
+    Scale(scale::Options),
+}
+
+impl Measure {
+    pub(crate) fn run(self) -> Result<()> {
+        let carriers = |count| selvage::Runtime::builder().carriers(count).build();
+        match self {
+            Self::Threads => carriers(2)?.run(threads::measure),
+            Self::Parked(options) => parked::measure(&options),
+            Self::Scopes => carriers(1)?.run(scopes::measure),
+            // The server and its load get a carrier each, so that they do not compete for a core.
+            Self::Crowd => carriers(1)?.run(http::crowd),
+            Self::Overload => carriers(1)?.run(http::overload),
+            Self::ServeLimited { port } => carriers(1)?.run(|| http::serve(port)),
+            Self::Overhead { settings } => overhead::measure(settings),
+            Self::Database(options) => selvage::run(|| database::measure(&options)),
+            Self::Scale(options) => scale::measure(&options),
+        }
+    }
+}

@@ -1,0 +1,70 @@
+//! Running other programs: commands to their end, and servers on loopback.
+
+use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+
+use crate::figures::memory_kib;
+
+/// Runs a command, which must succeed, and returns what it printed.
+pub(crate) fn output(command: &mut Command) -> Result<String> {
+    let program = command.get_program().to_owned();
+    let output = command
+        .output()
+        .with_context(|| format!("cannot run {program:?}"))?;
+    ensure!(
+        output.status.success(),
+        "{program:?}: {}: {}",
+        output.status,
+        String::from_utf8_lossy(&output.stderr)
+    );
+    Ok(String::from_utf8(output.stdout)?)
+}
+
+/// A server process, killed when this is dropped.
+pub(crate) struct Server {
+    process: Child,
+    pub(crate) address: SocketAddr,
+}
+
+impl Server {
+    /// Runs `command` with `arguments`, in which `{port}` stands for a free port, and waits until
+    /// it listens there. A piped `log` is read and thrown away.
+    pub(crate) fn start(mut command: Command, arguments: &[&str], log: Stdio) -> Result<Self> {
+        let address = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?;
+        let port = address.port().to_string();
+        command.args(arguments.iter().map(|word| word.replace("{port}", &port)));
+        let process = command.stdout(Stdio::null()).stderr(log).spawn();
+        let process = process.with_context(|| format!("cannot run {:?}", command.get_program()))?;
+        let mut server = Self { process, address };
+        if let Some(mut log) = server.process.stderr.take() {
+            std::thread::spawn(move || std::io::copy(&mut log, &mut std::io::sink()));
+        }
+        let start = Instant::now();
+        while TcpStream::connect(address).is_err() {
+            if let Some(status) = server.process.try_wait()? {
+                bail!("the server ended at once: {status}");
+            }
+            ensure!(start.elapsed().as_secs() < 30, "the server never listened");
+            std::thread::sleep(Duration::from_millis(20));
+        }
+        Ok(server)
+    }
+
+    pub(crate) fn url(&self, path: &str) -> String {
+        format!("http://{}{path}", self.address)
+    }
+
+    pub(crate) fn memory_kib(&self, fields: &[&str]) -> Result<u64> {
+        memory_kib(self.process.id(), fields)
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        let _ = self.process.kill();
+        let _ = self.process.wait();
+    }
+}
