@@ -3,8 +3,9 @@
 use std::fmt;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use crate::driver::row;
 use crate::request::{Output, Statement};
-use crate::{Arguments, Params, Record, Result, Row, row};
+use crate::{Arguments, Params, Record, Result, Row};
 
 /// Statements that cost one round trip together, and succeed or fail together.
 ///

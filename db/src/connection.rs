@@ -1,12 +1,14 @@
 //! A connection on loan from a pool.
 
 use std::fmt;
+use std::panic::Location;
 use std::sync::Arc;
 
-use crate::pool::{Member, Shared};
+use crate::driver::row;
+use crate::lending::{Entry, Purpose, Shared};
 use crate::request::{Output, Statement};
 use crate::session::Session;
-use crate::{Batch, Engine, Params, Record, Result, Results, Row, Rows, row};
+use crate::{Batch, Engine, Params, Record, Result, Results, Row, Rows};
 
 /// A connection from [`Pool::acquire`](crate::Pool::acquire). Dropping it gives it back.
 ///
@@ -15,15 +17,21 @@ use crate::{Batch, Engine, Params, Record, Result, Results, Row, Rows, row};
 pub struct Connection {
     pub(crate) pool: Arc<Shared>,
     /// Taken only by `drop`.
-    member: Option<Box<Member>>,
+    entry: Option<Box<Entry>>,
 }
 
 impl Connection {
-    pub(crate) fn new(pool: Arc<Shared>, member: Box<Member>) -> Self {
-        Self {
-            pool,
-            member: Some(member),
+    #[track_caller]
+    pub(crate) fn acquire(pool: &Arc<Shared>, purpose: Purpose) -> Result<Self> {
+        let mut connection = Self {
+            entry: Some(pool.acquire(purpose, Location::caller())?),
+            pool: pool.clone(),
+        };
+        // The one connection to a database in memory is never left to a thread that may not start.
+        if pool.target.is_in_memory() && connection.session().client.is_changed() {
+            connection.session().reset(&pool.target, &pool.settings)?;
         }
+        Ok(connection)
     }
 
     /// The engine at the other end.
@@ -71,7 +79,7 @@ impl Connection {
     /// ```
     pub fn stream<T: Record>(&mut self, sql: &str, params: impl Params) -> Result<Rows<'_, T>> {
         let statement = [self.statement(sql, params, usize::MAX)];
-        self.call(|member| member.session.start_stream(&statement, &member.arguments))?;
+        self.call(|entry| entry.session.start_stream(&statement, &entry.arguments))?;
         let (cursor, transaction) = self.session().cursor();
         Ok(Rows::new(cursor, transaction))
     }
@@ -79,7 +87,7 @@ impl Connection {
     /// Runs statements separated by semicolons, without parameters. Unless they control
     /// transactions themselves, they succeed or fail together.
     pub fn script(&mut self, sql: &str) -> Result<()> {
-        self.call(|member| member.session.script(sql))
+        self.call(|entry| entry.session.script(sql))
     }
 
     /// Runs a batch. If one statement fails, that is the error and none takes effect.
@@ -88,8 +96,8 @@ impl Connection {
     /// table and fill it.
     pub fn run(&mut self, batch: Batch<'_>) -> Result<Results> {
         let mut output = Output::default();
-        self.call(|member| {
-            member
+        self.call(|entry| {
+            entry
                 .session
                 .run(&batch.statements, &batch.arguments, &mut output)
         })?;
@@ -97,32 +105,32 @@ impl Connection {
     }
 
     pub(crate) fn session(&mut self) -> &mut Session {
-        &mut self.member().session
+        &mut self.entry().session
     }
 
     /// Runs `work`, which is repeated if it finds that SQLite has another writer. The wait in
     /// between is spent without a connection, so that readers can have it.
-    pub(crate) fn call(&mut self, mut work: impl FnMut(&mut Member) -> Result<()>) -> Result<()> {
-        let member = self.member.as_mut().expect("present until dropped");
-        if member.session.is_vacant() {
+    pub(crate) fn call(&mut self, mut work: impl FnMut(&mut Entry) -> Result<()>) -> Result<()> {
+        let entry = self.entry.as_mut().expect("present until dropped");
+        if entry.session.client.is_detached() {
             self.pool
-                .refill(member, None)
-                .inspect_err(|error| member.session.fail(error))?;
+                .refill(entry, None)
+                .inspect_err(|error| entry.session.fail(error))?;
         }
-        match work(member) {
+        match work(entry) {
             Err(error) if error.calls_for_queueing() => {
-                let queued = self.pool.queue_to_write(member);
-                queued.inspect_err(|error| member.session.fail(error))?;
-                let result = work(member);
-                member.session.release_turn();
+                let queued = self.pool.queue_to_write(entry);
+                queued.inspect_err(|error| entry.session.fail(error))?;
+                let result = work(entry);
+                entry.session.client.release_turn();
                 result
             }
             result => result,
         }
     }
 
-    fn member(&mut self) -> &mut Member {
-        self.member.as_mut().expect("present until dropped")
+    fn entry(&mut self) -> &mut Entry {
+        self.entry.as_mut().expect("present until dropped")
     }
 
     fn query<T>(
@@ -133,14 +141,14 @@ impl Connection {
         read: impl FnOnce(u64, &[Row]) -> Result<T>,
     ) -> Result<T> {
         let statement = [self.statement(sql, params, keep)];
-        let ran = self.call(|member| {
-            member
+        let ran = self.call(|entry| {
+            entry
                 .session
-                .run(&statement, &member.arguments, &mut member.output)
+                .run(&statement, &entry.arguments, &mut entry.output)
         });
-        let Member {
+        let Entry {
             arguments, output, ..
-        } = self.member();
+        } = self.entry();
         let result = ran.and_then(|()| {
             let (affected, rows) = output.get(0);
             read(affected, rows)
@@ -152,9 +160,9 @@ impl Connection {
 
     /// Puts `params` in the connection's own buffer.
     fn statement<'s>(&mut self, sql: &'s str, params: impl Params, keep: usize) -> Statement<'s> {
-        let Member {
+        let Entry {
             arguments, output, ..
-        } = self.member();
+        } = self.entry();
         // A panic in a user's `Encode` or `Decode` may have left something in them.
         arguments.clear();
         output.clear();
@@ -168,12 +176,12 @@ impl Connection {
 
 impl Drop for Connection {
     fn drop(&mut self) {
-        if let Some(member) = self
-            .member
+        if let Some(entry) = self
+            .entry
             .take()
-            .filter(|member| !member.session.is_vacant())
+            .filter(|entry| !entry.session.client.is_detached())
         {
-            self.pool.release(member);
+            self.pool.release(entry);
         }
     }
 }

@@ -16,6 +16,11 @@
 //! # anyhow::Ok(())
 //! ```
 //!
+//! # Features
+//!
+//! `postgres` and `sqlite` each compile one engine, and both are on by default. A URL for an engine
+//! that was left out fails with [`ErrorKind::Config`].
+//!
 //! # Cancellation
 //!
 //! Every call that reaches the database parks and can be cancelled. A statement that has already
@@ -23,32 +28,48 @@
 //! effect. A write or a commit whose outcome the server did not confirm fails with
 //! [`ErrorKind::CommitUnknown`]. A commit is not cancelled once it is sent.
 #![deny(unsafe_code)]
+// The shared layers have some items that only one engine uses.
+#![cfg_attr(not(all(feature = "postgres", feature = "sqlite")), allow(dead_code))]
 
-mod arguments;
-mod batch;
-mod connection;
-mod driver;
+// The layers, from the bottom up. Each imports only those before it.
 mod error;
-mod migrate;
-mod pool;
-mod postgres;
+mod settings;
+
+mod driver;
 mod request;
-mod row;
-mod session;
-mod sqlite;
-mod stream;
-mod target;
-mod transaction;
 pub mod types;
 
-pub use arguments::{Arguments, Params};
+mod backend;
+#[cfg(feature = "postgres")]
+mod postgres;
+#[cfg(feature = "sqlite")]
+mod sqlite;
+mod url;
+
+mod session;
+
+mod batch;
+mod lending;
+mod stream;
+
+mod connection;
+mod transaction;
+
+mod pool;
+
+mod migrate;
+
+pub use backend::Engine;
 pub use batch::{Batch, Results, Ticket};
 pub use connection::Connection;
+pub use driver::{Arguments, Params, Record, Row};
 pub use error::{Error, ErrorKind, Result};
+pub use lending::PoolStats;
 pub use migrate::Migrations;
-pub use pool::{Pool, PoolBuilder, PoolStats};
+pub use pool::{Pool, PoolBuilder};
+#[cfg(feature = "postgres")]
 pub use postgres::{Listener, Notification};
-pub use row::{Record, Row};
+pub use settings::{Isolation, TransactionOptions};
 pub use stream::Rows;
-pub use target::{Engine, redact};
-pub use transaction::{Isolation, Transaction, TransactionOptions};
+pub use transaction::Transaction;
+pub use url::redact;

@@ -1,17 +1,16 @@
-//! Migrations, in sqlx's file format and table.
+//! Applying migrations, and recording them in sqlx's table.
 
-use std::borrow::Cow;
-use std::fmt::Display;
+mod files;
+
 use std::fs::{File, TryLockError};
 use std::path::Path;
 use std::time::Duration;
 
-use selvage_io::fs;
 use selvage_runtime::{cancel, offload, time};
-use sqlx_core::migrate::{Migration, MigrationType};
-use sqlx_core::sql_str::{AssertSqlSafe, SqlSafeStr};
+use sqlx_core::migrate::Migration;
 
-use crate::target::Target;
+pub use self::files::Migrations;
+use self::files::{is_unchanged, refuse};
 use crate::{Connection, Engine, Error, ErrorKind, Isolation, Pool, Result, TransactionOptions};
 
 /// The advisory lock that each step's transaction takes: "selvage" in ASCII, then 1.
@@ -20,35 +19,6 @@ const STEP_LOCK: i64 = 0x7365_6c76_6167_6501;
 const RUN_LOCK: i64 = STEP_LOCK + 1;
 const POLL: Duration = Duration::from_millis(50);
 
-/// Migration files for each engine, named `<version>_<description>.sql`.
-///
-/// Each runs in a transaction, unless its first line is `-- no-transaction`. On SQLite, one that
-/// has `PRAGMA foreign_keys = OFF` runs with them off, and fails if it leaves a key broken.
-///
-/// ```
-/// # mod selvage { pub use selvage_db as db; }
-/// use selvage::db::{Migrations, Pool};
-///
-/// // Embed real files with include_str!.
-/// const MIGRATIONS: Migrations = Migrations::new()
-///     .postgres(&[("0001_notes.sql", "CREATE TABLE notes (body text)")])
-///     .sqlite(&[("0001_notes.sql", "CREATE TABLE notes (body TEXT) STRICT")]);
-///
-/// let pool = Pool::connect("sqlite::memory:")?;
-/// assert_eq!(pool.migrate(&MIGRATIONS)?, 1);
-/// assert_eq!(pool.migrate(&MIGRATIONS)?, 0);
-/// # anyhow::Ok(())
-/// ```
-#[derive(Clone, Debug, Default)]
-#[must_use]
-pub struct Migrations {
-    postgres: &'static [(&'static str, &'static str)],
-    sqlite: &'static [(&'static str, &'static str)],
-    /// Each file's engine, name and contents.
-    loaded: Vec<(Engine, String, String)>,
-    allow_newer: bool,
-}
-
 /// What one locked look at the table led to.
 enum Step<'m> {
     Applied,
@@ -56,103 +26,6 @@ enum Step<'m> {
     Overtaken,
     Outside(&'m Migration),
     Finished,
-}
-
-impl Migrations {
-    /// No migrations yet.
-    pub const fn new() -> Self {
-        Self {
-            postgres: &[],
-            sqlite: &[],
-            loaded: Vec::new(),
-            allow_newer: false,
-        }
-    }
-
-    /// Sets PostgreSQL's files, as names and contents.
-    pub const fn postgres(mut self, files: &'static [(&'static str, &'static str)]) -> Self {
-        self.postgres = files;
-        self
-    }
-
-    /// Sets SQLite's files, as names and contents.
-    pub const fn sqlite(mut self, files: &'static [(&'static str, &'static str)]) -> Self {
-        self.sqlite = files;
-        self
-    }
-
-    /// Accepts a database that has later migrations than these, as an old replica finds during
-    /// a rolling deployment. By default that is an error.
-    pub const fn allow_newer(mut self) -> Self {
-        self.allow_newer = true;
-        self
-    }
-
-    /// Parks while it reads the `.sql` files in `directory`'s `postgres` and `sqlite` subdirectories.
-    pub fn from_dir(directory: impl AsRef<Path>) -> Result<Self> {
-        let unreadable = |path: &Path, cause: std::io::Error| {
-            Error::caused(
-                ErrorKind::Migration,
-                format_args!("cannot read {}", path.display()),
-                &cause,
-            )
-        };
-        let mut migrations = Self::new();
-        for (engine, name) in [(Engine::Postgres, "postgres"), (Engine::Sqlite, "sqlite")] {
-            let folder = directory.as_ref().join(name);
-            if !fs::exists(&folder).map_err(|cause| unreadable(&folder, cause))? {
-                continue;
-            }
-            for entry in fs::read_dir(&folder).map_err(|cause| unreadable(&folder, cause))? {
-                let path = entry.map_err(|cause| unreadable(&folder, cause))?.path();
-                let name = path.file_name().unwrap_or_default().to_string_lossy();
-                if !name.starts_with('.') && strip_suffix(&name, ".sql").is_some() {
-                    let sql =
-                        fs::read_to_string(&path).map_err(|cause| unreadable(&path, cause))?;
-                    migrations.loaded.push((engine, name.into_owned(), sql));
-                }
-            }
-        }
-        if migrations.loaded.is_empty() {
-            let directory = directory.as_ref().display();
-            return Err(refuse(format!(
-                "no .sql files are in {directory}/postgres or {directory}/sqlite"
-            )));
-        }
-        Ok(migrations)
-    }
-
-    /// The engine's migrations, in order.
-    fn resolve(&self, engine: Engine) -> Result<Vec<Migration>> {
-        let embedded = if engine == Engine::Postgres {
-            self.postgres
-        } else {
-            self.sqlite
-        };
-        let loaded = self.loaded.iter().filter(|(owner, ..)| *owner == engine);
-        let files = embedded
-            .iter()
-            .copied()
-            .chain(loaded.map(|(_, name, sql)| (&**name, &**sql)));
-        let mut migrations = files
-            .filter(|(name, _)| strip_suffix(name, ".down.sql").is_none())
-            .map(|(name, sql)| parse(name, sql))
-            .collect::<Result<Vec<_>>>()?;
-        migrations.sort();
-        if let Some(pair) = migrations
-            .windows(2)
-            .find(|pair| pair[0].version == pair[1].version)
-        {
-            return Err(refuse(format!(
-                "two migrations have version {}",
-                pair[0].version
-            )));
-        }
-        if migrations.is_empty() {
-            return Err(refuse(format!("there are no migrations for {engine:?}")));
-        }
-        Ok(migrations)
-    }
 }
 
 impl Pool {
@@ -165,24 +38,17 @@ impl Pool {
     pub fn migrate(&self, migrations: &Migrations) -> Result<usize> {
         let list = migrations.resolve(self.engine())?;
         let mut connection = self.acquire()?;
-        let run =
-            |connection: &mut Connection| apply_all(connection, &list, migrations.allow_newer);
-        if !list.iter().any(|migration| migration.no_tx) {
-            return run(&mut connection);
-        }
-        match &self.shared().target {
-            Target::Postgres(_) => {
+        let mut _directory_lock = None;
+        if list.iter().any(|migration| migration.no_tx) {
+            if self.engine() == Engine::Postgres {
                 // A blocked statement has a snapshot, which CREATE INDEX CONCURRENTLY waits for.
-                poll(|| connection.fetch_one("SELECT pg_try_advisory_lock($1)", (RUN_LOCK,)))?;
                 // The pool frees the lock when the connection goes back.
-                run(&mut connection)
-            }
-            Target::Sqlite(database) if database.is_in_memory() => run(&mut connection),
-            Target::Sqlite(database) => {
-                let _lock = lock_directory(&database.path().with_file_name("."))?;
-                run(&mut connection)
+                poll(|| connection.fetch_one("SELECT pg_try_advisory_lock($1)", (RUN_LOCK,)))?;
+            } else if let Some(file) = self.shared().target.file() {
+                _directory_lock = Some(lock_directory(&file.with_file_name("."))?);
             }
         }
+        apply_all(&mut connection, &list, migrations.allow_newer)
     }
 }
 
@@ -296,47 +162,6 @@ fn apply(connection: &mut Connection, migration: &Migration, check: Option<&str>
     Ok(())
 }
 
-fn parse(name: &str, sql: &str) -> Result<Migration> {
-    let stem = strip_suffix(name, ".up.sql").or_else(|| strip_suffix(name, ".sql"));
-    let parts = stem.and_then(|stem| stem.split_once('_'));
-    let Some((Ok(version), description)) = parts.map(|(version, rest)| (version.parse(), rest))
-    else {
-        return Err(refuse(format!(
-            "{name:?} is not named like 0001_description.sql"
-        )));
-    };
-    if sql.contains('\r') && !sql.contains('\n') {
-        // SQLite would take all that follows the first comment as part of it.
-        return Err(refuse(format!(
-            "{name:?} ends its lines with CR alone; save it with LF or CRLF"
-        )));
-    }
-    let no_tx = sql
-        .trim_start_matches('\u{feff}')
-        .starts_with("-- no-transaction");
-    let (description, sql) = (
-        description.replace('_', " "),
-        AssertSqlSafe(sql).into_sql_str(),
-    );
-    Ok(Migration::new(
-        version,
-        description.into(),
-        MigrationType::Simple,
-        sql,
-        no_tx,
-    ))
-}
-
-/// Whether the file has `checksum`, allowing for a checkout with other line endings.
-fn is_unchanged(migration: &Migration, checksum: &[u8]) -> bool {
-    let hashes_so = |sql: String| {
-        let sql = AssertSqlSafe(sql).into_sql_str();
-        *Migration::new(0, Cow::default(), MigrationType::Simple, sql, false).checksum == *checksum
-    };
-    let unix = || migration.sql.as_str().replace("\r\n", "\n");
-    *migration.checksum == *checksum || hashes_so(unix()) || hashes_so(unix().replace('\n', "\r\n"))
-}
-
 /// Opening the database file itself would, on closing, drop SQLite's own locks on it.
 fn lock_directory(directory: &Path) -> Result<File> {
     let failed = |cause: std::io::Error| {
@@ -360,13 +185,4 @@ fn poll(mut attempt: impl FnMut() -> Result<bool>) -> Result<()> {
         time::sleep(POLL)?;
     }
     Ok(())
-}
-
-fn strip_suffix<'a>(name: &'a str, suffix: &str) -> Option<&'a str> {
-    let (stem, end) = name.split_at_checked(name.len().checked_sub(suffix.len())?)?;
-    end.eq_ignore_ascii_case(suffix).then_some(stem)
-}
-
-fn refuse(message: impl Display) -> Error {
-    Error::new(ErrorKind::Migration, message)
 }

@@ -4,26 +4,25 @@ use std::fmt;
 use std::iter::FusedIterator;
 use std::marker::PhantomData;
 
-use crate::session::Progress;
-use crate::{Record, Result, postgres, sqlite};
+use crate::backend::Cursor;
+use crate::session::TransactionState;
+use crate::{Record, Result};
 
 /// The rows of [`Connection::stream`](crate::Connection::stream). `next` parks.
 ///
 /// A failure of the statement, or a cancellation, is the last item. Dropping it early abandons
 /// the remaining rows and leaves the connection and its transaction usable.
 pub struct Rows<'c, T> {
-    cursor: Option<Cursor<'c>>,
-    transaction: Option<&'c mut Progress>,
+    cursor: Option<Box<dyn Cursor + 'c>>,
+    transaction: Option<&'c mut TransactionState>,
     record: PhantomData<fn() -> T>,
 }
 
-pub(crate) enum Cursor<'c> {
-    Postgres(postgres::Cursor<'c>),
-    Sqlite(sqlite::Cursor<'c>),
-}
-
 impl<'c, T> Rows<'c, T> {
-    pub(crate) fn new(cursor: Cursor<'c>, transaction: Option<&'c mut Progress>) -> Self {
+    pub(crate) fn new(
+        cursor: Box<dyn Cursor + 'c>,
+        transaction: Option<&'c mut TransactionState>,
+    ) -> Self {
         Self {
             cursor: Some(cursor),
             transaction,
@@ -36,17 +35,14 @@ impl<T: Record> Iterator for Rows<'_, T> {
     type Item = Result<T>;
 
     fn next(&mut self) -> Option<Result<T>> {
-        let next = match self.cursor.as_mut()? {
-            Cursor::Postgres(cursor) => cursor.next_row(),
-            Cursor::Sqlite(cursor) => cursor.next_row(),
-        };
+        let next = self.cursor.as_mut()?.next_row();
         if let Ok(Some(row)) = next {
             return Some(row.read());
         }
         self.cursor = None;
         let error = next.err()?;
-        if let Some(progress) = &mut self.transaction {
-            progress.fail(&error);
+        if let Some(state) = &mut self.transaction {
+            state.fail(&error);
         }
         Some(Err(error))
     }

@@ -3,66 +3,14 @@
 use std::ops::{Deref, DerefMut};
 use std::time::Duration;
 
-use selvage_runtime::time;
+use selvage_runtime::time::{self, Backoff};
 
 use crate::request::Output;
-use crate::{Batch, Connection, Error, ErrorKind, Result, Results};
+use crate::{Batch, Connection, Error, ErrorKind, Result, Results, TransactionOptions};
 
-/// How far a transaction is kept from others. SQLite's are always serializable.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Isolation {
-    /// Each statement sees what had committed when it began.
-    ReadCommitted,
-    /// Every statement sees the same snapshot.
-    RepeatableRead,
-    /// The result is that of running the transactions one at a time.
-    Serializable,
-}
-
-/// Settings for [`Connection::transaction_with`].
-#[derive(Clone, Copy, Debug)]
-#[must_use]
-pub struct TransactionOptions {
-    pub(crate) isolation: Option<Isolation>,
-    pub(crate) read_only: bool,
-    attempts: u32,
-}
-
-impl TransactionOptions {
-    /// The server's default isolation, writes allowed, and five attempts.
-    pub const fn new() -> Self {
-        Self {
-            isolation: None,
-            read_only: false,
-            attempts: 5,
-        }
-    }
-
-    /// Sets the isolation level.
-    pub const fn isolation(mut self, isolation: Isolation) -> Self {
-        self.isolation = Some(isolation);
-        self
-    }
-
-    /// Refuses writes. On SQLite the transaction then runs beside the writer, not behind it.
-    pub const fn read_only(mut self) -> Self {
-        self.read_only = true;
-        self
-    }
-
-    /// Sets how often the closure may run in all. It always runs once.
-    pub const fn attempts(mut self, attempts: u32) -> Self {
-        self.attempts = attempts;
-        self
-    }
-}
-
-impl Default for TransactionOptions {
-    fn default() -> Self {
-        Self::new()
-    }
-}
+/// Wholly random, so that the transactions which collided do not collide again.
+const RERUN: Backoff =
+    Backoff::new(Duration::from_millis(4), Duration::from_millis(128)).jitter(1.0);
 
 /// An open transaction, with all the query methods of its [`Connection`].
 ///
@@ -135,7 +83,7 @@ impl Connection {
                 return Err(error);
             }
             self.pool.count_retry();
-            time::sleep(backoff(attempt)).map_err(Error::from)?;
+            time::sleep(RERUN.delay(attempt)).map_err(Error::from)?;
             attempt += 1;
         }
     }
@@ -201,8 +149,8 @@ impl Transaction<'_> {
             ));
         }
         let mut output = Output::default();
-        self.call(|member| {
-            member
+        self.call(|entry| {
+            entry
                 .session
                 .commit_with(&batch.statements, &batch.arguments, &mut output)
         })?;
@@ -240,11 +188,6 @@ fn savepoint<T, E: From<Error>>(
     }
     inner.level = Level::Left;
     result
-}
-
-/// A random pause, so that the transactions which collided do not collide again.
-fn backoff(attempt: u32) -> Duration {
-    Duration::from_micros(fastrand::u64(0..2000 << attempt.min(6)))
 }
 
 impl Deref for Transaction<'_> {

@@ -63,7 +63,7 @@ pub use crate::driver::{Db, TypeInfo, ValueRef};
 
 mod decode;
 mod encode;
-mod numeric;
+pub(crate) mod numeric;
 
 /// A type that can be a member of a PostgreSQL array. Implement it for your own types too.
 // `u8` is left out, so that `Vec<u8>` means bytes.

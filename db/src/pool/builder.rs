@@ -1,12 +1,13 @@
-//! A pool's settings.
+//! Setting a pool up.
 
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Owner, Pool, Shared};
-use crate::target::Target;
-use crate::{Error, ErrorKind, Result};
+use super::{Owner, Pool};
+use crate::lending::Shared;
+use crate::settings::Settings;
+use crate::{Error, ErrorKind, Result, url};
 
 /// Settings for a [`Pool`]. `Duration::MAX` turns any limit off.
 ///
@@ -20,52 +21,9 @@ use crate::{Error, ErrorKind, Result};
 /// assert_eq!(pool.fetch_one::<i64>("PRAGMA cache_size", ())?, 500);
 /// # anyhow::Ok(())
 /// ```
-#[derive(Clone)]
+#[derive(Clone, Default)]
 #[must_use]
 pub struct PoolBuilder(Settings);
-
-#[derive(Clone)]
-pub(crate) struct Settings {
-    pub(crate) max_size: usize,
-    pub(crate) min_size: usize,
-    pub(crate) max_waiters: usize,
-    pub(crate) acquire_timeout: Duration,
-    pub(crate) connect_timeout: Duration,
-    pub(crate) idle_timeout: Duration,
-    pub(crate) max_lifetime: Duration,
-    pub(crate) keepalive: Duration,
-    pub(crate) check_after: Duration,
-    pub(crate) check_timeout: Duration,
-    pub(crate) commit_timeout: Duration,
-    pub(crate) network_timeout: Duration,
-    pub(crate) idle_in_transaction_timeout: Duration,
-    pub(crate) leak_threshold: Duration,
-    pub(crate) statement_cache: usize,
-    pub(crate) setup_sql: Vec<String>,
-}
-
-impl Default for PoolBuilder {
-    fn default() -> Self {
-        Self(Settings {
-            max_size: 10,
-            min_size: 0,
-            max_waiters: 16_384,
-            acquire_timeout: Duration::from_secs(5),
-            connect_timeout: Duration::from_secs(10),
-            idle_timeout: Duration::from_mins(10),
-            max_lifetime: Duration::from_mins(30),
-            keepalive: Duration::from_mins(2),
-            check_after: Duration::from_millis(500),
-            check_timeout: Duration::from_secs(2),
-            commit_timeout: Duration::from_secs(30),
-            network_timeout: Duration::from_secs(30),
-            idle_in_transaction_timeout: Duration::from_mins(1),
-            leak_threshold: Duration::from_mins(1),
-            statement_cache: 256,
-            setup_sql: Vec::new(),
-        })
-    }
-}
 
 macro_rules! setters {
     ($($(#[$doc:meta])+ $name:ident($value:ident: $ty:ty);)+) => {$(
@@ -129,19 +87,19 @@ impl PoolBuilder {
     pub fn connect(self, url: &str) -> Result<Pool> {
         let pool = self.build(url)?;
         pool.shared().open_first()?;
-        pool.shared().start_upkeep();
+        pool.shared().start_maintenance();
         Ok(pool)
     }
 
     /// Creates the pool without waiting for the database, which may be down for now.
     pub fn connect_lazy(self, url: &str) -> Result<Pool> {
         let pool = self.build(url)?;
-        pool.shared().start_upkeep();
+        pool.shared().start_maintenance();
         Ok(pool)
     }
 
     fn build(self, url: &str) -> Result<Pool> {
-        let (mut settings, target) = (self.0, Target::parse(url)?);
+        let (mut settings, target) = (self.0, url::parse(url)?);
         let Settings {
             min_size, max_size, ..
         } = settings;
@@ -155,17 +113,7 @@ impl PoolBuilder {
             let message = "keepalive and max_lifetime cannot be zero; Duration::MAX turns them off";
             return Err(Error::new(ErrorKind::Config, message));
         }
-        if let Target::Postgres(config) = &target {
-            settings.connect_timeout = config.connect_timeout.unwrap_or(settings.connect_timeout);
-        }
-        if target.is_in_memory() {
-            (settings.min_size, settings.max_size) = (1, 1);
-            (settings.max_lifetime, settings.check_timeout) = (Duration::MAX, Duration::MAX);
-        }
-        if let Target::Sqlite(_) = target {
-            // A file does not hang up.
-            (settings.check_after, settings.keepalive) = (Duration::MAX, Duration::MAX);
-        }
+        target.adjust(&mut settings);
         Ok(Pool(Arc::new(Owner(Arc::new(Shared::new(
             target, settings,
         ))))))

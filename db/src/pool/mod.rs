@@ -1,27 +1,16 @@
-//! The connection pool: `builder` holds its settings, `lending` its queue, and `upkeep` the
-//! threads that open, check and close connections so that no borrower has to.
+//! The connection pool's public face. Its queue and its connections are in `lending`.
 
 mod builder;
-mod lending;
 mod ping;
-mod stats;
-mod upkeep;
-mod writers;
 
 use std::fmt;
-use std::panic::Location;
 use std::sync::Arc;
 
 pub use builder::PoolBuilder;
-pub(crate) use builder::Settings;
-pub(crate) use lending::{Member, Shared};
-pub use stats::PoolStats;
-pub(crate) use upkeep::within;
 
-use self::lending::Purpose;
-use crate::target::Target;
+use crate::lending::{Purpose, Shared};
 use crate::{
-    Batch, Connection, Engine, Error, ErrorKind, Listener, Params, Record, Result, Results,
+    Batch, Connection, Engine, Error, ErrorKind, Params, PoolStats, Record, Result, Results,
     Transaction, TransactionOptions,
 };
 
@@ -40,7 +29,7 @@ use crate::{
 #[derive(Clone)]
 pub struct Pool(Arc<Owner>);
 
-/// Closes the pool when the last `Pool` goes, though upkeep threads and loans still share it.
+/// Closes the pool when the last `Pool` goes, though maintenance threads and loans still share it.
 struct Owner(Arc<Shared>);
 
 impl Pool {
@@ -60,15 +49,14 @@ impl Pool {
     /// fails with [`ErrorKind::NestedAcquire`] if this thread, or one that forked it, holds one.
     #[track_caller]
     pub fn acquire(&self) -> Result<Connection> {
-        self.shared().acquire(Purpose::Hold, Location::caller())
+        Connection::acquire(self.shared(), Purpose::Hold)
     }
 
     /// Like [`acquire`](Self::acquire), for a caller that holds a connection and knows that the
     /// pool is large enough for all who do so at once.
     #[track_caller]
     pub fn acquire_nested(&self) -> Result<Connection> {
-        self.shared()
-            .acquire(Purpose::HoldNested, Location::caller())
+        Connection::acquire(self.shared(), Purpose::HoldNested)
     }
 
     /// See [`Connection::execute`].
@@ -136,14 +124,10 @@ impl Pool {
     /// assert_eq!(listener.recv()?.payload, "17");
     /// # anyhow::Ok(())
     /// ```
-    pub fn listen(&self, channels: &[&str]) -> Result<Listener> {
-        let Target::Postgres(config) = &self.shared().target else {
-            return Err(Error::new(
-                ErrorKind::Unsupported,
-                "only PostgreSQL has LISTEN",
-            ));
-        };
-        Listener::new(config.clone(), self.shared().settings.clone(), channels)
+    #[cfg(feature = "postgres")]
+    pub fn listen(&self, channels: &[&str]) -> Result<crate::Listener> {
+        let pool = self.shared();
+        crate::Listener::new(pool.target.clone(), pool.settings.clone(), channels)
     }
 
     /// The engine that the URL named.
@@ -170,7 +154,7 @@ impl Pool {
     fn one_call<T>(&self, call: impl FnOnce(&mut Connection) -> Result<T>) -> Result<T> {
         let mut connection = self.for_one_call()?;
         let value = call(&mut connection)?;
-        if connection.session().server_in_transaction() {
+        if connection.session().client.in_transaction() {
             let message =
                 "the SQL left a transaction open, so it is rolled back; use Pool::transaction";
             return Err(Error::new(ErrorKind::Aborted, message));
@@ -180,7 +164,7 @@ impl Pool {
 
     #[track_caller]
     fn for_one_call(&self) -> Result<Connection> {
-        self.shared().acquire(Purpose::Call, Location::caller())
+        Connection::acquire(self.shared(), Purpose::Call)
     }
 
     pub(crate) fn shared(&self) -> &Arc<Shared> {
@@ -192,7 +176,7 @@ impl Drop for Owner {
     fn drop(&mut self) {
         let idle = self.0.shut();
         // PostgreSQL needs no goodbye: it sees its sockets close.
-        if let Target::Sqlite(_) = self.0.target {
+        if self.0.target.engine() == Engine::Sqlite {
             self.0.close_now(idle);
         }
     }

@@ -4,8 +4,7 @@ use selvage_runtime::{cancel, time};
 
 use super::Pool;
 use crate::session::Session;
-use crate::target::Target;
-use crate::{Error, ErrorKind, Result};
+use crate::{Engine, Error, ErrorKind, Result};
 
 impl Pool {
     /// Parks until the database has answered, or `check_timeout` has passed. It suits a readiness
@@ -44,13 +43,13 @@ impl Pool {
             },
         }
         // That SQLite answers says nothing of its disk, and a connection to it is cheap.
-        if matches!(pool.target, Target::Postgres(_)) && pool.lock().answered_at >= Some(started) {
+        if self.engine() == Engine::Postgres && pool.answered_at() >= Some(started) {
             return Ok(());
         }
         match Session::open(&pool.target, &pool.settings) {
             Ok(mut session) => {
                 let answer = session.ping();
-                session.close();
+                session.client.close();
                 answer
             }
             // The server has no room for one more connection, but this pool has some.

@@ -14,12 +14,13 @@ use super::link::{Link, command, unsendable};
 use super::prepare::{Cache, Plan};
 use super::state::State;
 use super::{Config, encode, reply};
+use crate::backend::{self, Client as _, Engine, Target};
 use crate::driver::Column;
-use crate::pool::Settings;
 use crate::request::{Output, Request};
+use crate::settings::Settings;
 use crate::{Error, ErrorKind, Isolation, Result, TransactionOptions};
 
-pub(crate) struct Client {
+struct Client {
     link: Link,
     cache: Cache,
     state: State,
@@ -45,25 +46,35 @@ struct Progress {
     committed: bool,
 }
 
-impl Client {
-    pub(crate) fn connect(config: &Config, settings: &Settings) -> Result<Self> {
-        let mut link = Link::connect(config, settings.network_timeout)?;
-        let state = State::start(&mut link, config, settings.idle_in_transaction_timeout).map_err(
+impl Target for Config {
+    fn engine(&self) -> Engine {
+        Engine::Postgres
+    }
+
+    fn adjust(&self, settings: &mut Settings) {
+        settings.connect_timeout = self.connect_timeout.unwrap_or(settings.connect_timeout);
+    }
+
+    fn connect(self: Arc<Self>, settings: &Settings) -> Result<Box<dyn backend::Client>> {
+        let mut link = Link::connect(&self, settings.network_timeout)?;
+        let state = State::start(&mut link, &self, settings.idle_in_transaction_timeout).map_err(
             |error| match error.kind() {
                 ErrorKind::Cancelled => error,
                 _ => error.wrap(ErrorKind::Connect, "cannot start a PostgreSQL session"),
             },
         )?;
-        Ok(Self {
+        Ok(Box::new(Client {
             link,
             cache: Cache::new(settings.statement_cache, state.pooled),
             state,
             plans: Vec::new(),
             stream_columns: Arc::default(),
-        })
+        }))
     }
+}
 
-    pub(crate) fn run(&mut self, request: Request, output: &mut Output) -> Result<()> {
+impl backend::Client for Client {
+    fn run(&mut self, request: Request, output: &mut Output) -> Result<()> {
         self.with_plans(request, 0, |client, progress| {
             if request.commit {
                 command("COMMIT", client.link.output())?;
@@ -84,7 +95,7 @@ impl Client {
         })
     }
 
-    pub(crate) fn start_stream(&mut self, request: Request) -> Result<()> {
+    fn start_stream(&mut self, request: Request) -> Result<()> {
         if !self.cache.named {
             // No type can be looked up in mid-stream, and nothing else would notice a new one.
             self.cache.forget(request.statements[0].sql);
@@ -112,18 +123,14 @@ impl Client {
             }
             Err(client.link.lose(&reply::out_of_turn()))
         })?;
-        self.cursor().check()
+        Cursor::new(&mut self.link, self.stream_columns.clone()).check()
     }
 
-    pub(crate) fn cursor(&mut self) -> Cursor<'_> {
-        Cursor::new(&mut self.link, self.stream_columns.clone())
+    fn cursor(&mut self) -> Box<dyn backend::Cursor + '_> {
+        Box::new(Cursor::new(&mut self.link, self.stream_columns.clone()))
     }
 
-    pub(crate) fn script(
-        &mut self,
-        sql: &str,
-        transaction: Option<TransactionOptions>,
-    ) -> Result<()> {
+    fn script(&mut self, sql: &str, transaction: Option<TransactionOptions>) -> Result<()> {
         let effects = Effects::of_script(sql);
         self.note(effects, transaction.is_some());
         match (self.begin(transaction), &self.state.after_begin) {
@@ -136,17 +143,16 @@ impl Client {
         self.link.drain()
     }
 
-    /// Runs SQL of the driver's own, which neither commits nor changes the session.
-    pub(crate) fn control(&mut self, sql: &str) -> Result<()> {
+    fn control(&mut self, sql: &str) -> Result<()> {
         self.link.query(sql)
     }
 
-    pub(crate) fn rollback(&mut self) -> Result<()> {
+    fn rollback(&mut self) -> Result<()> {
         self.link.pin.needless = false;
         self.link.query("ROLLBACK")
     }
 
-    pub(crate) fn ping(&mut self) -> Result<()> {
+    fn ping(&mut self) -> Result<()> {
         // Unlike a bare Sync, an empty query goes through a pooler to the server.
         match self.in_transaction() {
             true => self.link.drain(),
@@ -154,32 +160,28 @@ impl Client {
         }
     }
 
-    pub(crate) fn is_changed(&self) -> bool {
+    fn is_changed(&self) -> bool {
         self.state.effects.changes_session
     }
 
-    /// Whether the session has state that a pooler would pass on to its other clients.
-    pub(crate) fn shares_session(&self) -> bool {
+    fn shares_session(&self) -> bool {
         self.state.pooled && self.is_changed()
     }
 
-    /// Takes the session as it now is for the state that every borrower starts from.
-    pub(crate) fn mark_unchanged(&mut self) {
+    fn mark_unchanged(&mut self) {
         self.state.effects.changes_session = false;
     }
 
-    /// Clears what borrowers and the set-up SQL have left in the session.
-    pub(crate) fn reset(&mut self) -> Result<()> {
+    fn reset(&mut self) -> Result<bool> {
         if std::mem::take(&mut self.state.effects).prepares {
             self.cache.clear();
             self.link.query("DEALLOCATE ALL")?;
         }
         self.link.pin.wanted = false;
-        self.link.query(self.state.reset_sql())
+        self.link.query(self.state.reset_sql()).map(|()| true)
     }
 
-    /// Reads past the rest of a dropped stream.
-    pub(crate) fn finish_pending(&mut self) -> Result<()> {
+    fn finish_pending(&mut self) -> Result<()> {
         self.link.check()?;
         if !self.link.is_ready() {
             // The failure of rows that nobody wanted shows in the transaction's status.
@@ -192,26 +194,28 @@ impl Client {
         self.link.check()
     }
 
-    pub(crate) fn in_transaction(&self) -> bool {
+    fn in_transaction(&self) -> bool {
         self.link.in_transaction()
     }
 
-    pub(crate) fn is_idle(&self) -> bool {
+    fn is_idle(&self) -> bool {
         self.link.is_ready() && !self.link.in_transaction() && !self.link.is_ended()
     }
 
-    pub(crate) fn is_quiet(&self) -> bool {
+    fn is_quiet(&self) -> bool {
         self.link.wire.is_quiet()
     }
 
-    pub(crate) fn was_lost(&self) -> bool {
+    fn was_lost(&self) -> bool {
         self.link.lost
     }
 
-    pub(crate) fn close(self) {
+    fn close(self: Box<Self>) {
         self.link.close();
     }
+}
 
+impl Client {
     /// Queues the request and lets `exchange` see it through. If a cached plan proves stale and
     /// no earlier work is lost with it, everything is prepared and run once more.
     fn with_plans<T>(

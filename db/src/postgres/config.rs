@@ -37,7 +37,7 @@ pub(crate) struct Config {
     pub(super) database: String,
     pub(super) application_name: String,
     pub(super) options: Option<String>,
-    pub(crate) connect_timeout: Option<Duration>,
+    pub(super) connect_timeout: Option<Duration>,
     pub(super) ssl_mode: SslMode,
     /// `None` means the system's roots.
     pub(super) root_certificate: Option<PathBuf>,

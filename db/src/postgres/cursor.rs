@@ -9,13 +9,13 @@ use selvage_runtime::{Cancelled, cancel};
 use super::link::{Link, command, unsendable};
 use super::reply;
 use crate::driver::Column;
-use crate::{Error, Result, Row};
+use crate::{Error, Result, Row, backend};
 
 /// Rows asked for at once. Memory does not depend on it, since rows are read off the socket as
 /// they are used; it bounds what a dropped stream leaves to be skipped.
 pub(super) const FETCH: i32 = 8192;
 
-pub(crate) struct Cursor<'c> {
+pub(super) struct Cursor<'c> {
     link: &'c mut Link,
     columns: Arc<[Column]>,
 }
@@ -32,7 +32,20 @@ impl<'c> Cursor<'c> {
             .map_or(Ok(()), |cause| Err(self.stop(cause)))
     }
 
-    pub(crate) fn next_row(&mut self) -> Result<Option<Row>> {
+    fn stop(&mut self, cause: Cancelled) -> Error {
+        // The Sync would commit a write whose caller is about to hear that it was cancelled.
+        if self.link.may_commit && self.link.is_streaming() {
+            if let Err(error) = self.link.queue(|output| command("ROLLBACK", output)) {
+                return self.link.end(error);
+            }
+            self.link.may_commit = false;
+        }
+        self.link.drain().err().unwrap_or_else(|| cause.into())
+    }
+}
+
+impl backend::Cursor for Cursor<'_> {
+    fn next_row(&mut self) -> Result<Option<Row>> {
         while let Some(message) = self.link.next()? {
             match (message, self.link.interrupted()) {
                 (Message::CommandComplete(_) | Message::EmptyQueryResponse, _) => self.link.sync(),
@@ -50,16 +63,5 @@ impl<'c> Cursor<'c> {
             }
         }
         Ok(None)
-    }
-
-    fn stop(&mut self, cause: Cancelled) -> Error {
-        // The Sync would commit a write whose caller is about to hear that it was cancelled.
-        if self.link.may_commit && self.link.is_streaming() {
-            if let Err(error) = self.link.queue(|output| command("ROLLBACK", output)) {
-                return self.link.end(error);
-            }
-            self.link.may_commit = false;
-        }
-        self.link.drain().err().unwrap_or_else(|| cause.into())
     }
 }

@@ -15,10 +15,11 @@ use sqlx_core::error::BoxDynError;
 
 use super::link::unsendable;
 use super::prepare::Plan;
-use crate::arguments::{Argument, check_count};
+use crate::driver::arguments::{Argument, check_count};
 use crate::driver::{TypeInfo, base};
 use crate::request::Statement;
 use crate::types::Decimal;
+use crate::types::numeric::narrow;
 use crate::{Arguments, Error, ErrorKind, Result};
 
 const TEXT: i16 = 0;
@@ -221,12 +222,4 @@ fn string(text: &[u8], output: &mut BytesMut) -> Result<IsNull, BoxDynError> {
 
 fn native(value: &impl ToSql, ty: &Type, output: &mut BytesMut) -> Result<IsNull, BoxDynError> {
     value.to_sql(ty, output).map(|_| IsNull::No)
-}
-
-/// Rounds to single precision, but does not turn a finite number into an infinity.
-pub(crate) fn narrow(wide: f64) -> Result<f32, BoxDynError> {
-    match wide as f32 {
-        narrow if narrow.is_finite() == wide.is_finite() => Ok(narrow),
-        _ => Err(format!("{wide:e} is out of range").into()),
-    }
 }

@@ -1,5 +1,6 @@
 //! LISTEN and NOTIFY.
 
+use std::any::Any;
 use std::collections::VecDeque;
 use std::fmt;
 use std::sync::Arc;
@@ -11,7 +12,8 @@ use selvage_runtime::{Cancelled, cancel, time};
 
 use super::link::Link;
 use super::{Config, reply};
-use crate::pool::{Settings, within};
+use crate::backend::{Target, connect_within};
+use crate::settings::Settings;
 use crate::{Error, ErrorKind, Result};
 
 /// The least time between attempts to connect, so that a loop around `recv` cannot spin.
@@ -40,7 +42,13 @@ pub struct Notification {
 }
 
 impl Listener {
-    pub(crate) fn new(config: Arc<Config>, settings: Settings, channels: &[&str]) -> Result<Self> {
+    pub(crate) fn new(
+        target: Arc<dyn Target>,
+        settings: Settings,
+        channels: &[&str],
+    ) -> Result<Self> {
+        let config = Arc::<dyn Any + Send + Sync>::downcast(target)
+            .map_err(|_| Error::new(ErrorKind::Unsupported, "only PostgreSQL has LISTEN"))?;
         let listen = |channel: &&str| format!("LISTEN {};", escape_identifier(channel));
         let sql = channels.iter().map(listen).collect();
         let mut listener = Self {
@@ -97,7 +105,7 @@ impl Listener {
         }
         time::sleep_until(self.next_attempt)?;
         self.next_attempt = time::after(RECONNECT);
-        self.link = Some(within(self.settings.connect_timeout, || {
+        self.link = Some(connect_within(self.settings.connect_timeout, || {
             let mut link = Link::connect(&self.config, self.settings.network_timeout)?;
             link.notifications = Some(VecDeque::new());
             link.query(&self.sql)?;

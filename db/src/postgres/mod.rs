@@ -19,8 +19,5 @@ mod tls;
 mod types;
 mod wire;
 
-pub(crate) use client::Client;
 pub(crate) use config::Config;
-pub(crate) use cursor::Cursor;
-pub(crate) use encode::narrow;
 pub use listener::{Listener, Notification};

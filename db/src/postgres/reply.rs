@@ -8,8 +8,8 @@ use postgres_protocol::message::backend::{DataRowBody, ErrorResponseBody, Notice
 use sqlx_core::SmallVec;
 
 use crate::driver::Column;
+use crate::driver::row::{Field, Tag};
 use crate::error::Report;
-use crate::row::{Field, Tag};
 use crate::{Error, ErrorKind, Row};
 
 /// The server's error. One that ends the session is of kind `Disconnected`.

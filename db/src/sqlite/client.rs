@@ -1,6 +1,8 @@
 //! A connection as a virtual thread sees it: each request is one trip to an OS thread.
 
+use std::any::Any;
 use std::collections::VecDeque;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,140 +10,192 @@ use selvage_runtime::sync::OwnedPermit;
 use selvage_runtime::sys::{Pool, offload_on};
 use selvage_runtime::{cancel, thread};
 
-use super::Database;
+use super::database::{Database, Mode, take_turn};
 use super::executor::Executor;
-use crate::pool::Settings;
+use crate::backend::{self, Client as _, Engine, Target};
 use crate::request::{Output, Request};
+use crate::settings::Settings;
 use crate::{Error, ErrorKind, Result, Row, TransactionOptions};
 
 #[derive(Default)]
-pub(crate) struct Client {
+struct Client {
     /// Absent while its borrower has given it back, to queue for the write lock.
     executor: Option<Box<Executor>>,
     /// A stream's rows that have been read ahead.
     rows: VecDeque<Result<Row>>,
 }
 
-pub(crate) struct Cursor<'c>(&'c mut Client);
+struct Cursor<'c>(&'c mut Client);
 
-impl Client {
-    pub(crate) fn connect(database: &Arc<Database>, settings: &Settings) -> Result<Self> {
-        let opened = offload_on(Pool::Databases, || Executor::open(database, settings))?;
+impl Target for Database {
+    fn engine(&self) -> Engine {
+        Engine::Sqlite
+    }
+
+    fn adjust(&self, settings: &mut Settings) {
+        if self.is_in_memory() {
+            (settings.min_size, settings.max_size) = (1, 1);
+            (settings.max_lifetime, settings.check_timeout) = (Duration::MAX, Duration::MAX);
+        }
+        // A file does not hang up.
+        (settings.check_after, settings.keepalive) = (Duration::MAX, Duration::MAX);
+    }
+
+    fn connect(self: Arc<Self>, settings: &Settings) -> Result<Box<dyn backend::Client>> {
+        let opened = offload_on(Pool::Databases, || Executor::open(&self, settings))?;
         let executor = opened.map_err(|error| match error.kind() {
             ErrorKind::Cancelled => error,
             _ => {
-                let path = database.path().display();
+                let path = self.path.display();
                 let context = format_args!("cannot open the SQLite database {path}");
                 error.wrap(ErrorKind::Connect, context)
             }
         })?;
-        Ok(Self {
+        Ok(Box::new(Client {
             executor: Some(Box::new(executor)),
             rows: VecDeque::new(),
-        })
+        }))
     }
 
-    pub(crate) fn run(&mut self, request: Request, output: &mut Output) -> Result<()> {
+    fn is_in_memory(&self) -> bool {
+        self.mode == Mode::Memory
+    }
+
+    fn file(&self) -> Option<&Path> {
+        (!self.is_in_memory()).then_some(&self.path)
+    }
+
+    fn checkpoint(self: Arc<Self>, settings: &Settings, limit: Duration) -> Result<()> {
+        let mut result = Ok(());
+        finish(|| {
+            if self.has_log() {
+                result = Executor::open(&self, settings).and_then(|mut e| e.checkpoint(limit));
+            }
+        });
+        result
+    }
+
+    fn queued_writers(&self) -> usize {
+        self.write_queue.waiting()
+    }
+
+    fn queue_to_write(&self, limit: Duration) -> Result<OwnedPermit> {
+        take_turn(&self.write_queue, limit)
+    }
+}
+
+impl backend::Client for Client {
+    fn run(&mut self, request: Request, output: &mut Output) -> Result<()> {
         self.offload(|executor, _| executor.run(request, output))
     }
 
-    pub(crate) fn script(
-        &mut self,
-        sql: &str,
-        transaction: Option<TransactionOptions>,
-    ) -> Result<()> {
+    fn script(&mut self, sql: &str, transaction: Option<TransactionOptions>) -> Result<()> {
         self.offload(|executor, _| executor.script(sql, transaction))
     }
 
-    pub(crate) fn start_stream(&mut self, request: Request) -> Result<()> {
+    fn control(&mut self, sql: &str) -> Result<()> {
+        self.script(sql, None)
+    }
+
+    fn start_stream(&mut self, request: Request) -> Result<()> {
         self.offload(|executor, rows| executor.start_stream(request, rows))
     }
 
-    pub(crate) fn cursor(&mut self) -> Cursor<'_> {
-        Cursor(self)
+    fn cursor(&mut self) -> Box<dyn backend::Cursor + '_> {
+        Box::new(Cursor(self))
     }
 
-    /// Never parks.
-    pub(crate) fn rollback(&mut self) -> Result<()> {
+    fn rollback(&mut self) -> Result<()> {
         self.executor.as_mut().map_or(Ok(()), |e| e.rollback())
     }
 
-    pub(crate) fn ping(&mut self) -> Result<()> {
+    fn try_rollback(&mut self) {
+        // The session reports a failure when it tries again.
+        let _ = self.rollback();
+    }
+
+    fn ping(&mut self) -> Result<()> {
         self.offload(|executor, _| executor.ping())
     }
 
-    /// Ends a stream that was not read to its end. Never parks.
-    pub(crate) fn finish_pending(&mut self) -> Result<()> {
+    fn finish_pending(&mut self) -> Result<()> {
         self.rows = VecDeque::new();
         self.executor.iter_mut().for_each(|e| e.end_stream());
         Ok(())
     }
 
-    pub(crate) fn in_transaction(&self) -> bool {
+    fn in_transaction(&self) -> bool {
         self.executor.as_ref().is_some_and(|e| e.in_transaction())
     }
 
-    pub(crate) fn is_idle(&self) -> bool {
+    fn is_idle(&self) -> bool {
         !self.in_transaction() && !self.executor.as_ref().is_some_and(|e| e.is_streaming())
     }
 
-    pub(crate) fn is_changed(&self) -> bool {
+    fn is_changed(&self) -> bool {
         self.executor.as_ref().is_some_and(|e| e.session_changed)
     }
 
-    /// Takes the session as it now is for the state that every borrower starts from.
-    pub(crate) fn mark_unchanged(&mut self) {
+    fn mark_unchanged(&mut self) {
         self.executor
             .iter_mut()
             .for_each(|e| e.session_changed = false);
     }
 
-    pub(crate) fn end_loan(&mut self) {
+    /// SQLite has no way to undo a PRAGMA, but a new connection is cheap.
+    fn reset(&mut self) -> Result<bool> {
+        Ok(false)
+    }
+
+    fn end_loan(&mut self) {
         if let Some(executor) = &mut self.executor {
             (executor.written, executor.setting_up) = (false, false);
         }
     }
 
-    pub(crate) fn is_vacant(&self) -> bool {
+    fn detach(&mut self) -> Box<dyn backend::Client> {
+        Box::new(std::mem::take(self))
+    }
+
+    fn is_detached(&self) -> bool {
         self.executor.is_none()
     }
 
-    /// Lets the next write go ahead, since its borrower has reached the front of the queue.
-    pub(crate) fn admit_writer(&mut self, place: OwnedPermit) {
+    fn admit_writer(&mut self, place: OwnedPermit) {
         if let Some(executor) = &mut self.executor {
             executor.place_in_queue = Some(place);
         }
     }
 
-    /// Passes that place on, unless a transaction needs it. The write may never have started.
-    pub(crate) fn release_turn(&mut self) {
+    fn release_turn(&mut self) {
         if let Some(executor) = self.executor.as_mut().filter(|e| !e.in_transaction()) {
             executor.place_in_queue = None;
         }
     }
 
-    /// Takes over the contents of another connection's database in memory.
-    pub(crate) fn copy_from(&mut self, source: &mut Self) -> Result<()> {
-        let source = source.executor.as_mut().ok_or_else(vacant)?;
+    fn copy_from(&mut self, source: &mut dyn backend::Client) -> Result<()> {
+        let source: &mut Self = <dyn Any>::downcast_mut(source).expect("a pool has one engine");
+        let source = source.executor.as_mut().ok_or_else(detached)?;
         self.offload(|executor, _| executor.copy_from(source))
     }
 
-    /// Closes the connection, even on a cancelled thread. The last one to close checkpoints.
-    pub(crate) fn close(self) {
+    fn close(self: Box<Self>) {
         finish(|| drop(self));
     }
+}
 
+impl Client {
     fn offload(
         &mut self,
         work: impl FnOnce(&mut Executor, &mut VecDeque<Result<Row>>) -> Result<()> + Send,
     ) -> Result<()> {
-        let executor = self.executor.as_mut().ok_or_else(vacant)?;
+        let executor = self.executor.as_mut().ok_or_else(detached)?;
         offload_on(Pool::Databases, || work(executor, &mut self.rows))?
     }
 }
 
-impl Cursor<'_> {
-    pub(crate) fn next_row(&mut self) -> Result<Option<Row>> {
+impl backend::Cursor for Cursor<'_> {
+    fn next_row(&mut self) -> Result<Option<Row>> {
         let client = &mut *self.0;
         if client.rows.is_empty() && client.executor.as_ref().is_some_and(|e| e.is_streaming()) {
             client.offload(|executor, rows| {
@@ -156,19 +210,6 @@ impl Cursor<'_> {
 impl Drop for Cursor<'_> {
     fn drop(&mut self) {
         let _ = self.0.finish_pending();
-    }
-}
-
-impl Database {
-    /// Makes the main file hold every commit, even on a cancelled thread.
-    pub(crate) fn checkpoint(self: &Arc<Self>, settings: &Settings, limit: Duration) -> Result<()> {
-        let mut result = Ok(());
-        finish(|| {
-            if self.has_log() {
-                result = Executor::open(self, settings).and_then(|mut e| e.checkpoint(limit));
-            }
-        });
-        result
     }
 }
 
@@ -189,7 +230,7 @@ fn finish(work: impl FnOnce() + Send) {
     });
 }
 
-fn vacant() -> Error {
+fn detached() -> Error {
     Error::new(
         ErrorKind::Disconnected,
         "the connection went back to the pool",

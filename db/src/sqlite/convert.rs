@@ -8,10 +8,10 @@ use selvage_runtime::cancel;
 use sqlx_core::SmallVec;
 
 use super::ffi::{Failure, Statement, Value};
-use crate::arguments::Argument;
+use crate::driver::arguments::Argument;
+use crate::driver::row::{Field, Tag};
 use crate::driver::{Class, Column, TypeInfo};
 use crate::error::Report;
-use crate::row::{Field, Tag};
 use crate::{Error, ErrorKind, Result, Row};
 
 /// Binds `values`, whose strings are in `bytes`, to the `parameters` that name them.

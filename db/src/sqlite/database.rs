@@ -2,7 +2,7 @@
 
 use std::ffi::CString;
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
@@ -15,8 +15,8 @@ use super::ffi::Handle;
 use crate::{Error, ErrorKind, Result};
 
 pub(crate) struct Database {
-    path: PathBuf,
-    mode: Mode,
+    pub(super) path: PathBuf,
+    pub(super) mode: Mode,
     /// SQLite admits one writer. The others wait for this, in order and cancellably.
     pub(super) write_lock: Arc<Semaphore>,
     /// Writers wait for this first, with no connection. So only one of them, and any that cannot
@@ -27,7 +27,7 @@ pub(crate) struct Database {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Mode {
+pub(super) enum Mode {
     Create,
     ReadWrite,
     ReadOnly,
@@ -73,14 +73,6 @@ impl Database {
         })
     }
 
-    pub(crate) fn path(&self) -> &Path {
-        &self.path
-    }
-
-    pub(crate) fn is_in_memory(&self) -> bool {
-        self.mode == Mode::Memory
-    }
-
     pub(super) fn is_writable(&self) -> bool {
         self.mode != Mode::ReadOnly
     }
@@ -92,17 +84,8 @@ impl Database {
             path.as_mut_os_string().push("-wal");
             path.exists()
         };
-        self.is_writable() && !self.is_in_memory() && self.path.canonicalize().is_ok_and(exists)
-    }
-
-    /// How many writers wait without a connection.
-    pub(crate) fn queued_writers(&self) -> usize {
-        self.write_queue.waiting()
-    }
-
-    /// Parks until the caller is the first of those writers.
-    pub(crate) fn queue_to_write(&self, limit: Duration) -> Result<OwnedPermit> {
-        take_turn(&self.write_queue, limit)
+        matches!(self.mode, Mode::Create | Mode::ReadWrite)
+            && self.path.canonicalize().is_ok_and(exists)
     }
 
     pub(super) fn open(&self) -> Result<Handle> {

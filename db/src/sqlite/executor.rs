@@ -23,9 +23,9 @@ use super::convert;
 use super::database::{Database, take_turn};
 use super::ffi::{Handle, Interrupt};
 use super::prepared::{Kind, Prepared, c_string};
-use crate::arguments::check_count;
-use crate::pool::Settings;
+use crate::driver::arguments::check_count;
 use crate::request::{Output, Request, Statement};
+use crate::settings::Settings;
 use crate::types::Json;
 use crate::{Arguments, Error, ErrorKind, Result, Row, TransactionOptions};
 

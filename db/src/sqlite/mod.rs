@@ -8,5 +8,4 @@ mod executor;
 mod ffi;
 mod prepared;
 
-pub(crate) use client::{Client, Cursor};
 pub(crate) use database::Database;

@@ -90,7 +90,7 @@ decode!(f64 => |value| match value.parts()? {
     (Sqlite(Integer), raw) => Ok(wire::int8_from_sql(raw)? as f64),
     (_, raw) => wire::float8_from_sql(raw),
 });
-decode!(f32 => |value| crate::postgres::narrow(<f64 as Decode<Db>>::decode(value)?));
+decode!(f32 => |value| numeric::narrow(<f64 as Decode<Db>>::decode(value)?));
 
 impl Type<Db> for str {
     fn type_info() -> TypeInfo {

@@ -4,7 +4,7 @@ use serde::Serialize;
 
 use super::*;
 use crate::Arguments;
-use crate::arguments::Argument;
+use crate::driver::arguments::Argument;
 
 type Encoded = Result<IsNull, BoxDynError>;
 

@@ -1,4 +1,4 @@
-//! Exact numbers: PostgreSQL's `numeric`, and SQLite's text.
+//! Conversions that must not lose a number: PostgreSQL's `numeric`, SQLite's text, and `f32`.
 
 use std::fmt::Write;
 
@@ -58,4 +58,12 @@ pub(super) fn exact(text: &str) -> Result<Decimal, BoxDynError> {
          round it in the SQL, or read it as text or f64"
             .into()
     })
+}
+
+/// Rounds to single precision, but does not turn a finite number into an infinity.
+pub(crate) fn narrow(wide: f64) -> Result<f32, BoxDynError> {
+    match wide as f32 {
+        narrow if narrow.is_finite() == wide.is_finite() => Ok(narrow),
+        _ => Err(format!("{wide:e} is out of range").into()),
+    }
 }

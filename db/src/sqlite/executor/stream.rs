@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::{Context, Executor};
-use crate::arguments::check_count;
 use crate::driver::Column;
+use crate::driver::arguments::check_count;
 use crate::request::{Output, Request};
 use crate::sqlite::convert;
 use crate::sqlite::ffi::{Handle, Interrupt};

@@ -1,67 +1,67 @@
 //! Opening, checking and closing connections.
 //!
-//! Each chore has a detached virtual thread and a time limit of its own, so a borrower that gives
+//! Each job has a detached virtual thread and a time limit of its own, so a borrower that gives
 //! up takes no half-opened connection with it, and a silent network holds no slot for ever.
 
 use std::panic::Location;
 use std::sync::Arc;
 use std::time::Duration;
 
-use selvage_runtime::{cancel, thread, time};
+use selvage_runtime::time::{self, Backoff};
+use selvage_runtime::{cancel, thread};
 
-use super::lending::Purpose;
-use super::{Member, Shared};
+use super::{Entry, Purpose, Shared};
+use crate::backend::connect_within;
 use crate::request::Output;
 use crate::session::Session;
-use crate::target::Target;
-use crate::{Arguments, Error, ErrorKind, Result};
+use crate::{Arguments, ErrorKind, Result};
 
-const FIRST_BACKOFF: Duration = Duration::from_millis(25);
-const LAST_BACKOFF: Duration = Duration::from_secs(1);
+const RECONNECT: Backoff =
+    Backoff::new(Duration::from_millis(25), Duration::from_secs(1)).jitter(0.5);
 
 /// Work on one slot of the pool. `Open` is counted in `opening` and `Check` in `checking`.
-pub(super) enum Chore {
+pub(super) enum Job {
     Open,
     /// Reset it if a borrower changed it, and ping it otherwise.
-    Check(Box<Member>),
+    Check(Box<Entry>),
     /// Finish what its borrower left undone.
-    Recover(Box<Member>),
-    Close(Box<Member>),
+    Recover(Box<Entry>),
+    Close(Box<Entry>),
 }
 
-/// A chore on its way to a thread. If it never gets one, dropping it frees the slot.
-struct Errand {
+/// A job on its way to a thread. If it never gets one, dropping it frees the slot.
+struct PendingJob {
     pool: Arc<Shared>,
-    chore: Option<Chore>,
+    job: Option<Job>,
 }
 
 impl Shared {
     /// Never parks.
-    pub(super) fn start(self: &Arc<Self>, chores: impl IntoIterator<Item = Chore>) {
-        for chore in chores {
-            let errand = Errand {
+    pub(super) fn start(self: &Arc<Self>, jobs: impl IntoIterator<Item = Job>) {
+        for job in jobs {
+            let pending = PendingJob {
                 pool: self.clone(),
-                chore: Some(chore),
+                job: Some(job),
             };
             if let Err(error) = thread::Builder::new()
-                .name("db-pool-chore")
-                .spawn(|| errand.run())
+                .name("db-pool-job")
+                .spawn(|| pending.run())
             {
                 tracing::debug!(%error, "the database pool could not start a thread");
             }
         }
     }
 
-    pub(super) fn open_first(self: &Arc<Self>) -> Result<()> {
-        let member = self.open()?;
+    pub(crate) fn open_first(self: &Arc<Self>) -> Result<()> {
+        let entry = self.open()?;
         let mut state = self.lock();
         state.size += 1;
         state.counters.opened += 1;
-        state.idle.push(member);
+        state.idle.push(entry);
         Ok(())
     }
 
-    pub(super) fn start_upkeep(self: &Arc<Self>) {
+    pub(crate) fn start_maintenance(self: &Arc<Self>) {
         let settings = &self.settings;
         let limits = [
             settings.idle_timeout,
@@ -87,11 +87,11 @@ impl Shared {
     }
 
     /// Closes a connection and then frees its slot, so that the server never sees one too many.
-    pub(super) fn dismiss(self: &Arc<Self>, member: Box<Member>) {
-        if member.session.was_lost() {
+    fn discard(self: &Arc<Self>, entry: Box<Entry>) {
+        if entry.session.client.was_lost() {
             self.check_all_idle();
         }
-        cancel::with_timeout(self.settings.check_timeout, || member.session.close());
+        cancel::with_timeout(self.settings.check_timeout, || entry.session.client.close());
         let mut state = self.lock();
         state.size -= 1;
         state.counters.closed += 1;
@@ -99,11 +99,8 @@ impl Shared {
     }
 
     /// Closes connections of a closed pool. On return, an SQLite file holds every commit.
-    pub(super) fn close_now(self: &Arc<Self>, members: impl IntoIterator<Item = Box<Member>>) {
-        members.into_iter().for_each(|member| self.dismiss(member));
-        let Target::Sqlite(database) = &self.target else {
-            return;
-        };
+    pub(crate) fn close_now(self: &Arc<Self>, entries: impl IntoIterator<Item = Box<Entry>>) {
+        entries.into_iter().for_each(|entry| self.discard(entry));
         // A borrower's snapshot is not waited for, since its return leads here again.
         let last = self.lock().loans.is_empty();
         let limit = if last {
@@ -111,21 +108,21 @@ impl Shared {
         } else {
             Duration::ZERO
         };
-        if let Err(error) = database.checkpoint(&self.settings, limit)
+        if let Err(error) = self.target.clone().checkpoint(&self.settings, limit)
             && last
         {
             tracing::warn!(%error, "the latest commits are still in the database's -wal file");
         }
     }
 
-    pub(super) fn open(&self) -> Result<Box<Member>> {
+    pub(super) fn open(&self) -> Result<Box<Entry>> {
         let settings = &self.settings;
-        let session = within(settings.connect_timeout, || {
+        let session = connect_within(settings.connect_timeout, || {
             Session::open(&self.target, settings)
         })?;
         let jitter = (settings.max_lifetime / 10_000) * fastrand::u32(..1000);
         let now = time::now();
-        Ok(Box::new(Member {
+        Ok(Box::new(Entry {
             session,
             arguments: Arguments::new(),
             output: Output::default(),
@@ -140,17 +137,17 @@ impl Shared {
 
     /// Keeps trying for as long as the connection is wanted.
     fn open_for_waiters(self: &Arc<Self>) {
-        let mut backoff = FIRST_BACKOFF;
+        let mut failures = 0_u32;
         loop {
             let error = match self.open() {
-                Ok(member) => {
+                Ok(entry) => {
                     let mut state = self.lock();
                     state.opening -= 1;
                     state.counters.opened += 1;
                     let recovered = state.connect_error.take().is_some();
                     // However short its lifetime, it serves the waiter that it was opened for.
-                    let opened_at = member.answered_at;
-                    self.offer(state, member, opened_at);
+                    let opened_at = entry.answered_at;
+                    self.offer(state, entry, opened_at);
                     if recovered {
                         tracing::info!("the database accepts connections again");
                     }
@@ -167,8 +164,8 @@ impl Shared {
                     tracing::warn!(%error, "cannot open a database connection; retrying");
                 }
             }
-            let stopping = time::sleep(backoff.mul_f64(0.5 + fastrand::f64() / 2.0)).is_err();
-            backoff = LAST_BACKOFF.min(backoff * 2);
+            failures = failures.saturating_add(1);
+            let stopping = time::sleep(RECONNECT.delay(failures)).is_err();
 
             let mut state = self.lock();
             let wanted =
@@ -181,37 +178,37 @@ impl Shared {
         }
     }
 
-    fn check(self: &Arc<Self>, mut member: Box<Member>) {
-        let treatment = match member.session.is_changed() {
+    fn check(self: &Arc<Self>, mut entry: Box<Entry>) {
+        let step = match entry.session.client.is_changed() {
             true => Session::settle,
             false => Session::ping,
         };
-        let alive = time::now() < member.expires_at && self.heals(&mut member, treatment);
+        let alive = time::now() < entry.expires_at && self.is_idle_after(&mut entry, step);
         let mut state = self.lock();
         state.checking -= 1;
         if alive {
-            self.offer(state, member, time::now());
+            self.offer(state, entry, time::now());
         } else {
             self.unlock(state);
-            self.dismiss(member);
+            self.discard(entry);
         }
     }
 
-    fn recover(self: &Arc<Self>, mut member: Box<Member>) {
-        if self.heals(&mut member, Session::settle) {
-            self.offer(self.lock(), member, time::now());
+    fn recover(self: &Arc<Self>, mut entry: Box<Entry>) {
+        if self.is_idle_after(&mut entry, Session::settle) {
+            self.offer(self.lock(), entry, time::now());
         } else {
-            self.dismiss(member);
+            self.discard(entry);
         }
     }
 
-    /// Whether the database says that the session is idle after `treatment`, and after a reset if it
+    /// Whether the database says that the session is idle after `step`, and after a reset if it
     /// needs one.
-    fn heals(&self, member: &mut Member, treatment: fn(&mut Session) -> Result<()>) -> bool {
+    fn is_idle_after(&self, entry: &mut Entry, step: fn(&mut Session) -> Result<()>) -> bool {
         let result = cancel::with_timeout(self.settings.check_timeout, || {
-            let session = &mut member.session;
-            treatment(session)?;
-            match session.is_changed() {
+            let session = &mut entry.session;
+            step(session)?;
+            match session.client.is_changed() {
                 true => session.reset(&self.target, &self.settings),
                 false => Ok(()),
             }
@@ -219,9 +216,9 @@ impl Shared {
         if let Err(error) = &result {
             tracing::debug!(%error, "discarding a database connection");
         }
-        member.answered_at = time::now();
-        member.session.answered = false;
-        result.is_ok() && member.session.is_idle()
+        entry.answered_at = time::now();
+        entry.session.answered = false;
+        result.is_ok() && entry.session.client.is_idle()
     }
 
     /// One lost connection suggests a restart or a failover, which took the others too.
@@ -230,7 +227,7 @@ impl Shared {
         let idle = std::mem::take(&mut state.idle);
         state.checking += idle.len();
         drop(state);
-        self.start(idle.into_iter().map(Chore::Check));
+        self.start(idle.into_iter().map(Job::Check));
     }
 
     fn sweep(self: &Arc<Self>) {
@@ -238,18 +235,18 @@ impl Shared {
         let since = |then| now.saturating_duration_since(then);
         let mut state = self.lock();
 
-        let mut chores = Vec::new();
+        let mut jobs = Vec::new();
         let mut surplus = (state.idle.len() + state.loans.len()).saturating_sub(settings.min_size);
-        for member in std::mem::take(&mut state.idle) {
-            let unused = surplus > 0 && since(member.idle_since) >= settings.idle_timeout;
-            if unused || now >= member.expires_at {
+        for entry in std::mem::take(&mut state.idle) {
+            let unused = surplus > 0 && since(entry.idle_since) >= settings.idle_timeout;
+            if unused || now >= entry.expires_at {
                 surplus = surplus.saturating_sub(1);
-                chores.push(Chore::Close(member));
-            } else if since(member.answered_at) >= settings.keepalive {
+                jobs.push(Job::Close(entry));
+            } else if since(entry.answered_at) >= settings.keepalive {
                 state.checking += 1;
-                chores.push(Chore::Check(member));
+                jobs.push(Job::Check(entry));
             } else {
-                state.idle.push(member);
+                state.idle.push(entry);
             }
         }
 
@@ -263,7 +260,7 @@ impl Shared {
         state.counters.leaks += leaks.len() as u64;
 
         self.unlock(state);
-        self.start(chores);
+        self.start(jobs);
         for loan in leaks {
             let held = since(loan.since);
             tracing::warn!(holder = %loan, ?held, "a database connection may have leaked");
@@ -271,39 +268,28 @@ impl Shared {
     }
 }
 
-impl Errand {
+impl PendingJob {
     fn run(mut self) {
-        match self.chore.take() {
-            Some(Chore::Open) => self.pool.open_for_waiters(),
-            Some(Chore::Check(member)) => self.pool.check(member),
-            Some(Chore::Recover(member)) => self.pool.recover(member),
-            Some(Chore::Close(member)) => self.pool.dismiss(member),
+        match self.job.take() {
+            Some(Job::Open) => self.pool.open_for_waiters(),
+            Some(Job::Check(entry)) => self.pool.check(entry),
+            Some(Job::Recover(entry)) => self.pool.recover(entry),
+            Some(Job::Close(entry)) => self.pool.discard(entry),
             None => {}
         }
     }
 }
 
-impl Drop for Errand {
+impl Drop for PendingJob {
     fn drop(&mut self) {
-        let Some(chore) = self.chore.take() else {
+        let Some(job) = self.job.take() else {
             return;
         };
-        // The next sweep makes up for it. Starting another chore now would only fail again.
+        // The next sweep makes up for it. Starting another job now would only fail again.
         let mut state = self.pool.lock();
         state.size -= 1;
-        state.opening -= usize::from(matches!(chore, Chore::Open));
-        state.checking -= usize::from(matches!(chore, Chore::Check(_)));
-        state.counters.closed += u64::from(!matches!(chore, Chore::Open));
+        state.opening -= usize::from(matches!(job, Job::Open));
+        state.checking -= usize::from(matches!(job, Job::Check(_)));
+        state.counters.closed += u64::from(!matches!(job, Job::Open));
     }
-}
-
-/// Runs an attempt to connect, and tells its own time limit from the caller's cancellation.
-pub(crate) fn within<T>(limit: Duration, connect: impl FnOnce() -> Result<T>) -> Result<T> {
-    cancel::with_timeout(limit, connect).map_err(|error| match error.kind() {
-        ErrorKind::Cancelled if cancel::check().is_ok() => Error::new(
-            ErrorKind::Connect,
-            format_args!("the database did not accept a connection in {limit:?}"),
-        ),
-        _ => error,
-    })
 }

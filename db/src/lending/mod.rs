@@ -1,4 +1,5 @@
-//! The queue of borrowers and the connections that they wait for.
+//! The inside of a pool: the queue of borrowers and the connections that they wait for.
+//! `maintenance` opens, checks and closes connections, so that no borrower has to.
 //!
 //! Invariants, under the state's lock:
 //!
@@ -7,9 +8,13 @@
 //! 2. A connection that comes free goes to the first waiter, and a newcomer takes an idle one only
 //!    if nobody waits, so borrowers are served in order.
 //! 3. A waiter is in `waiters`, or its connection is in `granted`, or the pool is closed.
-//! 4. After every change, `shortfall` starts a chore for each waiter that has none coming.
+//! 4. After every change, `needed_jobs` starts a job for each waiter that has none coming.
 //!
 //! The lock is std's: it is never held across a park.
+
+mod maintenance;
+mod stats;
+mod writers;
 
 use std::collections::VecDeque;
 use std::fmt;
@@ -21,73 +26,73 @@ use selvage_runtime::thread::{self, Thread};
 use selvage_runtime::wait::{self, On, WaitError, Waker};
 use selvage_runtime::{cancel, time};
 
-use super::upkeep::Chore;
-use super::{PoolStats, Settings};
+use self::maintenance::Job;
+pub use self::stats::PoolStats;
+use crate::backend::{Engine, Target};
 use crate::request::Output;
 use crate::session::Session;
-use crate::target::Target;
-use crate::{Arguments, Connection, Error, ErrorKind, Result};
+use crate::settings::Settings;
+use crate::{Arguments, Error, ErrorKind, Result};
 
 /// A connection that answered this recently is lent without even a look at its socket.
 const JUST_NOW: Duration = Duration::from_millis(1);
 
 pub(crate) struct Shared {
-    pub(crate) target: Target,
+    pub(crate) target: Arc<dyn Target>,
     pub(crate) settings: Settings,
     state: Mutex<State>,
 }
 
 /// A connection, with its buffers and its history in the pool.
-pub(crate) struct Member {
+pub(crate) struct Entry {
     pub(crate) session: Session,
     pub(crate) arguments: Arguments,
     pub(crate) output: Output,
     /// The number of its latest loan, and that loan's terms.
-    pub(super) loan: u64,
-    pub(super) purpose: Purpose,
-    pub(super) place: &'static Location<'static>,
-    pub(super) expires_at: Instant,
-    pub(super) idle_since: Instant,
-    pub(super) answered_at: Instant,
+    loan: u64,
+    purpose: Purpose,
+    place: &'static Location<'static>,
+    expires_at: Instant,
+    idle_since: Instant,
+    answered_at: Instant,
 }
 
 #[derive(Default)]
-pub(super) struct State {
+struct State {
     /// The most recently used is last, so that a surplus ages and is closed.
     #[expect(
         clippy::vec_box,
-        reason = "members move between here and their borrowers"
+        reason = "entries move between here and their borrowers"
     )]
-    pub(super) idle: Vec<Box<Member>>,
+    idle: Vec<Box<Entry>>,
     /// In order of ticket. Tickets count from 1, so that `Priority::First` can take 0.
-    pub(super) waiters: VecDeque<(u64, Waker)>,
-    granted: Vec<(u64, Box<Member>)>,
-    pub(super) loans: Vec<Loan>,
+    waiters: VecDeque<(u64, Waker)>,
+    granted: Vec<(u64, Box<Entry>)>,
+    loans: Vec<Loan>,
     last_ticket: u64,
-    pub(super) size: usize,
-    pub(super) opening: usize,
-    pub(super) checking: usize,
-    pub(super) closed: bool,
+    size: usize,
+    opening: usize,
+    checking: usize,
+    closed: bool,
     /// Why the latest attempt to connect failed, unless one has succeeded since.
-    pub(super) connect_error: Option<Error>,
-    /// When the database last answered a borrower.
-    pub(super) answered_at: Option<Instant>,
-    pub(super) housekeeper: Option<Thread>,
-    pub(super) counters: PoolStats,
+    connect_error: Option<Error>,
+    answered_at: Option<Instant>,
+    housekeeper: Option<Thread>,
+    counters: PoolStats,
 }
 
 #[derive(Clone)]
-pub(super) struct Loan {
+struct Loan {
     number: u64,
     purpose: Purpose,
     thread: Thread,
     place: &'static Location<'static>,
-    pub(super) since: Instant,
-    pub(super) reported: bool,
+    since: Instant,
+    reported: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Purpose {
+pub(crate) enum Purpose {
     /// One call, during which the borrower cannot wait for the threads that it forked.
     Call,
     Hold,
@@ -96,14 +101,14 @@ pub(super) enum Purpose {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Priority {
+enum Priority {
     InOrder,
     /// For the one SQLite writer whose turn it is, and whom all the others wait for.
     First,
 }
 
 impl Loan {
-    pub(super) fn new(purpose: Purpose, place: &'static Location<'static>) -> Self {
+    fn new(purpose: Purpose, place: &'static Location<'static>) -> Self {
         Self {
             number: 0,
             purpose,
@@ -116,7 +121,7 @@ impl Loan {
 }
 
 impl Shared {
-    pub(super) fn new(target: Target, settings: Settings) -> Self {
+    pub(crate) fn new(target: Arc<dyn Target>, settings: Settings) -> Self {
         Self {
             target,
             settings,
@@ -124,15 +129,15 @@ impl Shared {
         }
     }
 
-    pub(super) fn lock(&self) -> MutexGuard<'_, State> {
+    fn lock(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub(super) fn acquire(
+    pub(crate) fn acquire(
         self: &Arc<Self>,
         purpose: Purpose,
         place: &'static Location<'static>,
-    ) -> Result<Connection> {
+    ) -> Result<Box<Entry>> {
         cancel::check()?;
         let loan = Loan::new(purpose, place);
         let state = self.lock();
@@ -149,36 +154,30 @@ impl Shared {
                 ),
             ));
         }
-        let member = self.borrow(state, loan, Priority::InOrder)?;
-        let mut connection = Connection::new(self.clone(), member);
-        // The one connection to a database in memory is never left to a thread that may not start.
-        if self.target.is_in_memory() && connection.session().is_changed() {
-            connection.session().reset(&self.target, &self.settings)?;
-        }
-        Ok(connection)
+        self.borrow(state, loan, Priority::InOrder)
     }
 
-    pub(super) fn borrow<'a>(
+    fn borrow<'a>(
         self: &'a Arc<Self>,
         mut state: MutexGuard<'a, State>,
         loan: Loan,
         priority: Priority,
-    ) -> Result<Box<Member>> {
+    ) -> Result<Box<Entry>> {
         let started = loan.since;
         while state.waiters.is_empty()
-            && let Some(member) = state.idle.pop_if(|member| self.is_fresh(member, started))
+            && let Some(entry) = state.idle.pop_if(|entry| self.is_fresh(entry, started))
         {
-            if started.saturating_duration_since(member.answered_at) > JUST_NOW {
+            if started.saturating_duration_since(entry.answered_at) > JUST_NOW {
                 drop(state);
-                if !member.session.is_quiet() {
+                if !entry.session.client.is_quiet() {
                     self.lock().checking += 1;
-                    self.start([Chore::Check(member)]);
+                    self.start([Job::Check(entry)]);
                     state = self.lock();
                     continue;
                 }
                 state = self.lock();
             }
-            return Ok(self.lend(state, member, loan));
+            return Ok(self.lend(state, entry, loan));
         }
         self.queue(state, loan, priority)
     }
@@ -188,7 +187,7 @@ impl Shared {
         mut state: MutexGuard<'a, State>,
         mut loan: Loan,
         priority: Priority,
-    ) -> Result<Box<Member>> {
+    ) -> Result<Box<Entry>> {
         if state.closed {
             return Err(closed());
         }
@@ -223,9 +222,9 @@ impl Shared {
             }
             state.counters.wait_time += now.saturating_duration_since(loan.since);
             if let Some(grant) = grant {
-                let (_, member) = state.granted.swap_remove(grant);
+                let (_, entry) = state.granted.swap_remove(grant);
                 loan.since = now;
-                return Ok(self.lend(state, member, loan));
+                return Ok(self.lend(state, entry, loan));
             }
             if let Ok(place) = state
                 .waiters
@@ -242,7 +241,7 @@ impl Shared {
     }
 
     /// Refuses to add to a queue that is `waiting` long, if that is the limit.
-    pub(super) fn check_room(&self, state: &mut State, waiting: usize) -> Result<()> {
+    fn check_room(&self, state: &mut State, waiting: usize) -> Result<()> {
         if waiting < self.settings.max_waiters {
             return Ok(());
         }
@@ -251,17 +250,17 @@ impl Shared {
         Err(Error::new(ErrorKind::Overloaded, message))
     }
 
-    pub(super) fn lend(
+    fn lend(
         &self,
         mut state: MutexGuard<State>,
-        mut member: Box<Member>,
+        mut entry: Box<Entry>,
         mut loan: Loan,
-    ) -> Box<Member> {
+    ) -> Box<Entry> {
         state.counters.acquired += 1;
-        (member.loan, loan.number) = (state.counters.acquired, state.counters.acquired);
-        (member.purpose, member.place) = (loan.purpose, loan.place);
+        (entry.loan, loan.number) = (state.counters.acquired, state.counters.acquired);
+        (entry.purpose, entry.place) = (loan.purpose, loan.place);
         state.loans.push(loan);
-        member
+        entry
     }
 
     fn timed_out(&self, state: &mut State) -> Error {
@@ -287,40 +286,41 @@ impl Shared {
     }
 
     /// Ends a loan. It parks only to close a connection of a closed SQLite pool.
-    pub(crate) fn release(self: &Arc<Self>, mut member: Box<Member>) {
+    pub(crate) fn release(self: &Arc<Self>, mut entry: Box<Entry>) {
         let now = time::now();
-        member.idle_since = now;
-        if std::mem::take(&mut member.session.answered) {
-            member.answered_at = now;
+        entry.idle_since = now;
+        if std::mem::take(&mut entry.session.answered) {
+            entry.answered_at = now;
         }
-        member.session.end_loan();
+        entry.session.end_loan();
 
         let mut state = self.lock();
-        state.answered_at = state.answered_at.max(Some(member.answered_at));
+        state.answered_at = state.answered_at.max(Some(entry.answered_at));
         let index = state
             .loans
             .iter()
-            .position(|loan| loan.number == member.loan);
+            .position(|loan| loan.number == entry.loan);
         let loan = state
             .loans
             .swap_remove(index.expect("every connection in use has a loan"));
         let held = now.saturating_duration_since(loan.since);
         state.counters.use_time += held;
-        if state.closed && matches!(self.target, Target::Sqlite(_)) {
+        if state.closed && self.target.engine() == Engine::Sqlite {
             drop(state);
             // The program may exit as soon as this returns.
-            self.close_now([member]);
-        } else if !member.session.is_idle() {
+            self.close_now([entry]);
+        } else if !entry.session.client.is_idle() {
             drop(state);
-            self.start([Chore::Recover(member)]);
-        } else if member.session.is_changed() && !state.closed && !self.target.is_in_memory() {
+            self.start([Job::Recover(entry)]);
+        } else if entry.session.client.is_changed() && !state.closed && !self.target.is_in_memory()
+        {
             state.checking += 1;
             drop(state);
-            self.start([Chore::Check(member)]);
-        } else if self.is_fresh(&member, now) || now >= member.expires_at || state.closed {
-            self.offer(state, member, now);
+            self.start([Job::Check(entry)]);
+        } else if self.is_fresh(&entry, now) || now >= entry.expires_at || state.closed {
+            self.offer(state, entry, now);
         } else {
-            state.idle.insert(0, member);
+            state.idle.insert(0, entry);
             self.unlock(state);
         }
         if loan.reported {
@@ -329,46 +329,41 @@ impl Shared {
     }
 
     /// Passes on a connection that is idle and known to work.
-    pub(super) fn offer(
-        self: &Arc<Self>,
-        mut state: MutexGuard<State>,
-        member: Box<Member>,
-        now: Instant,
-    ) {
-        if state.closed || now >= member.expires_at {
+    fn offer(self: &Arc<Self>, mut state: MutexGuard<State>, entry: Box<Entry>, now: Instant) {
+        if state.closed || now >= entry.expires_at {
             drop(state);
-            self.start([Chore::Close(member)]);
+            self.start([Job::Close(entry)]);
         } else if let Some((ticket, waker)) = state.waiters.pop_front() {
-            state.granted.push((ticket, member));
+            state.granted.push((ticket, entry));
             drop(state);
             waker.wake();
         } else {
             // A keepalive ping must not move a surplus connection to the front of the line.
             let place = state
                 .idle
-                .partition_point(|other| other.idle_since <= member.idle_since);
-            state.idle.insert(place, member);
+                .partition_point(|other| other.idle_since <= entry.idle_since);
+            state.idle.insert(place, entry);
         }
     }
 
     /// Releases the lock and starts whatever the pool is short of.
-    pub(super) fn unlock(self: &Arc<Self>, mut state: MutexGuard<State>) {
-        let chores = self.shortfall(&mut state);
+    fn unlock(self: &Arc<Self>, mut state: MutexGuard<State>) {
+        let jobs = self.needed_jobs(&mut state);
         drop(state);
-        self.start(chores);
+        self.start(jobs);
     }
 
-    fn shortfall(&self, state: &mut State) -> Vec<Chore> {
-        let mut chores = Vec::new();
+    fn needed_jobs(&self, state: &mut State) -> Vec<Job> {
+        let mut jobs = Vec::new();
         while !state.closed {
             let unserved = state.waiters.len().saturating_sub(state.checking);
             let wanted = unserved > state.opening;
             // An idle connection is a better bet than one that may never open.
             if unserved > 0
-                && let Some(member) = state.idle.pop()
+                && let Some(entry) = state.idle.pop()
             {
                 state.checking += 1;
-                chores.push(Chore::Check(member));
+                jobs.push(Job::Check(entry));
             } else if state.size
                 < if wanted {
                     self.settings.max_size
@@ -378,21 +373,21 @@ impl Shared {
             {
                 state.size += 1;
                 state.opening += 1;
-                chores.push(Chore::Open);
+                jobs.push(Job::Open);
             } else {
                 break;
             }
         }
-        chores
+        jobs
     }
 
-    fn is_fresh(&self, member: &Member, now: Instant) -> bool {
-        now < member.expires_at
-            && now.saturating_duration_since(member.answered_at) < self.settings.check_after
+    fn is_fresh(&self, entry: &Entry, now: Instant) -> bool {
+        now < entry.expires_at
+            && now.saturating_duration_since(entry.answered_at) < self.settings.check_after
     }
 
     /// Closes the pool and returns its idle connections. Never parks.
-    pub(super) fn shut(&self) -> impl Iterator<Item = Box<Member>> + use<> {
+    pub(crate) fn shut(&self) -> impl Iterator<Item = Box<Entry>> + use<> {
         let mut state = self.lock();
         state.closed = true;
         let (idle, waiters) = (
@@ -406,18 +401,23 @@ impl Shared {
         idle.into_iter()
     }
 
+    /// When the database last answered a borrower.
+    pub(crate) fn answered_at(&self) -> Option<Instant> {
+        self.lock().answered_at
+    }
+
     pub(crate) fn count_retry(&self) {
         self.lock().counters.retries += 1;
     }
 
-    pub(super) fn stats(&self) -> PoolStats {
+    pub(crate) fn stats(&self) -> PoolStats {
         let state = self.lock();
         PoolStats {
             max_size: self.settings.max_size,
             size: state.size,
             idle: state.idle.len(),
             in_use: state.loans.len() + state.granted.len(),
-            waiting: state.waiters.len() + self.queued_writers(),
+            waiting: state.waiters.len() + self.target.queued_writers(),
             ..state.counters.clone()
         }
     }

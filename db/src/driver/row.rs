@@ -12,7 +12,7 @@ use sqlx_core::error::BoxDynError;
 use sqlx_core::from_row::FromRow;
 use sqlx_core::types::Type;
 
-use crate::driver::{Class, Column, Db, TypeInfo, ValueRef};
+use super::{Class, Column, Db, TypeInfo, ValueRef};
 use crate::{Error, ErrorKind, Result};
 
 /// What a row can be read as: a tuple, a single value, a [`Row`], or a struct that derives

@@ -3,24 +3,28 @@
 use std::fmt;
 use std::ops::Range;
 
+use jiff::Timestamp;
+use jiff::civil::{Date, DateTime, Time};
+use rust_decimal::Decimal;
 use sqlx_core::encode::{Encode, IsNull};
 use sqlx_core::error::BoxDynError;
+use uuid::Uuid;
 
-use crate::types::{Date, DateTime, Db, Decimal, Time, Timestamp, Uuid};
+use self::sealed::{Sealed, Target};
+use super::Db;
 use crate::{Error, ErrorKind, Result};
 
 /// The values for a statement's `$1`, `$2`, …: a tuple of up to 16, or [`Arguments`].
 #[diagnostic::on_unimplemented(note = "pass `()`, `(value,)` or a longer tuple of database values")]
-pub trait Params: sealed::Sealed {
-    #[doc(hidden)]
-    fn append_to(self, arguments: &mut Arguments);
-}
+pub trait Params: Sealed {}
 
 mod sealed {
-    pub trait Sealed {}
-    impl Sealed for () {}
-    impl Sealed for super::Arguments {}
-    impl Sealed for &super::Arguments {}
+    pub trait Sealed {
+        fn append_to(self, target: Target<'_>);
+    }
+
+    /// Other crates cannot make one, so they cannot call `append_to`.
+    pub struct Target<'a>(pub(super) &'a mut super::Arguments);
 }
 
 /// A list of arguments built at run time.
@@ -116,7 +120,7 @@ impl Arguments {
     /// Appends `params` and says where they went.
     pub(crate) fn append(&mut self, params: impl Params) -> Range<usize> {
         let start = self.len();
-        params.append_to(self);
+        params.append_to(Target(self));
         start..self.len()
     }
 
@@ -135,6 +139,29 @@ impl Arguments {
         self.error = None;
     }
 }
+
+impl sqlx_core::arguments::Arguments for Arguments {
+    type Database = Db;
+
+    fn reserve(&mut self, values: usize, bytes: usize) {
+        self.values.reserve(values);
+        self.bytes.reserve(bytes);
+    }
+
+    fn add<'t, T: Encode<'t, Db>>(&mut self, value: T) -> Result<(), BoxDynError> {
+        self.try_push(value)
+    }
+
+    fn len(&self) -> usize {
+        self.values.len()
+    }
+
+    fn format_placeholder<W: fmt::Write>(&self, writer: &mut W) -> fmt::Result {
+        write!(writer, "${}", self.values.len())
+    }
+}
+
+sqlx_core::impl_into_arguments_for_arguments!(Arguments);
 
 impl fmt::Debug for Arguments {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -173,8 +200,12 @@ pub(crate) fn check_count(parameters: usize, arguments: usize) -> Result<()> {
     Err(Error::new(ErrorKind::Encode, message))
 }
 
-impl Params for &Arguments {
-    fn append_to(self, target: &mut Arguments) {
+impl Params for () {}
+impl Params for Arguments {}
+impl Params for &Arguments {}
+
+impl Sealed for &Arguments {
+    fn append_to(self, Target(target): Target<'_>) {
         let (bytes, elements) = (target.bytes.len(), target.elements.len());
         let shift = |range: &Range<usize>, by: usize| range.start + by..range.end + by;
         let moved = |argument: &Argument| match argument {
@@ -191,24 +222,24 @@ impl Params for &Arguments {
     }
 }
 
-impl Params for Arguments {
-    fn append_to(self, target: &mut Arguments) {
+impl Sealed for Arguments {
+    fn append_to(self, target: Target<'_>) {
         (&self).append_to(target);
     }
 }
 
-impl Params for () {
-    fn append_to(self, _: &mut Arguments) {}
+impl Sealed for () {
+    fn append_to(self, _: Target<'_>) {}
 }
 
 macro_rules! tuples {
     () => {};
     ($first:ident $($rest:ident)*) => {
-        impl<$first, $($rest),*> sealed::Sealed for ($first, $($rest),*) {}
+        impl<'q, $first: Encode<'q, Db>, $($rest: Encode<'q, Db>),*> Params for ($first, $($rest),*) {}
 
-        impl<'q, $first: Encode<'q, Db>, $($rest: Encode<'q, Db>),*> Params for ($first, $($rest),*) {
+        impl<'q, $first: Encode<'q, Db>, $($rest: Encode<'q, Db>),*> Sealed for ($first, $($rest),*) {
             #[expect(non_snake_case)]
-            fn append_to(self, arguments: &mut Arguments) {
+            fn append_to(self, Target(arguments): Target<'_>) {
                 let ($first, $($rest),*) = self;
                 arguments.push($first)$(.push($rest))*;
             }
