@@ -29,11 +29,28 @@ static WRITER: OnceLock<Writer> = OnceLock::new();
 /// Writes out queued log lines when dropped, blocking for two seconds at most. Keep it in `main`.
 #[derive(Debug)]
 #[must_use = "dropping the guard is what flushes the log at exit"]
-pub struct LogGuard(pub(crate) ());
+pub struct LogGuard(());
 
 impl Drop for LogGuard {
     fn drop(&mut self) {
         flush();
+    }
+}
+
+impl Log {
+    /// Sends `tracing` events to standard error, for commands that do not serve:
+    /// [`run`](crate::run) does this itself. A process keeps its first subscriber.
+    ///
+    /// ```
+    /// # mod selvage { pub mod service { pub use selvage_service::*; } }
+    /// let settings = selvage::service::Loader::new("tool").load::<()>()?;
+    /// let _flush_at_exit = settings.log.install();
+    /// assert!(tracing::enabled!(tracing::Level::INFO));
+    /// # anyhow::Ok(())
+    /// ```
+    pub fn install(&self) -> LogGuard {
+        install(self);
+        LogGuard(())
     }
 }
 

@@ -21,7 +21,20 @@
 //! assert_eq!(settings.http.max_body, Some(2 << 20));
 //! # anyhow::Ok(())
 //! ```
+//!
+//! # Corner cases
+//!
+//! - The loader learns an application's keys from `Deserialize`. It cannot see through `#[serde(flatten)]` or
+//!   an enum that holds data. There, unknown keys go unreported and variables arrive as text.
+//! - In a variable's name, `__` separates a table from its key where `_` would be ambiguous.
+//! - Variables and flags give a map lower-case keys, with `_` for `-`.
+//! - If a struct has a key that itself ends in `_file`, the `_FILE` variable sets that key.
+//! - The variables that Kubernetes adds for a Service of the same name, such as `SHOP_SERVICE_HOST` and
+//!   `SHOP_PORT=tcp://…`, are ignored.
+//! - A message from an application type's own `Deserialize` may quote the value. It is shown unless the
+//!   value came from a `_FILE` variable.
 
+mod flags;
 mod layers;
 mod loader;
 mod schema;

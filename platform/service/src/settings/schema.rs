@@ -16,7 +16,7 @@ use super::sections::Shell;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Shape {
     Table(&'static [&'static str]),
-    Choice(&'static [&'static str]),
+    Enum(&'static [&'static str]),
     Map,
     List,
     Integer,
@@ -25,6 +25,21 @@ pub(super) enum Shape {
     Text,
     /// The type decides once it sees the value.
     Any,
+}
+
+impl Shape {
+    pub(super) fn expected(self) -> String {
+        match self {
+            Self::Table(keys) => format!("expected a table, whose keys are {}", keys.join(", ")),
+            Self::Enum(names) => format!("expected one of {}", names.join(", ")),
+            Self::Map => "expected a table".to_owned(),
+            Self::List => "expected a list".to_owned(),
+            Self::Integer => "expected a whole number".to_owned(),
+            Self::Number => "expected a number".to_owned(),
+            Self::Bool => "expected true or false".to_owned(),
+            Self::Text | Self::Any => "expected text in quotes".to_owned(),
+        }
+    }
 }
 
 /// The shell's keys together with the application's.
@@ -41,12 +56,8 @@ impl Schema {
         fields(probe::<Shell>(&[]))
     }
 
-    pub(super) fn app_root(&self) -> Shape {
-        (self.app)(&[])
-    }
-
     pub(super) fn app_keys(&self) -> &'static [&'static str] {
-        fields(self.app_root())
+        fields((self.app)(&[]))
     }
 
     /// A step into a list may be any text.
@@ -59,12 +70,10 @@ impl Schema {
 
     /// The named keys of the table at `path`.
     pub(super) fn keys(&self, path: &[String]) -> Vec<&'static str> {
-        let shell = if path.is_empty() {
-            Self::shell_keys()
-        } else {
-            &[]
-        };
-        [fields(self.shape(path)), shell].concat()
+        match path {
+            [] => [self.app_keys(), Self::shell_keys()].concat(),
+            _ => fields(self.shape(path)).to_vec(),
+        }
     }
 
     /// Whether the table at `path` takes keys of the user's choosing.
@@ -72,13 +81,13 @@ impl Schema {
         matches!(self.shape(path), Shape::Map | Shape::Any)
     }
 
-    /// Finds the key that `name`, already [`plain`], spells below `parent`.
+    /// Finds the key that `name`, already normalised, spells below `parent`.
     pub(super) fn resolve(&self, parent: &[String], name: &str) -> Option<Vec<String>> {
         let mut keys = self.keys(parent);
         keys.sort_by_key(|key| std::cmp::Reverse(key.len()));
         let named = keys.into_iter().find_map(|key| {
             let path = child(parent, key);
-            match name.strip_prefix(&plain(key))? {
+            match name.strip_prefix(&normalise(key))? {
                 "" => Some(path),
                 rest => self.resolve(&path, rest.strip_prefix("__").or(rest.strip_prefix('_'))?),
             }
@@ -106,14 +115,14 @@ impl Schema {
     }
 
     /// The key that an unknown `name` most likely meant: misspelt, or in the wrong table.
-    pub(super) fn nearest(&self, name: &str) -> Option<Vec<String>> {
-        let name = plain(name);
+    pub(super) fn nearest(&self, name: &str) -> Option<String> {
+        let name = normalise(name);
         let tables = self.keys(&[]).into_iter().map(|key| vec![key.to_owned()]);
         let distance = |path: &[String]| {
-            let whole = strsim::osa_distance(&name, &plain(&path.join("_")));
+            let whole = strsim::osa_distance(&name, &normalise(&path.join("_")));
             let misplaced = path
                 .last()
-                .is_some_and(|last| format!("_{name}").ends_with(&format!("_{}", plain(last))));
+                .is_some_and(|last| format!("_{name}").ends_with(&format!("_{}", normalise(last))));
             if misplaced { whole.min(2) } else { whole }
         };
         self.leaves(&[])
@@ -121,12 +130,26 @@ impl Schema {
             .chain(tables)
             .min_by_key(|path| distance(path))
             .filter(|path| distance(path) <= 2)
+            .map(|path| dotted(&path))
     }
 }
 
 /// One spelling for `Max-Body`, `max.body` and `MAX_BODY`.
-pub(super) fn plain(name: &str) -> String {
+pub(super) fn normalise(name: &str) -> String {
     name.to_lowercase().replace(['-', '.', ' '], "_")
+}
+
+pub(super) fn flag_name(key: &str) -> String {
+    format!("--{}", normalise(key).replace('_', "-"))
+}
+
+pub(super) fn variable_name(service: &str, key: &str) -> String {
+    normalise(&format!("{service}_{key}")).to_uppercase()
+}
+
+/// A path as errors show it: `checks[0].url`.
+pub(super) fn dotted(path: &[String]) -> String {
+    path.join(".").replace(".[", "[")
 }
 
 pub(super) fn child(parent: &[String], key: &str) -> Vec<String> {
@@ -134,20 +157,16 @@ pub(super) fn child(parent: &[String], key: &str) -> Vec<String> {
 }
 
 fn fields(shape: Shape) -> &'static [&'static str] {
-    if let Shape::Table(fields) = shape {
-        fields
-    } else {
-        &[]
+    match shape {
+        Shape::Table(fields) => fields,
+        _ => &[],
     }
 }
 
 fn probe<T: DeserializeOwned>(path: &[String]) -> Shape {
-    let found = Cell::new(Shape::Any);
+    let found = &Cell::new(Shape::Any);
     // A probe always fails: it has no value to give.
-    let _ = T::deserialize(Probe {
-        path,
-        found: &found,
-    });
+    let _ = T::deserialize(Probe { path, found });
     found.get()
 }
 
@@ -237,11 +256,10 @@ impl<'de> Deserializer<'de> for Probe<'_> {
         variants: &'static [&'static str],
         _: V,
     ) -> Result<V::Value, Error> {
-        self.report(if self.path.is_empty() {
-            Shape::Choice(variants)
-        } else {
-            Shape::Any
-        })
+        match self.path {
+            [] => self.report(Shape::Enum(variants)),
+            _ => self.report(Shape::Any),
+        }
     }
 
     serde::forward_to_deserialize_any! {

@@ -12,10 +12,9 @@ use selvage_runtime::runtime::{self, Driver, PinningReport};
 use serde::Deserialize;
 
 use super::values::{
-    LogLevel, Secret, address, address_or_off, duration, log_level, optional_duration, period,
-    ratio, some_count, some_driver, some_period, some_pinning_report, some_size, some_url,
+    LogLevel, Secret, address, address_or_off, driver, duration, log_level, optional_duration,
+    period, pinning_report, ratio, some_count, some_size, url,
 };
-use crate::log::{self, LogGuard};
 
 #[derive(Deserialize)]
 #[serde(default)]
@@ -82,19 +81,19 @@ pub struct Http {
     #[serde(deserialize_with = "some_size")]
     pub max_waiting_bytes: Option<usize>,
     /// How long a client may take to send a head.
-    #[serde(deserialize_with = "some_period")]
+    #[serde(deserialize_with = "period")]
     pub head_timeout: Option<Duration>,
     /// How long a client may take to send a body.
-    #[serde(deserialize_with = "some_period")]
+    #[serde(deserialize_with = "period")]
     pub body_timeout: Option<Duration>,
     /// How long a connection may sit between requests.
-    #[serde(deserialize_with = "some_period")]
+    #[serde(deserialize_with = "period")]
     pub idle_timeout: Option<Duration>,
     /// How long a client may take to accept a write.
-    #[serde(deserialize_with = "some_period")]
+    #[serde(deserialize_with = "period")]
     pub write_timeout: Option<Duration>,
     /// Each request's deadline.
-    #[serde(deserialize_with = "some_period")]
+    #[serde(deserialize_with = "period")]
     pub request_timeout: Option<Duration>,
     /// How long a request goes on after its client has stopped sending.
     #[serde(deserialize_with = "optional_duration")]
@@ -155,7 +154,7 @@ pub struct Runtime {
     #[serde(deserialize_with = "some_count")]
     pub carriers: Option<usize>,
     /// `auto`, `io_uring` or `epoll`.
-    #[serde(deserialize_with = "some_driver")]
+    #[serde(deserialize_with = "driver")]
     pub driver: Option<Driver>,
     /// The address space reserved for each thread's stack.
     #[serde(deserialize_with = "some_size")]
@@ -170,16 +169,16 @@ pub struct Runtime {
     #[serde(deserialize_with = "some_count")]
     pub ring_entries: Option<u32>,
     /// `short`, or `full` to add a stack trace to each report of pinning.
-    #[serde(deserialize_with = "some_pinning_report")]
+    #[serde(deserialize_with = "pinning_report")]
     pub pinning_report: Option<PinningReport>,
     /// How long a thread may hold its carrier before it is reported.
-    #[serde(deserialize_with = "some_period")]
+    #[serde(deserialize_with = "period")]
     pub pinning_threshold: Option<Duration>,
     /// How long cancelled threads may take to end once the root thread has returned.
-    #[serde(deserialize_with = "some_period")]
+    #[serde(deserialize_with = "period")]
     pub shutdown_timeout: Option<Duration>,
     /// How long every carrier must be pinned before `/livez` fails. The default is 2 s.
-    #[serde(deserialize_with = "some_period")]
+    #[serde(deserialize_with = "period")]
     pub stuck_after: Option<Duration>,
 }
 
@@ -214,23 +213,6 @@ pub struct Log {
     pub format: LogFormat,
     /// Which requests get a line of their own.
     pub requests: RequestLog,
-}
-
-impl Log {
-    /// Sends `tracing` events to standard error, for commands that do not serve:
-    /// [`run`](crate::run) does this itself. A process keeps its first subscriber.
-    ///
-    /// ```
-    /// # mod selvage { pub mod service { pub use selvage_service::*; } }
-    /// let settings = selvage::service::Loader::new("tool").load::<()>()?;
-    /// let _flush_at_exit = settings.log.install();
-    /// assert!(tracing::enabled!(tracing::Level::INFO));
-    /// # anyhow::Ok(())
-    /// ```
-    pub fn install(&self) -> LogGuard {
-        log::install(self);
-        LogGuard(())
-    }
 }
 
 /// How a log line is written.
@@ -315,7 +297,7 @@ impl Default for Restart {
 #[non_exhaustive]
 pub struct Otlp {
     /// The collector, such as `http://127.0.0.1:4318`. With `None`, nothing is traced.
-    #[serde(deserialize_with = "some_url")]
+    #[serde(deserialize_with = "url")]
     pub endpoint: Option<String>,
     /// Headers sent with each export, such as `authorization`.
     pub headers: BTreeMap<String, Secret>,

@@ -7,6 +7,7 @@ use std::{
     time::Duration,
 };
 
+use bytesize::ByteSize;
 use selvage_runtime::runtime::{Driver, PinningReport};
 use serde::{Deserialize, Deserializer, de::Error as _};
 use tracing_subscriber::filter::{LevelFilter, Targets};
@@ -106,21 +107,13 @@ impl FromStr for LogLevel {
 /// # anyhow::Ok(())
 /// ```
 pub fn duration<'de, D: Deserializer<'de>>(input: D) -> Result<Duration, D::Error> {
-    read(
-        input,
-        "a duration with its unit, such as \"250ms\", \"30s\" or \"5m\"",
-        |text| match text {
-            "0" => Some(Duration::ZERO),
-            // "1,500ms" is a thousand times longer in London than in Paris.
-            _ if text.contains(',') => None,
-            _ => text
-                .to_ascii_lowercase()
-                .parse::<jiff::SignedDuration>()
-                .ok()?
-                .try_into()
-                .ok(),
-        },
-    )
+    let expected = r#"a duration with its unit, such as "250ms", "30s" or "5m""#;
+    read(input, expected, |text| match text {
+        "0" => Some(Duration::ZERO),
+        // "1,500ms" is a thousand times longer in London than in Paris.
+        _ if text.contains(',') => None,
+        _ => text.parse::<jiff::SignedDuration>().ok()?.try_into().ok(),
+    })
 }
 
 /// Reads a [`duration`] into an `Option`. The field also needs `#[serde(default)]`.
@@ -132,24 +125,12 @@ pub fn optional_duration<'de, D: Deserializer<'de>>(
 
 /// Reads a count of bytes such as `4096`, `64KiB` or `10MB`. See [`duration`] for an example.
 pub fn size<'de, D: Deserializer<'de>>(input: D) -> Result<usize, D::Error> {
-    read(
-        input,
-        "a whole number of B, kB, KiB, MB, MiB, GB or GiB, such as \"64KiB\"",
-        |text| {
-            let digits = text.bytes().take_while(u8::is_ascii_digit).count();
-            let unit = match text[digits..].trim().to_ascii_lowercase().as_str() {
-                "" | "b" => 1,
-                "kb" => 1_000,
-                "mb" => 1_000_000,
-                "gb" => 1_000_000_000,
-                "kib" => 1 << 10,
-                "mib" => 1 << 20,
-                "gib" => 1 << 30,
-                _ => return None,
-            };
-            text[..digits].parse::<usize>().ok()?.checked_mul(unit)
-        },
-    )
+    let expected = r#"a whole number of B, kB, KiB, MB, MiB, GB or GiB, such as "64KiB""#;
+    read(input, expected, |text| match text.parse().ok()? {
+        // `ByteSize` saturates, and would read "1.024" as one byte.
+        ByteSize(bytes) if bytes == u64::MAX || text.contains('.') => None,
+        ByteSize(bytes) => bytes.try_into().ok(),
+    })
 }
 
 pub(super) fn some_size<'de, D: Deserializer<'de>>(input: D) -> Result<Option<usize>, D::Error> {
@@ -164,101 +145,73 @@ where
     above_zero(T::deserialize(input)?).map(Some)
 }
 
-pub(super) fn period<'de, D: Deserializer<'de>>(input: D) -> Result<Duration, D::Error> {
-    above_zero(duration(input)?)
-}
-
-pub(super) fn some_period<'de, D: Deserializer<'de>>(
+/// A duration above zero, or an `Option` of one.
+pub(super) fn period<'de, D: Deserializer<'de>, T: From<Duration>>(
     input: D,
-) -> Result<Option<Duration>, D::Error> {
-    period(input).map(Some)
+) -> Result<T, D::Error> {
+    above_zero(duration(input)?).map(T::from)
 }
 
 pub(super) fn ratio<'de, D: Deserializer<'de>>(input: D) -> Result<f64, D::Error> {
-    let ratio = f64::deserialize(input)?;
-    if (0.0..=1.0).contains(&ratio) {
-        Ok(ratio)
-    } else {
-        Err(D::Error::custom("expected a number from 0 to 1"))
+    match f64::deserialize(input)? {
+        ratio @ 0.0..=1.0 => Ok(ratio),
+        _ => Err(D::Error::custom("expected a number from 0 to 1")),
     }
 }
 
-pub(super) fn some_url<'de, D: Deserializer<'de>>(input: D) -> Result<Option<String>, D::Error> {
-    read(
-        input,
-        "a URL that starts with http:// or https://",
-        |text| {
-            (text.starts_with("http://") || text.starts_with("https://"))
-                .then(|| Some(text.to_owned()))
-        },
-    )
+pub(super) fn url<'de, D: Deserializer<'de>>(input: D) -> Result<Option<String>, D::Error> {
+    let url = String::deserialize(input)?;
+    match url.trim().split_once("://") {
+        Some(("http" | "https", _)) => Ok(Some(url.trim().to_owned())),
+        _ => Err(D::Error::custom("expected an http:// or https:// URL")),
+    }
 }
 
 pub(super) fn address<'de, D: Deserializer<'de>>(input: D) -> Result<SocketAddr, D::Error> {
-    read(
-        input,
-        "an address and port, such as \"127.0.0.1:8080\" or \"[::]:8080\"",
-        resolve,
-    )
+    let expected = r#"an address and port, such as "127.0.0.1:8080" or "[::]:8080""#;
+    read(input, expected, |text| text.to_socket_addrs().ok()?.next())
 }
 
 pub(super) fn address_or_off<'de, D: Deserializer<'de>>(
     input: D,
 ) -> Result<Option<SocketAddr>, D::Error> {
-    read(
-        input,
-        "an address and port, such as \"127.0.0.1:9090\", or \"off\"",
-        |text| {
-            if text.eq_ignore_ascii_case("off") {
-                Some(None)
-            } else {
-                resolve(text).map(Some)
-            }
-        },
-    )
+    let expected = r#"an address and port, such as "127.0.0.1:9090", or "off""#;
+    read(input, expected, |text| match text {
+        "off" => Some(None),
+        _ => text.to_socket_addrs().ok()?.next().map(Some),
+    })
 }
 
 pub(super) fn log_level<'de, D: Deserializer<'de>>(input: D) -> Result<LogLevel, D::Error> {
-    String::deserialize(input)?
-        .parse()
-        .map_err(D::Error::custom)
+    let text = String::deserialize(input)?;
+    text.parse().map_err(D::Error::custom)
 }
 
-pub(super) fn some_driver<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Driver>, D::Error> {
-    read(input, "auto, io_uring or epoll", |text| {
-        text.to_ascii_lowercase().parse().ok().map(Some)
-    })
+pub(super) fn driver<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Driver>, D::Error> {
+    read(input, "auto, io_uring or epoll", |text| text.parse().ok()).map(Some)
 }
 
-pub(super) fn some_pinning_report<'de, D: Deserializer<'de>>(
+pub(super) fn pinning_report<'de, D: Deserializer<'de>>(
     input: D,
 ) -> Result<Option<PinningReport>, D::Error> {
-    read(input, "short or full", |text| {
-        match &*text.to_ascii_lowercase() {
-            "short" => Some(Some(PinningReport::Short)),
-            "full" => Some(Some(PinningReport::Full)),
-            _ => None,
-        }
+    read(input, "short or full", |text| match text {
+        "short" => Some(Some(PinningReport::Short)),
+        "full" => Some(Some(PinningReport::Full)),
+        _ => None,
     })
 }
 
-fn resolve(text: &str) -> Option<SocketAddr> {
-    text.to_socket_addrs().ok()?.next()
-}
-
+/// `parse` is given the text trimmed and in lower case.
 fn read<'de, D: Deserializer<'de>, T>(
     input: D,
     expected: &str,
     parse: impl FnOnce(&str) -> Option<T>,
 ) -> Result<T, D::Error> {
-    parse(String::deserialize(input)?.trim())
+    parse(&String::deserialize(input)?.trim().to_ascii_lowercase())
         .ok_or_else(|| D::Error::custom(format_args!("expected {expected}")))
 }
 
 fn above_zero<T: Default + PartialEq, E: serde::de::Error>(value: T) -> Result<T, E> {
-    if value == T::default() {
-        Err(E::custom("must be more than zero"))
-    } else {
-        Ok(value)
-    }
+    let above = (value != T::default()).then_some(value);
+    above.ok_or_else(|| E::custom("must be more than zero"))
 }

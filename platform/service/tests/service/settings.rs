@@ -161,6 +161,21 @@ fn variables_find_nested_keys_lists_and_maps() {
 }
 
 #[test]
+fn flags_take_every_spelling_and_the_last_one_wins() {
+    let args = "--Pool_Size 1 --pool-size 2 --Pool_Size 3 --payment.url=--a=b --payment__max-tries 4 \
+        --labels-cost-centre -x --payment-methods a,b --demo no --currency=";
+    let args: Vec<_> = args.split(' ').collect();
+    let shop = load("demo = true\ncurrency = 'EUR'", &[], &args)
+        .unwrap()
+        .app;
+    assert_eq!((shop.pool_size, shop.demo, &*shop.currency), (3, false, ""));
+    let payment = shop.payment.unwrap();
+    assert_eq!((&*payment.url, payment.max_tries), ("--a=b", Some(4)));
+    assert_eq!(shop.labels["cost_centre"], "-x");
+    assert_eq!(shop.payment_methods, ["a", "b"]);
+}
+
+#[test]
 fn a_file_variable_reads_a_secret_unless_it_is_a_key_itself() {
     let variables = [
         ("SHOP_DATABASE_URL_FILE", "{secret}"),
@@ -286,6 +301,10 @@ fn a_fault_in_the_file_is_named() {
             "setting `http.max_body` from shop.toml: expected a whole number of B",
         ),
         (
+            "http.max_body = '1.024'",
+            "setting `http.max_body` from shop.toml: expected a whole number of B",
+        ),
+        (
             "runtime.carriers = 0",
             "setting `runtime.carriers` from shop.toml: must be more than zero",
         ),
@@ -365,8 +384,14 @@ fn a_fault_in_a_variable_or_flag_is_named() {
     );
     assert_eq!(
         flags(&["--currency", "EUR", "hunter2"]),
-        "argument 3: expected --key VALUE; see --help"
+        "argument 3: expected --key VALUE or --key=VALUE; see --help"
     );
+    for odd in ["-phunter2", "---hunter2", "--=hunter2"] {
+        assert!(
+            refusal("", &[], &[odd, "--demo"]).starts_with("argument 1: "),
+            "{odd:?}"
+        );
+    }
 }
 
 #[test]
