@@ -25,11 +25,13 @@
 //! | `io` | `net`, `tls`, `fs`, `process` and `stdio` | yes |
 //! | `http` | The HTTP server and client | yes |
 //! | `service` | Settings, shutdown, logs, metrics and the admin port | yes |
-//! | `db` | PostgreSQL, SQLite and the pool | yes |
+//! | `postgres` | `db`, with the pool and the PostgreSQL driver | yes |
+//! | `sqlite` | `db`, with the pool and a bundled SQLite | yes |
+//! | `db` | Both `postgres` and `sqlite` | yes |
 //! | `otlp` | Traces for an OpenTelemetry collector | no |
 #![forbid(unsafe_code)]
 
-#[cfg(feature = "db")]
+#[cfg(any(feature = "postgres", feature = "sqlite"))]
 pub use selvage_db as db;
 #[cfg(feature = "http")]
 pub use selvage_http as http;
@@ -44,6 +46,6 @@ pub mod scoped {
 }
 pub use selvage_scoped::ScopedValue;
 #[cfg(feature = "service")]
-pub mod service;
+pub use selvage_service as service;
 pub use selvage_structured as structured;
 pub use selvage_structured::scope;

@@ -18,10 +18,11 @@ use selvage_runtime::{
 };
 use tracing::{error, info, warn};
 
+use crate::lock;
 use crate::{
-    run::Telemetry,
     settings,
     state::{Phase, State},
+    telemetry::Telemetry,
 };
 
 const TARGET: &str = "selvage::service";
@@ -79,7 +80,7 @@ impl Drain<'_> {
             Event::Interrupt => Some("SIGINT"),
         };
         let server = &self.state.server;
-        let was = std::mem::replace(&mut *self.state.phase.lock(), Phase::Draining);
+        let was = std::mem::replace(&mut *lock(&self.state.phase), Phase::Draining);
         info!(target: TARGET, signal, in_flight = server.stats().in_flight, "draining");
         if was == Phase::Starting {
             self.start_up.cancel(Reason::Shutdown);

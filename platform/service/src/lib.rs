@@ -1,5 +1,7 @@
 //! The shell around a Selvage service: settings, logs, metrics, workers, an admin port and a clean stop.
 //!
+//! Start at [`run`].
+//!
 //! ```
 //! # mod selvage { pub mod service { pub use selvage_service::*; } pub use selvage_http as http; }
 //! use selvage::http::{Client, Router};
@@ -23,8 +25,10 @@
 #![deny(clippy::print_stdout, clippy::print_stderr)]
 
 mod admin;
+mod check;
+#[cfg(feature = "db")]
+mod database;
 mod drain;
-mod health;
 mod listen;
 mod log;
 mod metrics;
@@ -36,12 +40,23 @@ mod service;
 pub mod settings;
 mod signals;
 mod state;
+mod telemetry;
 mod worker;
 
+#[cfg(feature = "db")]
+pub use database::{WithDatabase, pool_usage};
 pub use drain::Stopper;
 pub use log::LogGuard;
 pub use metrics::{Counter, Gauge, Histogram, Metrics, PoolUsage};
 pub use request::{RequestId, request_id};
 pub use run::run;
+pub use selvage_http::unavailable;
 pub use service::{Bound, Service};
 pub use settings::{Loader, Settings};
+
+/// Ignores poisoning: no update here can be left half done.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex
+        .lock()
+        .unwrap_or_else(std::sync::PoisonError::into_inner)
+}

@@ -9,15 +9,15 @@ use selvage_io::net::TcpListener;
 use selvage_runtime::time;
 
 /// The kernel takes a killed process's rings apart after it has gone, and until then they hold its ports.
-const PATIENCE: Duration = Duration::from_secs(1);
+const BIND_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Parks for a little while the port is in use.
 pub(crate) fn bind(address: SocketAddr, setting: &str) -> anyhow::Result<TcpListener> {
-    let give_up = time::after(PATIENCE);
+    let give_up = time::after(BIND_TIMEOUT);
     loop {
         match TcpListener::bind(address) {
             Err(error) if error.kind() == ErrorKind::AddrInUse && time::now() < give_up => {
-                time::sleep(PATIENCE / 50)?;
+                time::sleep(BIND_TIMEOUT / 50)?;
             }
             bound => {
                 return bound
@@ -36,7 +36,7 @@ mod tests {
         selvage_runtime::testing::run(|| {
             let taken = TcpListener::bind("127.0.0.1:0")?;
             let address = taken.local_addr()?;
-            selvage_runtime::thread::spawn(|| time::sleep(PATIENCE / 2).map(|()| drop(taken)));
+            selvage_runtime::thread::spawn(|| time::sleep(BIND_TIMEOUT / 2).map(|()| drop(taken)));
             assert_eq!(bind(address, "listen")?.local_addr()?, address);
             Ok(())
         })

@@ -22,7 +22,7 @@ use tracing_opentelemetry::OpenTelemetrySpanExt;
 use tracing_subscriber::{Layer, filter::Targets};
 
 use crate::{
-    RequestId, Settings,
+    Settings,
     log::{self, REQUEST_SPAN, WORKER_SPAN},
 };
 
@@ -112,7 +112,7 @@ impl Traces {
 /// Runs `handle` in a server span that continues the caller's trace, and that the HTTP client passes on.
 pub(crate) fn trace(
     request: &mut Request,
-    id: RequestId,
+    id: &str,
     handle: impl FnOnce(&mut Request) -> Response,
 ) -> Response {
     let (method, route) = (request.method().as_str(), request.route());
@@ -121,7 +121,7 @@ pub(crate) fn trace(
         target: REQUEST_SPAN,
         parent: None,
         "request",
-        request_id = id.as_str(),
+        request_id = id,
         trace_id = Empty,
         otel.name = name,
         otel.kind = "server",

@@ -96,7 +96,7 @@ impl Observer<'_> {
         REQUEST_ID.bind(id, || {
             #[cfg(feature = "otlp")]
             if self.traced {
-                return crate::otlp::trace(request, id, |request| self.measure(request, next));
+                return crate::otlp::trace(request, id.as_str(), |request| self.measure(request, next));
             }
             let span = tracing::error_span!(target: REQUEST_SPAN, parent: None, "request", request_id = id.as_str());
             span.in_scope(|| self.measure(request, next))

@@ -12,6 +12,7 @@ use selvage_http::Server;
 use selvage_io::tls;
 use selvage_runtime::{Cancelled, cancel::Token};
 
+use crate::lock;
 use crate::{
     Service, Settings,
     admin::Admin,
@@ -19,17 +20,50 @@ use crate::{
     service::Shell,
     signals,
     state::State,
+    telemetry::Telemetry,
 };
 
 /// Runs a service until it is told to stop and has drained.
 ///
-/// It sets up logs, signals, the descriptor limit and the admin port, then calls `main` on a new runtime.
+/// It sets up logs and signals, raises the soft descriptor limit to the hard one, reads any certificate and
+/// starts the admin port. It then calls `main` on a new runtime.
 /// `main` builds the application's state and ends with [`Service::serve`]. A stop that comes sooner
-/// cancels `main`, and is not an error.
+/// cancels `main`, and is not an error. A handler that fails with a scope's timeout, an overload or a
+/// transient database error is answered with 503, unless a `map_error` says otherwise.
+///
+/// # The log
+///
+/// Control characters are escaped, so a value cannot forge a line. In JSON, a field named `time`, `level` or
+/// `target` gets the prefix `field.`. An OS thread writes each line a few milliseconds after its event. While
+/// standard error is not read, up to 16 MiB of lines wait; later ones are dropped, counted and reported.
+///
+/// # Blocking and exit
 ///
 /// Call it from a plain OS thread, which it blocks. If threads that are under no shield still run
 /// `drain.grace` after they were cancelled, it logs them and exits the process with status 1.
-/// The [crate's page](crate) has an example.
+///
+/// # Example
+///
+/// ```
+/// # mod selvage { pub use {selvage_http as http, selvage_runtime::time, selvage_service as service, selvage_structured as structured}; }
+/// use selvage::http::{Client, Router};
+/// use selvage::service::{self, Loader};
+/// use selvage::{structured, time};
+/// use std::time::Duration;
+///
+/// let settings = Loader::new("shop").args(["--listen=127.0.0.1:0", "--admin-listen=off"]).load::<()>()?;
+/// service::run(&settings, |service| {
+///     let too_slow = || structured::timeout(Duration::from_millis(1), || Ok(time::sleep(Duration::MAX)?));
+///     let stopper = service.stopper();
+///     service
+///         .on_listening(move |bound| {
+///             assert_eq!(Client::new().get(bound.url()).send().unwrap().status(), 503);
+///             stopper.stop(); // as SIGTERM would
+///         })
+///         .serve(Router::new().get("/", |_| too_slow()))
+/// })?;
+/// # anyhow::Ok(())
+/// ```
 pub fn run<A>(
     settings: &Settings<A>,
     main: impl FnOnce(Service<'static>) -> anyhow::Result<()> + Send,
@@ -101,7 +135,7 @@ pub fn run<A>(
         runtime.run(|| {
             let outcome = start_up.run(|| main(service));
             // These may be the last handles to the application's pools, which close on the runtime.
-            let pools = std::mem::take(&mut *state.pools.lock());
+            let pools = std::mem::take(&mut *lock(&state.pools));
             drop(pools);
             outcome
         })
@@ -152,47 +186,5 @@ fn raise_descriptor_limit() {
         )
     {
         tracing::warn!(target: "selvage::service", %error, limit = current, "cannot raise the descriptor limit");
-    }
-}
-
-/// Logs and traces. Dropping it flushes both.
-pub(crate) struct Telemetry {
-    #[cfg(feature = "otlp")]
-    traces: Option<crate::otlp::Traces>,
-}
-
-impl Telemetry {
-    fn start<A>(settings: &Settings<A>) -> anyhow::Result<Self> {
-        match &settings.otlp.endpoint {
-            #[cfg(feature = "otlp")]
-            Some(endpoint) => Ok(Self {
-                traces: Some(crate::otlp::Traces::start(endpoint, settings)?),
-            }),
-            #[cfg(not(feature = "otlp"))]
-            Some(_) => anyhow::bail!(
-                "setting `otlp.endpoint`: this program was built without Selvage's `otlp` feature"
-            ),
-            None => {
-                crate::log::install(&settings.log);
-                Ok(Self {
-                    #[cfg(feature = "otlp")]
-                    traces: None,
-                })
-            }
-        }
-    }
-
-    pub(crate) fn flush(&self) {
-        #[cfg(feature = "otlp")]
-        if let Some(traces) = &self.traces {
-            traces.finish();
-        }
-        crate::log::flush();
-    }
-}
-
-impl Drop for Telemetry {
-    fn drop(&mut self) {
-        self.flush();
     }
 }

@@ -13,10 +13,11 @@ use selvage_runtime::{
     thread::{self, Scope, ScopeBuilder},
 };
 
+use crate::lock;
 use crate::{
     Metrics, PoolUsage, Stopper,
+    check::{self, CheckReport},
     drain::Event,
-    health::{self, CheckReport},
     request::Observer,
     settings::{RequestLog, Restart},
     state::{Phase, State},
@@ -26,6 +27,7 @@ use crate::{
 /// A service that has not yet begun to serve. [`run`](crate::run) makes one.
 ///
 /// Workers, checks and routes may borrow anything that outlives the call to [`serve`](Self::serve).
+/// To add one under a condition, write `let mut service = service;` after the state that it borrows.
 ///
 /// ```
 /// # mod selvage { pub mod service { pub use selvage_service::*; } pub use selvage_http as http; pub use selvage_runtime::time; }
@@ -113,6 +115,7 @@ impl<'a> Service<'a> {
     }
 
     /// Makes `/readyz` fail while `check` does. It runs once a second, with a deadline of two.
+    /// Probes read the last result, and one older than 10 s counts as a failure.
     ///
     /// # Panics
     ///
@@ -145,7 +148,7 @@ impl<'a> Service<'a> {
         name: impl Into<String>,
         usage: impl Fn() -> PoolUsage + Send + Sync + 'static,
     ) -> Self {
-        let mut pools = self.shell.state.pools.lock();
+        let mut pools = lock(&self.shell.state.pools);
         let name = unique("pool", name.into(), pools.iter().map(|(name, _)| name));
         pools.push((name, Arc::new(usage)));
         drop(pools);
@@ -180,6 +183,8 @@ impl<'a> Service<'a> {
     }
 
     /// Listens, starts the workers and serves `router`. It parks until the service has been stopped and has drained.
+    ///
+    /// It waits up to a second for a port that is in use, as a killed predecessor's briefly is.
     pub fn serve(self, router: Router<'a>) -> anyhow::Result<()> {
         let Self {
             shell,
@@ -205,19 +210,19 @@ impl<'a> Service<'a> {
             .map_error(move |error| error_maps.iter().rev().find_map(|map| map(error)))
             .merge(router);
 
-        *state.workers.lock() = workers.iter().map(WorkerReport::new).collect();
-        *state.checks.lock() = checks.iter().map(CheckReport::new).collect();
+        *lock(&state.workers) = workers.iter().map(WorkerReport::new).collect();
+        *lock(&state.checks) = checks.iter().map(CheckReport::new).collect();
         // The first answer from `/readyz` that follows the hooks is then a real one.
         thread::scope(|scope| {
             let mut numbered = checks.iter().enumerate();
             numbered.try_for_each(|(index, check)| {
                 shell.fork(scope, format!("check {}", check.name), move || {
-                    health::run(state, index, check)
+                    check::run(&state.checks, index, check)
                 })
             })
         })?;
         {
-            let mut phase = state.phase.lock();
+            let mut phase = lock(&state.phase);
             if *phase == Phase::Draining {
                 return Ok(());
             }
@@ -240,12 +245,12 @@ impl<'a> Service<'a> {
                 for (index, task) in workers.iter().enumerate() {
                     let restart = &shell.restart;
                     shell.fork(scope, format!("worker {}", task.name), move || {
-                        worker::supervise(state, index, task, restart)
+                        worker::supervise(&state.workers, index, task, restart)
                     })?;
                 }
                 for (index, check) in checks.iter().enumerate() {
                     shell.fork(scope, format!("check {}", check.name), move || {
-                        health::poll(state, index, check)
+                        check::poll(&state.checks, index, check)
                     })?;
                 }
                 for hook in hooks {

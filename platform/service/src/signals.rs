@@ -2,7 +2,7 @@
 
 use std::{
     io,
-    sync::{Arc, Weak, mpsc::Sender},
+    sync::{Arc, Mutex, Weak, mpsc::Sender},
     thread,
 };
 
@@ -12,14 +12,15 @@ use signal_hook::{
     low_level::emulate_default_handler,
 };
 
-use crate::{drain::Event, state::Shared};
+use crate::drain::Event;
+use crate::lock;
 
 /// `None` until the handlers are installed.
-static SERVICES: Shared<Option<Vec<Weak<Sender<Event>>>>> = Shared::new(None);
+static SERVICES: Mutex<Option<Vec<Weak<Sender<Event>>>>> = Mutex::new(None);
 
 /// Signals go to `events` until the result is dropped.
 pub(crate) fn subscribe(events: Sender<Event>) -> io::Result<Arc<Sender<Event>>> {
-    let mut services = SERVICES.lock();
+    let mut services = lock(&SERVICES);
     if services.is_none() {
         let mut signals = Signals::new([SIGTERM, SIGINT])?;
         thread::Builder::new()
@@ -34,8 +35,7 @@ pub(crate) fn subscribe(events: Sender<Event>) -> io::Result<Arc<Sender<Event>>>
 }
 
 fn deliver(signal: i32) {
-    let services: Vec<_> = SERVICES
-        .lock()
+    let services: Vec<_> = lock(&SERVICES)
         .iter()
         .flatten()
         .filter_map(Weak::upgrade)

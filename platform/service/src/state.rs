@@ -4,7 +4,7 @@
 //! mutex that is held only to copy a value, never across a park or a call into the application.
 
 use std::{
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex},
     time::{Duration, Instant, SystemTime},
 };
 
@@ -12,8 +12,9 @@ use selvage_http::Server;
 use selvage_runtime::runtime::Handle;
 use serde::Serialize;
 
+use crate::lock;
 use crate::{
-    health::CheckReport,
+    check::CheckReport,
     metrics::{Metrics, PoolUsage, Routes},
     worker::WorkerReport,
 };
@@ -37,10 +38,10 @@ pub(crate) struct State {
     pub(crate) server: Server,
     pub(crate) routes: Routes,
     pub(crate) metrics: Metrics,
-    pub(crate) phase: Shared<Phase>,
-    pub(crate) pools: Shared<Vec<(String, PoolProbe)>>,
-    pub(crate) checks: Shared<Vec<CheckReport>>,
-    pub(crate) workers: Shared<Vec<WorkerReport>>,
+    pub(crate) phase: Mutex<Phase>,
+    pub(crate) pools: Mutex<Vec<(String, PoolProbe)>>,
+    pub(crate) checks: Mutex<Vec<CheckReport>>,
+    pub(crate) workers: Mutex<Vec<WorkerReport>>,
 }
 
 impl State {
@@ -54,39 +55,18 @@ impl State {
             server,
             routes: Routes::new(),
             metrics: Metrics::new(),
-            phase: Shared::new(Phase::Starting),
-            pools: Shared::default(),
-            checks: Shared::default(),
-            workers: Shared::default(),
+            phase: Mutex::new(Phase::Starting),
+            pools: Mutex::default(),
+            checks: Mutex::default(),
+            workers: Mutex::default(),
         }
     }
 
     pub(crate) fn pool_usage(&self) -> Vec<(String, PoolUsage)> {
-        self.pools
-            .get()
+        let pools = lock(&self.pools).clone();
+        pools
             .into_iter()
             .map(|(name, probe)| (name, probe()))
             .collect()
-    }
-}
-
-/// A mutex that ignores poisoning: no update here can be left half done.
-#[derive(Debug, Default)]
-pub(crate) struct Shared<T>(Mutex<T>);
-
-impl<T> Shared<T> {
-    pub(crate) const fn new(value: T) -> Self {
-        Self(Mutex::new(value))
-    }
-
-    pub(crate) fn lock(&self) -> MutexGuard<'_, T> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    pub(crate) fn get(&self) -> T
-    where
-        T: Clone,
-    {
-        self.lock().clone()
     }
 }

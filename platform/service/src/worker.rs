@@ -2,13 +2,15 @@
 
 use std::{
     panic::{AssertUnwindSafe, catch_unwind},
+    sync::Mutex,
     time::Duration,
 };
 
 use selvage_runtime::{Cancelled, cancel, time};
 use serde::Serialize;
 
-use crate::{log::WORKER_SPAN, settings::Restart, state::State};
+use crate::lock;
+use crate::{log::WORKER_SPAN, settings::Restart};
 
 const TARGET: &str = "selvage::worker";
 
@@ -69,7 +71,12 @@ impl WorkerReport {
 }
 
 /// Runs `task` until it returns `Ok` or is cancelled.
-pub(crate) fn supervise(state: &State, index: usize, task: &Task, restart: &Restart) {
+pub(crate) fn supervise(
+    reports: &Mutex<Vec<WorkerReport>>,
+    index: usize,
+    task: &Task,
+    restart: &Restart,
+) {
     let _span = tracing::error_span!(target: WORKER_SPAN, "worker", worker = task.name).entered();
     let mut backoff = Backoff::new(restart);
     loop {
@@ -85,7 +92,7 @@ pub(crate) fn supervise(state: &State, index: usize, task: &Task, restart: &Rest
         let restart_in_ms = (!stopping).then_some(delay.as_millis() as u64);
         tracing::error!(target: TARGET, error, restart_in_ms, "worker failed");
         {
-            let report = &mut state.workers.lock()[index];
+            let report = &mut lock(reports)[index];
             report.state = WorkerState::Restarting;
             report.failures += 1;
             report.last_error = Some(error);
@@ -93,9 +100,9 @@ pub(crate) fn supervise(state: &State, index: usize, task: &Task, restart: &Rest
         if time::sleep(delay).is_err() {
             break;
         }
-        state.workers.lock()[index].state = WorkerState::Running;
+        lock(reports)[index].state = WorkerState::Running;
     }
-    state.workers.lock()[index].state = WorkerState::Finished;
+    lock(reports)[index].state = WorkerState::Finished;
     tracing::debug!(target: TARGET, "worker finished");
 }
 

@@ -17,9 +17,9 @@ use super::{Access, router};
 use crate::{settings::App, shop::Shop};
 
 const BUYERS: usize = 1000;
-const BEAT: Duration = Duration::from_millis(10);
+const HEARTBEAT: Duration = Duration::from_millis(10);
 /// No limit here is what is being tested.
-const AGES: Duration = Duration::from_mins(10);
+const GENEROUS_LIMIT: Duration = Duration::from_mins(10);
 
 #[test]
 fn a_thousand_buyers_get_a_hundred_units_while_a_heartbeat_keeps_time() {
@@ -37,11 +37,13 @@ fn a_thousand_buyers_get_a_hundred_units_while_a_heartbeat_keeps_time() {
 fn flash_sale(url: &str) -> anyhow::Result<()> {
     let (app, pool) = (
         App::default(),
-        Pool::builder().acquire_timeout(AGES).connect(url)?,
+        Pool::builder()
+            .acquire_timeout(GENEROUS_LIMIT)
+            .connect(url)?,
     );
     let shop = Shop::open(pool.clone(), &app)?;
     let access = Access::new(&app.keys, "127.0.0.1:0".parse()?)?;
-    let server = Server::builder().request_timeout(AGES).build();
+    let server = Server::builder().request_timeout(GENEROUS_LIMIT).build();
     let client = TestClient::with_server(server, router(&shop, &access, None));
     let product = json!({"name": "Mug", "price_cents": 250, "stock": 100});
     client.put("/v1/products/MUG").json(&product).send()?;
@@ -68,11 +70,11 @@ fn flash_sale(url: &str) -> anyhow::Result<()> {
         }
         // If waiting for the database took the carrier, these beats would never come.
         while arrived.load(SeqCst) < BUYERS {
-            time::sleep(BEAT)?;
+            time::sleep(HEARTBEAT)?;
         }
         let beat = || {
             let start = time::now();
-            time::sleep(BEAT).map(|()| time::now() - start)
+            time::sleep(HEARTBEAT).map(|()| time::now() - start)
         };
         let mut worst = Duration::ZERO;
         for _ in 0..10 {

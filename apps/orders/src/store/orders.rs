@@ -31,7 +31,7 @@ pub(super) type OrderRow = (
 
 /// Why the placing transaction was rolled back. The details are read after its locks are gone.
 #[derive(Debug, thiserror::Error)]
-enum Undone {
+enum Rollback {
     #[error("the key is taken")]
     KeyTaken,
     #[error("some stock could not be taken")]
@@ -59,12 +59,12 @@ impl Store {
                 .collect();
             let results = tx.run(batch)?;
             if results.take(claim)? == 0 {
-                bail!(Undone::KeyTaken);
+                bail!(Rollback::KeyTaken);
             }
             let taken = takes.into_iter().map(|take| results.take(take));
             let taken: Vec<Option<i64>> = taken.collect::<Result<_, _>>()?;
             let Some(prices) = taken.iter().copied().collect::<Option<Vec<i64>>>() else {
-                bail!(Undone::Stock(taken));
+                bail!(Rollback::Stock(taken));
             };
 
             // Write the order and its event, COMMIT.
@@ -81,11 +81,11 @@ impl Store {
         });
         match placed.map_err(anyhow::Error::downcast) {
             Ok(order) => Ok(Attempt::First(order)),
-            Err(Ok(Undone::KeyTaken)) => {
+            Err(Ok(Rollback::KeyTaken)) => {
                 let first = self.order_by_key(caller, key)?;
                 Ok(Attempt::Replayed(first.context("a key has no order")?))
             }
-            Err(Ok(Undone::Stock(taken))) => bail!(self.why_not_taken(caller, basket, &taken)?),
+            Err(Ok(Rollback::Stock(taken))) => bail!(self.why_not_taken(caller, basket, &taken)?),
             Err(Err(error)) => Err(error),
         }
     }

@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeMap, VecDeque},
+    sync::Mutex,
     time::{Duration, Instant, SystemTime, UNIX_EPOCH},
 };
 
@@ -9,13 +10,14 @@ use selvage_runtime::time;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use crate::{
+use super::{
+    exposition::resident_bytes,
     health::{Liveness, Readiness},
-    metrics::{self, Latencies},
-    state::{Shared, State},
 };
+use crate::lock;
+use crate::{metrics::Latencies, state::State};
 
-const KEPT: usize = 300;
+const MAX_SAMPLES: usize = 300;
 /// The routes table is of about this many seconds.
 const ROUTE_WINDOW: usize = 10;
 
@@ -52,14 +54,14 @@ struct Traffic {
     errors: u64,
 }
 
-pub(super) fn sample(state: &State, history: &Shared<History>) {
+pub(super) fn sample(state: &State, history: &Mutex<History>) {
     while time::sleep(Duration::from_secs(1)).is_ok() {
         let reading = Reading::take(state);
-        history.lock().push(reading);
+        lock(history).push(reading);
     }
 }
 
-pub(super) fn report(state: &State, history: &Shared<History>) -> Value {
+pub(super) fn report(state: &State, history: &Mutex<History>) -> Value {
     let (runtime, server) = (state.runtime.stats(), state.server.stats());
     let carriers = runtime.carriers.iter().map(|carrier| {
         let pinned_ms = carrier.pinned_for.map(|time| time.as_millis() as u64);
@@ -89,14 +91,14 @@ pub(super) fn report(state: &State, history: &Shared<History>) -> Value {
         "threads": runtime.threads,
         "connections": server.connections,
         "in_flight": server.in_flight,
-        "resident_bytes": metrics::resident_bytes(),
+        "resident_bytes": resident_bytes(),
         "carriers": carriers.collect::<Value>(),
         "pools": pools.collect::<Value>(),
-        "workers": state.workers.get(),
+        "workers": lock(&state.workers).clone(),
         "pinned": runtime.pinned,
         "pinning": pinning.collect::<Value>(),
     });
-    let history = history.lock();
+    let history = lock(history);
     report["samples"] = json!(history.samples);
     report["routes"] = history.routes();
     report
@@ -130,7 +132,7 @@ impl History {
         });
         self.readings.push_back(reading);
         self.samples
-            .drain(..self.samples.len().saturating_sub(KEPT));
+            .drain(..self.samples.len().saturating_sub(MAX_SAMPLES));
         self.readings
             .drain(..self.readings.len().saturating_sub(ROUTE_WINDOW + 1));
     }

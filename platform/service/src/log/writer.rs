@@ -14,7 +14,7 @@ use std::{
 /// The most memory that waiting lines may hold. Past it they are dropped and counted.
 const MAX_QUEUED: usize = 16 << 20;
 /// How long lines gather before a write. While the writer sleeps here, sending makes no system call.
-const GATHER: Duration = Duration::from_millis(5);
+const BATCH_DELAY: Duration = Duration::from_millis(5);
 /// Linux's `PIPE_BUF`: a write this small is never interleaved with another process's on a shared pipe.
 const ATOMIC_WRITE: usize = 4096;
 
@@ -73,7 +73,7 @@ fn write_lines(messages: &Receiver<Message>, counts: &Counts, mut output: impl W
     let mut batch = Batch::default();
     let mut reported = 0;
     while let Ok(first) = messages.recv() {
-        thread::sleep(GATHER);
+        thread::sleep(BATCH_DELAY);
         for message in [first].into_iter().chain(messages.try_iter()) {
             match message {
                 Message::Line(line) => {

@@ -3,7 +3,7 @@
 use std::{
     collections::BTreeMap,
     fmt,
-    sync::{Arc, atomic::AtomicU64},
+    sync::{Arc, Mutex, atomic::AtomicU64},
 };
 
 use prometheus_client::{
@@ -11,7 +11,7 @@ use prometheus_client::{
     metrics::{counter, gauge, histogram},
 };
 
-use crate::state::Shared;
+use crate::lock;
 
 /// Names that start like this are the shell's.
 const RESERVED: [&str; 3] = ["selvage_", "http_server_", "process_"];
@@ -41,7 +41,7 @@ const RESERVED: [&str; 3] = ["selvage_", "http_server_", "process_"];
 /// Each method panics if a name or label is not one that Prometheus allows, if the name starts with `selvage_`,
 /// `http_server_` or `process_`, or if it already belongs to another kind of metric.
 #[derive(Clone, Debug)]
-pub struct Metrics(Arc<Shared<BTreeMap<String, Family>>>);
+pub struct Metrics(Arc<Mutex<BTreeMap<String, Family>>>);
 
 #[derive(Clone, Debug)]
 struct Family {
@@ -143,7 +143,7 @@ impl Metrics {
             .map(|&(label, value)| (label.to_owned(), value.to_owned()))
             .collect();
 
-        let mut families = self.0.lock();
+        let mut families = lock(&self.0);
         // The encoder writes help as it is given.
         let help = help
             .replace('\\', "\\\\")
@@ -166,8 +166,9 @@ impl Metrics {
             .clone()
     }
 
-    pub(super) fn encode(&self, encoder: &mut DescriptorEncoder) -> fmt::Result {
-        for (name, family) in self.0.get() {
+    pub(crate) fn encode(&self, encoder: &mut DescriptorEncoder) -> fmt::Result {
+        let families = lock(&self.0).clone();
+        for (name, family) in families {
             let Some(first) = family.series.values().next() else {
                 continue;
             };

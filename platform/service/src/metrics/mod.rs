@@ -1,11 +1,9 @@
-//! What `/metrics` reports.
+//! Instruments that the service records into. The admin port reports them.
 
 mod custom;
-mod exposition;
 mod routes;
 
 pub use custom::{Counter, Gauge, Histogram, Metrics};
-pub(crate) use exposition::{CONTENT_TYPE, encode, resident_bytes};
 pub(crate) use routes::{Latencies, Routes};
 
 /// A pool at one moment, as [`Service::pool`](crate::Service::pool) reports it.

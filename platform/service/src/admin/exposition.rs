@@ -17,13 +17,14 @@ use rustix::{
     time::{ClockId, clock_gettime},
 };
 
-use super::PoolUsage;
-use crate::{health::Readiness, log, state::State, worker::WorkerState};
+use super::health::Readiness;
+use crate::lock;
+use crate::{log, metrics::PoolUsage, state::State, worker::WorkerState};
 use Number::{Count, Level, Seconds};
 
-pub(crate) const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+pub(super) const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
-pub(crate) fn encode(state: &Arc<State>) -> Result<String, fmt::Error> {
+pub(super) fn encode(state: &Arc<State>) -> Result<String, fmt::Error> {
     let mut registry = Registry::default();
     registry.register_collector(Box::new(Scrape(Arc::clone(state))));
     let mut page = String::new();
@@ -31,7 +32,7 @@ pub(crate) fn encode(state: &Arc<State>) -> Result<String, fmt::Error> {
     Ok(page)
 }
 
-pub(crate) fn resident_bytes() -> Option<usize> {
+pub(super) fn resident_bytes() -> Option<usize> {
     let pages: usize = fs::read_to_string("/proc/self/statm")
         .ok()?
         .split(' ')
@@ -277,11 +278,9 @@ fn health(page: &mut Page, state: &State) -> fmt::Result {
         &checks,
         |c| Level(c.ok.into()),
     )?;
-    let workers: Vec<_> = state
-        .workers
-        .get()
-        .into_iter()
-        .map(|worker| (worker.name.clone(), worker))
+    let workers: Vec<_> = lock(&state.workers)
+        .iter()
+        .map(|worker| (worker.name.clone(), worker.clone()))
         .collect();
     page.family(
         "selvage_worker_running",

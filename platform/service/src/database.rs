@@ -1,6 +1,8 @@
-//! Joins a database pool to the service shell, which cannot see the database crate.
+//! Shows a database pool in the metrics and in readiness.
 
-use super::{PoolUsage, Service};
+use selvage_db::Pool;
+
+use crate::{PoolUsage, Service};
 
 /// Adds [`database`](Self::database) to [`Service`].
 pub trait WithDatabase: sealed::Sealed {
@@ -11,6 +13,7 @@ pub trait WithDatabase: sealed::Sealed {
     /// the rest. To be ready without the database, use [`Service::pool`] with [`pool_usage`].
     ///
     /// ```
+    /// # mod selvage { pub use {selvage_db as db, selvage_http as http, selvage_service as service}; }
     /// use selvage::service::{self, Loader, WithDatabase};
     /// use selvage::{db::Pool, http::Client, http::Router};
     ///
@@ -34,12 +37,12 @@ pub trait WithDatabase: sealed::Sealed {
     /// # Panics
     ///
     /// If another pool or check has this name.
-    fn database(self, name: &str, pool: &crate::db::Pool) -> Self;
+    fn database(self, name: &str, pool: &Pool) -> Self;
 }
 
 impl WithDatabase for Service<'_> {
     #[track_caller]
-    fn database(self, name: &str, pool: &crate::db::Pool) -> Self {
+    fn database(self, name: &str, pool: &Pool) -> Self {
         let (watched, checked) = (pool.clone(), pool.clone());
         self.pool(name, move || pool_usage(&watched))
             .check(name, move || Ok(checked.ping()?))
@@ -49,24 +52,25 @@ impl WithDatabase for Service<'_> {
 /// A database pool's statistics, in the form that [`Service::pool`] takes.
 ///
 /// ```
+/// # mod selvage { pub use {selvage_db as db, selvage_http as http, selvage_service as service}; }
 /// let pool = selvage::db::Pool::builder().max_size(3).connect_lazy("postgres://shop@localhost/shop")?;
 /// assert_eq!(selvage::service::pool_usage(&pool).max_size, 3);
 /// # anyhow::Ok(())
 /// ```
-pub fn pool_usage(pool: &crate::db::Pool) -> PoolUsage {
+pub fn pool_usage(pool: &Pool) -> PoolUsage {
     let stats = pool.stats();
-    let mut usage = PoolUsage::default();
-    usage.max_size = stats.max_size;
-    usage.in_use = stats.in_use;
-    usage.idle = stats.idle;
-    usage.waiting = stats.waiting;
-    usage.acquired = stats.acquired;
-    usage.timeouts = stats.timeouts;
-    usage.rejected = stats.rejected;
-    usage.opened = stats.opened;
-    usage.wait_time = stats.wait_time;
-    usage.use_time = stats.use_time;
-    usage
+    PoolUsage {
+        max_size: stats.max_size,
+        in_use: stats.in_use,
+        idle: stats.idle,
+        waiting: stats.waiting,
+        acquired: stats.acquired,
+        timeouts: stats.timeouts,
+        rejected: stats.rejected,
+        opened: stats.opened,
+        wait_time: stats.wait_time,
+        use_time: stats.use_time,
+    }
 }
 
 mod sealed {

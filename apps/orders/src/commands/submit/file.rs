@@ -1,0 +1,140 @@
+//! Reads a file of orders, written as JSON Lines.
+
+use std::io::{BufRead, BufReader, Read};
+
+use anyhow::{Result, anyhow, ensure};
+use serde::{Deserialize, Deserializer, de::Error};
+
+use crate::domain::{Item, OrderRequest};
+
+/// Above the server's limit on a body, so that the server is the one to apply it.
+const MAX_LINE_BYTES: u64 = 2 << 20;
+
+pub(super) struct Entry {
+    pub(super) line: u64,
+    pub(super) key: String,
+    pub(super) order: OrderRequest,
+}
+
+/// Reads the whole file first, so that a slip on its last line does not leave it half sent.
+pub(super) fn read(text: impl Read) -> Result<Vec<Entry>> {
+    let (mut text, mut bytes, mut entries) = (BufReader::new(text), Vec::new(), Vec::new());
+    for line in 1.. {
+        bytes.clear();
+        let length = (text.by_ref().take(MAX_LINE_BYTES)).read_until(b'\n', &mut bytes)?;
+        if length == 0 {
+            break;
+        }
+        ensure!(
+            (length as u64) < MAX_LINE_BYTES,
+            "line {line}: it is longer than an order can be"
+        );
+        if !bytes.trim_ascii().is_empty() {
+            entries.push(parse(line, bytes.trim_ascii_end())?);
+        }
+    }
+    ensure!(!entries.is_empty(), "the file has no orders");
+    Ok(entries)
+}
+
+fn parse(line: u64, bytes: &[u8]) -> Result<Entry> {
+    #[derive(Deserialize)]
+    struct Fields {
+        key: Id,
+        customer: Id,
+        items: Vec<ItemFields>,
+        payment_method: Option<String>,
+    }
+
+    #[derive(Deserialize)]
+    struct ItemFields {
+        sku: Id,
+        #[serde(deserialize_with = "quantity")]
+        quantity: i64,
+    }
+
+    /// Exports often write invoice, customer and product numbers without quotes.
+    #[derive(Deserialize)]
+    #[serde(
+        untagged,
+        expecting = "key, customer and sku must be text or whole numbers"
+    )]
+    enum Id {
+        Text(String),
+        Number(u64),
+    }
+
+    let text = |id| match id {
+        Id::Text(text) => text,
+        Id::Number(number) => number.to_string(),
+    };
+    ensure!(
+        bytes.trim_ascii().starts_with(b"{"),
+        "line {line}: expected JSON Lines, which has one {{…}} object on each line"
+    );
+    let fields: Fields = serde_json::from_slice(bytes).map_err(|error| {
+        let (message, column) = (error.to_string(), error.column());
+        let cause = message.rsplit_once(" at line ").map_or(&*message, |m| m.0);
+        let hint = if error.is_eof() {
+            "; each order must be on one line"
+        } else {
+            ""
+        };
+        anyhow!("line {line}, column {column}: {cause}{hint}")
+    })?;
+    let key = text(fields.key);
+    ensure!(
+        (1..=255).contains(&key.len()) && key == key.trim() && !key.contains(char::is_control),
+        "line {line}: key must be 1 to 255 bytes, with no control characters or outer spaces"
+    );
+    let item = |ItemFields { sku, quantity }| Item {
+        sku: text(sku),
+        quantity,
+    };
+    let order = OrderRequest {
+        customer: text(fields.customer),
+        items: fields.items.into_iter().map(item).collect(),
+        payment_method: fields.payment_method,
+    };
+    Ok(Entry { line, key, order })
+}
+
+/// Reads `6`, and also `6.0` and `"6"`, which exports write for it.
+fn quantity<'de, D: Deserializer<'de>>(json: D) -> Result<i64, D::Error> {
+    let value = serde_json::Value::deserialize(json)?;
+    let text = value.to_string();
+    let digits = text.trim_matches('"');
+    (digits.strip_suffix(".0").unwrap_or(digits).parse())
+        .map_err(|_| D::Error::custom(format!("quantity must be a whole number, not {text:.40}")))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_quantity_is_whole_however_it_is_written() {
+        let read = |quantity| {
+            let line =
+                format!(r#"{{"key":1,"customer":2,"items":[{{"sku":3,"quantity":{quantity}}}]}}"#);
+            parse(1, line.as_bytes()).map(|entry| entry.order.items)
+        };
+        for six in ["6", "6.0", "6.00", r#""6""#] {
+            assert_eq!(
+                read(six).unwrap(),
+                [Item {
+                    sku: "3".into(),
+                    quantity: 6
+                }]
+            );
+        }
+        for wrong in ["6.5", "null", r#""6.000""#, r#""n/a""#] {
+            assert!(
+                read(wrong)
+                    .unwrap_err()
+                    .to_string()
+                    .contains("whole number")
+            );
+        }
+    }
+}

@@ -1,0 +1,45 @@
+//! Starts and flushes the log and the trace exporter together.
+
+use crate::settings::Settings;
+
+/// Logs and traces. Dropping it flushes both.
+pub(crate) struct Telemetry {
+    #[cfg(feature = "otlp")]
+    traces: Option<crate::otlp::Traces>,
+}
+
+impl Telemetry {
+    pub(crate) fn start<A>(settings: &Settings<A>) -> anyhow::Result<Self> {
+        match &settings.otlp.endpoint {
+            #[cfg(feature = "otlp")]
+            Some(endpoint) => Ok(Self {
+                traces: Some(crate::otlp::Traces::start(endpoint, settings)?),
+            }),
+            #[cfg(not(feature = "otlp"))]
+            Some(_) => anyhow::bail!(
+                "setting `otlp.endpoint`: this program was built without Selvage's `otlp` feature"
+            ),
+            None => {
+                crate::log::install(&settings.log);
+                Ok(Self {
+                    #[cfg(feature = "otlp")]
+                    traces: None,
+                })
+            }
+        }
+    }
+
+    pub(crate) fn flush(&self) {
+        #[cfg(feature = "otlp")]
+        if let Some(traces) = &self.traces {
+            traces.finish();
+        }
+        crate::log::flush();
+    }
+}
+
+impl Drop for Telemetry {
+    fn drop(&mut self) {
+        self.flush();
+    }
+}
