@@ -18,7 +18,22 @@ use crate::ScopedValue;
 /// assert_eq!(line, "7 ada");
 /// ```
 #[must_use = "nothing is bound until `run` is called"]
-pub struct Bindings<L>(pub(crate) L);
+pub struct Bindings<L>(L);
+
+impl<T: ?Sized + Sync> ScopedValue<T> {
+    /// Pairs this key with `value`, to bind it together with others. See [`Bindings`].
+    pub fn to(&'static self, value: T) -> Bindings<impl BindingList>
+    where
+        T: Sized,
+    {
+        Bindings(One(self, value))
+    }
+
+    /// Pairs this key with a borrowed value, to bind it together with others. See [`Bindings`].
+    pub fn to_ref(&'static self, value: &T) -> Bindings<impl BindingList> {
+        Bindings(One(self, value))
+    }
+}
 
 impl<L: BindingList> Bindings<L> {
     /// Adds more pairs. If a key appears twice, the later value wins.
@@ -50,10 +65,7 @@ mod sealed {
     }
 }
 
-pub(crate) struct One<T: ?Sized + Sync + 'static, V>(
-    pub(crate) &'static ScopedValue<T>,
-    pub(crate) V,
-);
+struct One<T: ?Sized + Sync + 'static, V>(&'static ScopedValue<T>, V);
 
 impl<T: ?Sized + Sync, V: Borrow<T>> sealed::Enter for One<T, V> {
     #[inline]

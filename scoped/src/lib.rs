@@ -19,7 +19,6 @@
 
 mod bindings;
 mod chain;
-#[doc(hidden)]
 pub mod raw;
 mod value;
 

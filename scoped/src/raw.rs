@@ -1,4 +1,20 @@
-//! The seam through which the runtime carries bindings between threads. Not for users.
+//! How a scheduler carries bindings from one thread to another.
+//!
+//! ```
+//! use selvage_scoped::{ScopedValue, raw};
+//!
+//! static USER: ScopedValue<u32> = ScopedValue::new();
+//!
+//! USER.bind(7, || {
+//!     // SAFETY: an empty chain has no binding to outlive, and the other is put back in its call.
+//!     unsafe {
+//!         let bindings = raw::replace(raw::Chain::EMPTY);
+//!         assert!(!USER.is_bound());
+//!         raw::replace(bindings);
+//!     }
+//!     assert_eq!(USER.get(), 7);
+//! });
+//! ```
 
 use std::cell::Cell;
 use std::ptr;

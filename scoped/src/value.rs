@@ -5,7 +5,6 @@ use std::error::Error;
 use std::fmt;
 use std::panic::Location;
 
-use crate::bindings::{BindingList, Bindings, One};
 use crate::chain::{self, Key};
 
 /// A value that is bound for the length of one call, and readable from everything inside it.
@@ -52,19 +51,6 @@ impl<T: ?Sized + Sync + 'static> ScopedValue<T> {
     #[inline]
     pub fn bind_ref<R>(&'static self, value: &T, f: impl FnOnce() -> R) -> R {
         chain::push(&self.key, value, f)
-    }
-
-    /// Pairs this key with `value`, to bind it together with others. See [`Bindings`].
-    pub fn to(&'static self, value: T) -> Bindings<impl BindingList>
-    where
-        T: Sized,
-    {
-        Bindings(One(self, value))
-    }
-
-    /// Pairs this key with a borrowed value, to bind it together with others. See [`Bindings`].
-    pub fn to_ref(&'static self, value: &T) -> Bindings<impl BindingList> {
-        Bindings(One(self, value))
     }
 
     /// Whether the calling thread is inside a binding of this key.

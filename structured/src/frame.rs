@@ -12,8 +12,7 @@
 use std::any::Any;
 use std::borrow::Cow;
 use std::marker::PhantomData;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
-use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::OnceLock;
 use std::time::Instant;
 
 use selvage_runtime::cancel::{self, Cancelled, Reason};
@@ -31,10 +30,6 @@ pub(crate) struct Frame {
     slots: Option<Semaphore>,
     /// Set once a cancellation has cost the scope something: a child was late, or never ran.
     interrupted: OnceLock<Cancelled>,
-    // Only the owner touches the rest. They are `Sync` so that children can borrow the frame.
-    forks: AtomicUsize,
-    joined: AtomicBool,
-    spawn_error: Mutex<Option<SpawnError>>,
 }
 
 impl Frame {
@@ -45,9 +40,6 @@ impl Frame {
             deadline,
             slots: limit.map(Semaphore::new),
             interrupted: OnceLock::new(),
-            forks: AtomicUsize::new(0),
-            joined: AtomicBool::new(false),
-            spawn_error: Mutex::new(None),
         }
     }
 
@@ -70,7 +62,7 @@ impl Frame {
         builder.run(|bare: &thread::Scope<'_, 'frame>| {
             let control = Control { bare, frame: self };
             let (result, cut_short) = cancel::track(|| body(control, PhantomData));
-            let joined = self.joined.load(Relaxed);
+            let joined = bare.is_joined();
             match (result, cut_short) {
                 (Ok(value), None) if joined || control.forks() == 0 => Ok(value),
                 (Ok(_), _) if !joined && control.forks() > 0 => control.forgot_to_join(),
@@ -94,10 +86,6 @@ impl Frame {
         *slot = std::mem::replace(slot, placeholder).context(own);
         error
     }
-
-    pub(crate) fn take_spawn_error(&self) -> Option<ScopeError> {
-        lock(&self.spawn_error).take().map(ScopeError::Spawn)
-    }
 }
 
 /// Runs a child's closure, which fails if a cancellation from outside it cut a loop short.
@@ -111,11 +99,6 @@ pub(crate) fn run_child<T, E: Failure>(child: impl FnOnce() -> Result<T, E>) -> 
         }
         (result, _) => result,
     }
-}
-
-/// Locks a mutex that is never held across a park or user code.
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Tells the compiler that `'env` outlives `'scope`.
@@ -137,17 +120,10 @@ pub(crate) struct Control<'scope> {
 }
 
 impl<'scope> Control<'scope> {
-    /// Counts a fork, and returns its index.
-    #[inline]
-    pub(crate) fn next_index(self) -> usize {
-        let index = self.forks();
-        self.frame.forks.store(index + 1, Relaxed);
-        index
-    }
-
+    /// How many forks there have been, which is also the index of the next.
     #[inline]
     pub(crate) fn forks(self) -> usize {
-        self.frame.forks.load(Relaxed)
+        self.bare.spawned()
     }
 
     /// Starts `child`, or drops it if the scope is cancelled or has just failed for want of a thread.
@@ -158,19 +134,14 @@ impl<'scope> Control<'scope> {
         name: Option<Cow<'static, str>>,
         child: impl FnOnce(Self) -> T + Send + 'scope,
     ) -> Option<ScopedJoinHandle<'scope, T>> {
-        let slot = match self
-            .frame
-            .slots
-            .as_ref()
-            .map(Semaphore::acquire)
-            .transpose()
-        {
-            Ok(slot) => slot,
-            Err(cancelled) => {
-                self.cancel(cancelled.reason());
-                return None;
-            }
-        };
+        let slots = self.frame.slots.as_ref();
+        // With no slot the scope is cancelled, so it counts the child and refuses it.
+        let slot = slots.and_then(|slots| {
+            slots
+                .acquire()
+                .map_err(|why| self.cancel(why.reason()))
+                .ok()
+        });
         let child = move || {
             // A child that fails or panics cancels the scope before the owner can reuse its slot.
             let _slot = slot;
@@ -193,8 +164,8 @@ impl<'scope> Control<'scope> {
         if let SpawnError::Cancelled(cancelled) = error {
             self.cancel(cancelled.reason());
         } else {
-            lock(&self.frame.spawn_error).get_or_insert(error);
-            self.cancel(Reason::SiblingFailed);
+            self.bare.fail(error);
+            self.observe();
         }
     }
 
@@ -211,9 +182,10 @@ impl<'scope> Control<'scope> {
         Some(*self.frame.interrupted.get_or_init(|| cancelled))
     }
 
-    /// Waits for every child and resumes a child's panic. Returns what interrupted the scope.
+    /// Waits for every child and resumes a child's panic. Returns what interrupted the scope, and
+    /// the error of a child that could not start.
     #[inline]
-    pub(crate) fn join(self) -> Option<Cancelled> {
+    pub(crate) fn join(self) -> (Option<Cancelled>, Option<ScopeError>) {
         let cut_short = cancel::take_incomplete().and_then(|mark| self.claim(mark));
         if let Some(cancelled) = cut_short {
             self.cancel(cancelled.reason());
@@ -221,26 +193,23 @@ impl<'scope> Control<'scope> {
         if self.forks() == 0 {
             self.observe();
         }
-        self.frame.joined.store(true, Relaxed);
-        if let Err(error) = self.bare.join() {
-            lock(&self.frame.spawn_error).get_or_insert(error);
-            self.frame
+        let unstarted = self.bare.join().err().map(ScopeError::Spawn);
+        if unstarted.is_some() {
+            let _ = self
+                .frame
                 .interrupted
-                .get_or_init(|| Cancelled::new(Reason::SiblingFailed));
+                .set(Cancelled::new(Reason::SiblingFailed));
         }
-        self.frame.interrupted.get().copied()
+        (self.frame.interrupted.get().copied(), unstarted)
     }
 
     /// The error for a scope that `cancelled` cut short.
     pub(crate) fn error_for(self, cancelled: Cancelled) -> ScopeError {
         // A fork that gives up waiting for a slot cancels the scope for its own deadline.
         let due = self.frame.deadline.is_some_and(|at| at <= time::now());
-        match self.frame.take_spawn_error() {
-            Some(error) => error,
-            None if due && cancelled.reason() == Reason::Deadline && self.caused(cancelled) => {
-                ScopeError::TimedOut
-            }
-            None => ScopeError::Cancelled(cancelled),
+        match due && cancelled.reason() == Reason::Deadline && self.caused(cancelled) {
+            true => ScopeError::TimedOut,
+            false => ScopeError::Cancelled(cancelled),
         }
     }
 
@@ -275,9 +244,10 @@ impl<'scope> Control<'scope> {
         let cancelled = self.observe();
         // The owner is cancelled with its children, so its error may be a symptom, not the cause.
         let owners = Cause::of(&error, cancelled);
+        let mut unstarted = None;
         if self.forks() > 0 {
             self.cancel(Reason::Explicit);
-            self.join();
+            unstarted = self.join().1;
         }
         let label = &self.frame.label;
         if let Some(first) = cause(owners != Cause::Own) {
@@ -288,7 +258,8 @@ impl<'scope> Control<'scope> {
             }
             return first;
         }
-        match (cancelled.map(|cancelled| self.error_for(cancelled)), owners) {
+        let own = cancelled.map(|cancelled| unstarted.unwrap_or_else(|| self.error_for(cancelled)));
+        match (own, owners) {
             (None | Some(ScopeError::Cancelled(_)), _) | (_, Cause::Own) => error,
             (Some(own), Cause::Bare) => own.into(),
             (Some(own), Cause::Wrapped) => self.frame.replace(error, own),

@@ -131,8 +131,7 @@ impl<'scope, P: Policy<T, E>, T: Send, E: Failure> PolicyScope<'scope, '_, P, T,
     /// # anyhow::Ok(())
     /// ```
     pub fn settle(self) -> (Result<P::Output, E>, Outcomes<T, E>) {
-        let interrupted = self.control.join();
-        let frame = self.control.frame;
+        let (interrupted, unstarted) = self.control.join();
         let ledger = self.ledger.lock().take().expect(UNTIL_JOIN);
         let Ledger {
             mut policy,
@@ -140,7 +139,7 @@ impl<'scope, P: Policy<T, E>, T: Send, E: Failure> PolicyScope<'scope, '_, P, T,
             decided,
         } = ledger;
         let error = interrupted.and_then(|cancelled| {
-            frame.take_spawn_error().or_else(|| {
+            unstarted.or_else(|| {
                 let finish = decided
                     || cancelled.reason() == Reason::Deadline
                         && policy.on_timeout() == OnTimeout::Finish;
@@ -173,7 +172,7 @@ impl<'scope, P: Policy<T, E>, T: Send, E: Failure> PolicyScope<'scope, '_, P, T,
         child: impl FnOnce() -> Result<T, E> + Send + 'scope,
     ) {
         let (control, ledger) = (self.control, self.ledger);
-        let index = control.next_index();
+        let index = control.forks();
         ledger
             .lock()
             .as_mut()

@@ -6,11 +6,12 @@ use std::sync::Mutex;
 use std::{fmt, mem};
 
 use selvage_runtime::cancel::Reason;
+use selvage_runtime::lowlevel::lock;
 use selvage_runtime::thread::ScopedJoinHandle;
 
 use crate::cause::Cause;
 use crate::error::Label;
-use crate::frame::{Brand, Control, Frame, Outlives, OwnerOnly, lock, run_child};
+use crate::frame::{Brand, Control, Frame, Outlives, OwnerOnly, run_child};
 use crate::{Builder, Failure};
 
 /// Opens a scope in which every child must succeed, and runs `body` on the calling thread.
@@ -163,14 +164,16 @@ impl<'scope, E: Failure> Scope<'scope, '_, E> {
     /// ```
     #[inline]
     pub fn settle(self) -> Result<Joined<'scope>, Failed<'scope, E>> {
-        let Some(cancelled) = self.control.join() else {
+        let (Some(cancelled), unstarted) = self.control.join() else {
             return Ok(Joined(PhantomData));
         };
         let first = lock(&self.errors.recorded).first.take();
         Err(Failed {
             error: match first {
                 Some((_, error)) => error,
-                None => self.control.error_for(cancelled).into(),
+                None => unstarted
+                    .unwrap_or_else(|| self.control.error_for(cancelled))
+                    .into(),
             },
             errors: self.errors,
             brand: PhantomData,
@@ -196,7 +199,7 @@ impl<'scope, E: Failure> Scope<'scope, '_, E> {
         child: impl FnOnce() -> Result<T, E> + Send + 'scope,
     ) -> Fork<'scope, T> {
         let (control, errors) = (self.control, self.errors);
-        let index = control.next_index();
+        let index = control.forks();
         let thread = control.start(name, move |control| match run_child(child) {
             Ok(value) => {
                 control.observe();

@@ -6,8 +6,8 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
+use selvage_runtime::offload::Pool;
 use selvage_runtime::sync::OwnedPermit;
-use selvage_runtime::sys::{Pool, offload_on};
 use selvage_runtime::{cancel, thread};
 
 use super::database::{Database, Mode, take_turn};
@@ -42,7 +42,7 @@ impl Target for Database {
     }
 
     fn connect(self: Arc<Self>, settings: &Settings) -> Result<Box<dyn backend::Client>> {
-        let opened = offload_on(Pool::Databases, || Executor::open(&self, settings))?;
+        let opened = Pool::Databases.run(|| Executor::open(&self, settings))?;
         let executor = opened.map_err(|error| match error.kind() {
             ErrorKind::Cancelled => error,
             _ => {
@@ -190,7 +190,7 @@ impl Client {
         work: impl FnOnce(&mut Executor, &mut VecDeque<Result<Row>>) -> Result<()> + Send,
     ) -> Result<()> {
         let executor = self.executor.as_mut().ok_or_else(detached)?;
-        offload_on(Pool::Databases, || work(executor, &mut self.rows))?
+        Pool::Databases.run(|| work(executor, &mut self.rows))?
     }
 }
 
@@ -223,7 +223,7 @@ fn finish(work: impl FnOnce() + Send) {
     cancel::shield(LIMIT, || {
         if !thread::is_virtual()
             || std::thread::panicking()
-            || offload_on(Pool::Databases, &mut run).is_err()
+            || Pool::Databases.run(&mut run).is_err()
         {
             run();
         }

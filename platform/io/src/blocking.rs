@@ -3,12 +3,13 @@
 use std::io;
 use std::time::{Duration, Instant};
 
-use selvage_runtime::sys::{Pool, offload_on};
+use selvage_runtime::offload::Pool;
+use selvage_runtime::time::Backoff;
 use selvage_runtime::{Cancelled, cancel, time};
 
 /// Runs a blocking call on the Files pool. Once it has started, it is awaited.
 pub(crate) fn on_pool<T: Send>(call: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
-    offload_on(Pool::Files, call)?
+    Pool::Files.run(call)?
 }
 
 /// Repeats `attempt` while it would block, with growing sleeps between tries. It is for the few
@@ -17,20 +18,21 @@ pub(crate) fn with_backoff<T>(
     deadline: Option<Instant>,
     mut attempt: impl FnMut() -> io::Result<T>,
 ) -> io::Result<T> {
-    const LONGEST: Duration = Duration::from_millis(20);
-    let mut pause = Duration::from_micros(250);
+    const POLL: Backoff = Backoff::new(Duration::from_micros(250), Duration::from_millis(20));
+    let mut failures = 0_u32;
     cancel::check()?;
     loop {
         match attempt() {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
             result => return result,
         }
+        failures = failures.saturating_add(1);
+        let pause = POLL.delay(failures);
         let left = deadline.map_or(pause, |at| at.saturating_duration_since(time::now()));
         if left.is_zero() {
             return Err(io::ErrorKind::TimedOut.into());
         }
         time::sleep(pause.min(left))?;
-        pause = LONGEST.min(pause * 2);
     }
 }
 

@@ -23,6 +23,7 @@
 //! # anyhow::Ok(())
 //! ```
 
+mod calls;
 mod directory;
 mod file;
 mod metadata;
@@ -32,7 +33,6 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{AtFlags, CWD};
-use selvage_runtime::sys;
 
 use crate::blocking::on_pool;
 pub use directory::{DirEntry, ReadDir, read_dir};
@@ -80,17 +80,17 @@ pub fn exists(path: impl AsRef<Path>) -> io::Result<bool> {
 
 /// Renames a file or directory in one step, replacing `to`.
 pub fn rename(from: impl AsRef<Path>, to: impl AsRef<Path>) -> io::Result<()> {
-    sys::file::rename(from.as_ref(), to.as_ref())
+    calls::rename(from.as_ref(), to.as_ref())
 }
 
 /// Removes a file or symbolic link.
 pub fn remove_file(path: impl AsRef<Path>) -> io::Result<()> {
-    sys::file::remove(path.as_ref(), AtFlags::empty())
+    calls::remove(path.as_ref(), AtFlags::empty())
 }
 
 /// Removes an empty directory.
 pub fn remove_dir(path: impl AsRef<Path>) -> io::Result<()> {
-    sys::file::remove(path.as_ref(), AtFlags::REMOVEDIR)
+    calls::remove(path.as_ref(), AtFlags::REMOVEDIR)
 }
 
 /// Sets the permissions of what `path` leads to.

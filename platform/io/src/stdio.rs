@@ -27,8 +27,8 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::FileType;
 use rustix::pipe::PIPE_BUF;
 use selvage_runtime::Cancelled;
+use selvage_runtime::lowlevel::{Fd, Interest};
 use selvage_runtime::sync::{Mutex, MutexGuard};
-use selvage_runtime::sys::{Fd, Interest};
 
 use crate::blocking::{on_pool, until_cancelled};
 use crate::grace::{self, Sink, WriteWith};

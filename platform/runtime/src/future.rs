@@ -6,8 +6,9 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::task::{Context, Poll, Wake};
 
-use crate::Cancelled;
-use crate::wait::{self, On, WaitError, Waker};
+use crate::cancel::{self, Cancelled};
+use crate::lowlevel;
+use crate::lowlevel::wait::{self, On, WaitError, Waker};
 
 /// Runs a future that needs no particular async runtime, parking whenever it is pending.
 ///
@@ -35,8 +36,8 @@ pub fn block_on<F: IntoFuture>(future: F) -> Result<F::Output, Cancelled> {
             return Err(cancelled);
         }
         // A future that wakes itself never parks.
-        crate::carrier::spend_budget();
-        cancelled = crate::cancel::check().err();
+        lowlevel::spend_budget();
+        cancelled = cancel::check().err();
         while cancelled.is_none() && !unpark.woken.swap(false, Acquire) {
             if let Err(WaitError::Cancelled(why)) = wait::park(On::new("future"), None) {
                 cancelled = Some(why);

@@ -23,25 +23,26 @@
 //! a thread-local `RefCell` across a park, and never park inside a `scoped-tls` binding.
 
 pub mod cancel;
-mod carrier;
-mod context;
-mod driver;
+mod core;
+#[forbid(unsafe_code)]
 mod future;
+#[forbid(unsafe_code)]
 mod inspect;
-mod offload;
+pub mod lowlevel;
+#[forbid(unsafe_code)]
+pub mod offload;
 mod primitive;
+#[forbid(unsafe_code)]
 pub mod runtime;
-mod stack;
 pub mod sync;
-#[doc(hidden)]
-pub mod sys;
-mod task;
+#[forbid(unsafe_code)]
 pub mod testing;
 pub mod thread;
+#[forbid(unsafe_code)]
 pub mod time;
-pub mod wait;
 
 pub use cancel::Cancelled;
 pub use future::block_on;
+pub use lowlevel::wait;
 pub use offload::offload;
 pub use runtime::{Runtime, run};

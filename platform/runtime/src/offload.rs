@@ -3,29 +3,22 @@
 //! An offloaded call is a scoped child that happens to run on an OS thread. That is how it borrows,
 //! inherits, is cancelled and shows in dumps.
 
-use std::cell::Cell;
 use std::collections::VecDeque;
-use std::sync::atomic::Ordering::Acquire;
-use std::sync::{Arc, Condvar, Mutex};
+use std::panic::Location;
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::Duration;
 
-use selvage_scoped::raw;
+use crate::cancel::{self, Cancelled};
+use crate::lowlevel::wait::WaitError;
+use crate::lowlevel::{
+    self, Handle, JoinError, Runnable, ScopeBuilder, SpawnError, ThreadId, lock,
+};
 
-use crate::primitive::lock;
-use crate::runtime::{self, Shared};
-use crate::task::{Home, OsParker, Task, TaskPtr};
-use crate::thread::{Builder, Destination, JoinError, ScopeBuilder, SpawnError};
-use crate::wait::WaitError;
-use crate::{Cancelled, cancel, context};
-
+/// How many OS threads [`offload()`] uses, unless the runtime's builder says otherwise.
+pub(crate) const THREADS: usize = 64;
 const KEEP_IDLE: Duration = Duration::from_secs(10);
 /// Long computations give way to carriers.
 const NICENESS: i32 = 10;
-
-thread_local! {
-    /// The runtime that this OS thread works for.
-    static WORKER: Cell<Option<*const Arc<Shared>>> = const { Cell::new(None) };
-}
 
 /// Runs `f` on an OS thread and parks until it returns. Use it for long computations and for
 /// blocking calls that Selvage does not own.
@@ -34,7 +27,7 @@ thread_local! {
 /// [`cancel::check`]. It fails if it is cancelled before `f` starts, or while `f` loops over a
 /// channel. Started work is always awaited.
 ///
-/// Inside another offloaded call, `f` runs in place. A panic in `f` resumes here.
+/// Outside a virtual thread, `f` runs in place. A panic in `f` resumes here.
 ///
 /// ```
 /// # use selvage_runtime as selvage;
@@ -47,69 +40,61 @@ thread_local! {
 /// If the pool has no thread and the system refuses to make one.
 #[track_caller]
 pub fn offload<T: Send>(f: impl FnOnce() -> T + Send) -> Result<T, Cancelled> {
-    offload_on(Pool::General, f)
+    Pool::General.run(f)
 }
 
-/// Separate pools, so that one kind of slow work cannot hold up another.
+/// A runtime has separate pools, so that one kind of slow work cannot hold up another.
+///
+/// ```
+/// # use selvage_runtime as selvage;
+/// use selvage::offload::Pool;
+///
+/// let exists = selvage::run(|| Ok(Pool::Files.run(|| std::fs::exists("/"))??))?;
+/// assert!(exists);
+/// # anyhow::Ok(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Pool {
-    /// For [`offload`].
+    /// For [`offload()`]. Its threads give way to carriers.
     General,
-    /// For files.
+    /// For files, with 32 threads.
     Files,
-    /// For name look-ups.
+    /// For name look-ups, with 16 threads.
     Dns,
-    /// For thread dumps.
+    /// For thread dumps, with one thread.
     Dumps,
-    /// For embedded databases. Their connection pools bound it, and a call may wait for another.
+    /// For embedded databases. It has no limit, since their connection pools bound it and one call
+    /// may wait for another.
     Databases,
 }
 
 impl Pool {
-    pub(crate) const ALL: [Self; 5] = [
-        Self::General,
-        Self::Files,
-        Self::Dns,
-        Self::Dumps,
-        Self::Databases,
-    ];
-
-    fn name(self) -> &'static str {
-        ["offload", "files", "dns", "dump", "sqlite"][self as usize]
+    /// [`offload()`], on this pool.
+    #[track_caller]
+    pub fn run<T: Send>(self, f: impl FnOnce() -> T + Send) -> Result<T, Cancelled> {
+        cancel::check()?;
+        let Some(runtime) = Handle::try_current().filter(|_| lowlevel::is_virtual()) else {
+            return unless_cut_short(f);
+        };
+        let (site, pools) = (Location::caller(), runtime.local::<Pools>());
+        let workers = &pools.0[self as usize];
+        let output = ScopeBuilder::new().name("offload").run(|scope| {
+            let prepared = scope.prepare(&runtime, workers.name, site, f);
+            let (call, runnable) = prepared.map_err(JoinError::NotStarted)?;
+            workers.submit(runnable);
+            if let Err(WaitError::Cancelled(why)) = call.wait_timeout(Duration::MAX) {
+                workers.withdraw(call.thread().id(), why);
+            }
+            scope.join().map_err(JoinError::NotStarted)?;
+            call.join()
+        });
+        output.map_err(|error| match error {
+            JoinError::NotStarted(SpawnError::Cancelled(cancelled))
+            | JoinError::Incomplete(cancelled) => cancelled,
+            error => panic!("cannot offload: {error}"),
+        })
     }
-
-    fn limit(self, runtime: &Shared) -> usize {
-        [runtime.offload_threads, 32, 16, 1, usize::MAX][self as usize]
-    }
-}
-
-/// [`offload`], on a chosen pool.
-#[track_caller]
-pub fn offload_on<T: Send>(pool: Pool, f: impl FnOnce() -> T + Send) -> Result<T, Cancelled> {
-    cancel::check()?;
-    if WORKER.get().is_some() {
-        return unless_cut_short(f);
-    }
-    let site = std::panic::Location::caller();
-    let mut builder = Builder::new().name(pool.name());
-    builder.destination = Destination::Offload(pool);
-    let output = ScopeBuilder::new().name("offload").run(|scope| {
-        let call = builder
-            .spawn_scoped_from(site, scope, f)
-            .map_err(JoinError::NotStarted)?;
-        if let (Err(WaitError::Cancelled(why)), Ok(runtime)) =
-            (call.wait_timeout(Duration::MAX), runtime::ambient())
-        {
-            runtime.workers(pool).withdraw(&call.thread().0, why);
-        }
-        scope.join().map_err(JoinError::NotStarted)?;
-        call.join()
-    });
-    output.map_err(|error| match error {
-        JoinError::NotStarted(SpawnError::Cancelled(cancelled))
-        | JoinError::Incomplete(cancelled) => cancelled,
-        error => panic!("cannot offload: {error}"),
-    })
 }
 
 /// Runs `f` in place, with the result that it would have on a thread of its own.
@@ -121,14 +106,72 @@ fn unless_cut_short<T>(f: impl FnOnce() -> T) -> Result<T, Cancelled> {
         .map_or(Ok(value), Err)
 }
 
-/// The runtime that this OS thread works for, if it is a worker.
-pub(crate) fn worker_runtime() -> Option<&'static Arc<Shared>> {
-    // SAFETY: `work` clears the pointer before its `Arc` goes.
-    WORKER.get().map(|runtime| unsafe { &*runtime })
+/// One runtime's pools, in the order of [`Pool`].
+pub(crate) struct Pools([Arc<Workers>; 5]);
+
+/// How many threads some pools have, and what they are doing.
+#[derive(Default)]
+pub(crate) struct Counts {
+    pub(crate) threads: usize,
+    /// Calls that wait for a thread.
+    pub(crate) queued: usize,
+    /// Calls that have a thread, or are about to.
+    pub(crate) running: usize,
 }
 
-#[derive(Default)]
-pub(crate) struct Workers {
+impl Pools {
+    pub(crate) fn new(general_threads: usize) -> Self {
+        let pools = [
+            ("offload", general_threads, NICENESS),
+            ("files", 32, 0),
+            ("dns", 16, 0),
+            ("dump", 1, 0),
+            ("sqlite", usize::MAX, 0),
+        ];
+        Self(pools.map(|(name, limit, niceness)| {
+            Arc::new(Workers {
+                name,
+                limit,
+                niceness,
+                state: Mutex::default(),
+                work: Condvar::new(),
+            })
+        }))
+    }
+
+    pub(crate) fn submit(&self, pool: Pool, runnable: Runnable) {
+        self.0[pool as usize].submit(runnable);
+    }
+
+    /// Ends the idle threads, once the runtime has stopped.
+    pub(crate) fn stop(&self) {
+        for workers in &self.0 {
+            lock(&workers.state).stopped = true;
+            workers.work.notify_all();
+        }
+    }
+
+    pub(crate) fn counts(&self) -> Counts {
+        let mut counts = Counts::default();
+        for state in self.0.iter().map(|workers| lock(&workers.state)) {
+            counts.threads += state.threads;
+            counts.queued += state.queue.len();
+            counts.running += state.threads.min(state.busy + state.queue.len());
+        }
+        counts
+    }
+}
+
+impl Default for Pools {
+    fn default() -> Self {
+        Self::new(THREADS)
+    }
+}
+
+struct Workers {
+    name: &'static str,
+    limit: usize,
+    niceness: i32,
     state: Mutex<State>,
     work: Condvar,
 }
@@ -138,116 +181,71 @@ struct State {
     queue: VecDeque<Call>,
     threads: usize,
     busy: usize,
+    stopped: bool,
 }
 
 struct Call {
-    task: TaskPtr,
-    /// Set if the closure is only to be dropped.
-    abandoned: Option<SpawnError>,
-    /// A worker is waiting for this call, through a thread that it forked. Making it wait for a
-    /// worker in turn could deadlock the pool, so it goes first and may exceed the limit.
+    runnable: Runnable,
+    /// A worker is waiting for this call, so it goes first and may exceed the limit.
     nested: bool,
 }
 
 impl Workers {
-    pub(crate) fn submit(
-        &self,
-        runtime: &Arc<Shared>,
-        pool: Pool,
-        task: TaskPtr,
-        abandoned: Option<SpawnError>,
-    ) {
-        let nested = task.root.ancestry().any(|node| node.owner.is_offloaded());
+    fn submit(self: &Arc<Self>, runnable: Runnable) {
+        let nested = runnable.is_nested();
         let mut state = lock(&self.state);
-        let place = if nested { 0 } else { state.queue.len() };
-        state.queue.insert(
-            place,
-            Call {
-                task,
-                abandoned,
-                nested,
-            },
-        );
-        let all_taken = state.busy + state.queue.len() > state.threads;
-        if all_taken && (nested || state.threads < pool.limit(runtime)) {
-            let runtime = runtime.clone();
-            let thread = std::thread::Builder::new().name(format!("selvage-{}", pool.name()));
-            match thread.spawn(move || runtime.workers(pool).work(&runtime, pool)) {
+        let all_taken = state.busy + state.queue.len() >= state.threads;
+        if all_taken && (nested || state.threads < self.limit) {
+            let workers = self.clone();
+            let thread = std::thread::Builder::new().name(format!("selvage-{}", self.name));
+            match thread.spawn(move || workers.work()) {
                 Ok(_) => state.threads += 1,
                 Err(_) if state.threads > 0 => {}
                 Err(error) => {
-                    state.queue.remove(place);
                     drop(state);
-                    // SAFETY: the task is out of the queue again.
-                    return unsafe { task.abandon(SpawnError::Resources(error)) };
+                    return runnable.abandon(SpawnError::Resources(error));
                 }
             }
         }
+        let place = if nested { 0 } else { state.queue.len() };
+        state.queue.insert(place, Call { runnable, nested });
         drop(state);
         self.work.notify_one();
     }
 
     /// Takes back a call that has not started.
-    fn withdraw(&self, task: &Task, why: Cancelled) {
+    fn withdraw(&self, id: ThreadId, why: Cancelled) {
         let mut state = lock(&self.state);
-        if let Some(place) = state.queue.iter().position(|call| call.task == task.ptr()) {
-            state.queue.remove(place);
-            drop(state);
-            // SAFETY: the task is out of the queue.
-            unsafe { task.ptr().abandon(why.into()) }
+        let place = state.queue.iter().position(|call| call.runnable.id() == id);
+        let call = place.and_then(|place| state.queue.remove(place));
+        drop(state);
+        if let Some(call) = call {
+            call.runnable.abandon(why.into());
         }
     }
 
-    fn work(&self, runtime: &Arc<Shared>, pool: Pool) {
-        if pool == Pool::General {
-            let _ = rustix::process::setpriority_process(Some(rustix::thread::gettid()), NICENESS);
+    fn work(&self) {
+        if self.niceness != 0 {
+            let _ =
+                rustix::process::setpriority_process(Some(rustix::thread::gettid()), self.niceness);
         }
-        WORKER.set(Some(runtime));
-        let parker = OsParker::current();
         let mut state = lock(&self.state);
         loop {
-            let idle = |state: &mut State| state.queue.is_empty() && !runtime.stopped.load(Acquire);
+            let idle = |state: &mut State| state.queue.is_empty() && !state.stopped;
             let waited = self.work.wait_timeout_while(state, KEEP_IDLE, idle);
-            state = waited.unwrap_or_else(std::sync::PoisonError::into_inner).0;
-            let surplus = state.threads > pool.limit(runtime);
-            let next = state.queue.pop_front_if(|call| call.nested || !surplus);
-            let Some(Call {
-                task, abandoned, ..
-            }) = next
-            else {
+            state = waited.unwrap_or_else(PoisonError::into_inner).0;
+            let surplus = state.threads > self.limit;
+            let Some(call) = state.queue.pop_front_if(|call| call.nested || !surplus) else {
                 break;
             };
             state.busy += 1;
             drop(state);
-            // SAFETY: this thread took the task from its queue. Its bindings are those of its
-            // scope, which outlives it (task invariant 4).
-            unsafe {
-                task.settle(Home::Os(parker.clone()), None);
-                context::replace(Some(task));
-                let outer = raw::replace(task.own.chain.get());
-                task.run(abandoned);
-                raw::replace(outer);
-                context::replace(None);
-                task.finish(Task::wake);
-            }
+            call.runnable.run();
             state = lock(&self.state);
             state.busy -= 1;
         }
         state.threads -= 1;
         // A surplus worker may have taken a wake that was meant for a call which it has left.
         self.work.notify_one();
-        WORKER.set(None);
-    }
-
-    /// Lets idle workers see that the runtime has stopped.
-    pub(crate) fn dismiss(&self) {
-        drop(lock(&self.state));
-        self.work.notify_all();
-    }
-
-    /// How many threads there are, how many are busy, and how many calls wait.
-    pub(crate) fn counts(&self) -> (usize, usize, usize) {
-        let state = lock(&self.state);
-        (state.threads, state.busy, state.queue.len())
     }
 }

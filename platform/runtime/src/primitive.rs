@@ -66,8 +66,17 @@ impl<T> SpinLock<T> {
     }
 }
 
-/// Locks a std mutex whose data no panic can leave inconsistent.
-pub(crate) fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+/// Locks a std mutex whose data no panic can leave inconsistent, so poisoning is ignored.
+///
+/// It blocks the carrier, so hold it for a few instructions and never across a park.
+///
+/// ```
+/// # use selvage_runtime as selvage;
+/// let count = std::sync::Mutex::new(0);
+/// *selvage::lowlevel::lock(&count) += 1;
+/// assert_eq!(*selvage::lowlevel::lock(&count), 1);
+/// ```
+pub fn lock<T: ?Sized>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex
         .lock()
         .unwrap_or_else(std::sync::PoisonError::into_inner)

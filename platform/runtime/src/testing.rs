@@ -25,12 +25,18 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use crate::core::carrier::{Blocked, Carrier, VirtualTime};
+use crate::core::clock::Nanos;
+use crate::core::task::{Task, TaskRef};
 use crate::inspect;
-use crate::primitive::lock;
-use crate::runtime::{Runtime, Shared};
-use crate::task::{Task, TaskRef};
-use crate::time::Nanos;
-use crate::wait::Blocked;
+use crate::lowlevel::{Handle, lock};
+use crate::offload::Pools;
+use crate::runtime::Runtime;
+
+/// How long sockets get to answer before time jumps.
+const IO_GRACE: Duration = Duration::from_millis(2);
+/// How long other OS threads get to wake one of ours before it is called a deadlock.
+const DEADLOCK_GRACE: Duration = Duration::from_millis(500);
 
 /// [`run_seeded`] with the seed in `SELVAGE_SEED`, or 0.
 #[track_caller]
@@ -59,52 +65,37 @@ pub fn run_seeded<T: Send>(
     f: impl FnOnce() -> anyhow::Result<T> + Send,
 ) -> anyhow::Result<T> {
     let mut builder = Runtime::builder().name("test").carriers(1);
-    builder.seed = Some(seed);
-    let runtime = builder.build()?;
-    let handle = runtime.handle();
-    let result = runtime.run(f);
-    let deadlock = handle
-        .0
-        .simulation
-        .as_ref()
-        .and_then(|simulation| lock(&simulation.deadlock).take());
+    let simulation = Arc::new(Simulation::new(seed));
+    builder.virtual_time = Some(simulation.clone());
+    let result = builder.build()?.run(f);
+    let deadlock = lock(&simulation.deadlock).take();
     deadlock.map_or(result, |report| Err(anyhow::anyhow!(report)))
 }
 
-pub(crate) struct Simulation {
+struct Simulation {
     seed: u64,
     clock: AtomicU64,
     random: Mutex<fastrand::Rng>,
     /// Offloaded calls that are waiting, and until when.
     blocked: Mutex<Vec<(TaskRef, Nanos, Blocked)>>,
-    deadlock: Mutex<Option<String>>,
+    deadlock: Arc<Mutex<Option<String>>>,
     reporter: Mutex<Option<std::thread::JoinHandle<()>>>,
 }
 
 impl Simulation {
-    /// How long sockets get to answer before time jumps.
-    pub(crate) const IO_GRACE: Duration = Duration::from_millis(2);
-    /// How long other OS threads get to wake one of ours before it is called a deadlock.
-    pub(crate) const DEADLOCK_GRACE: Duration = Duration::from_millis(500);
-
-    pub(crate) fn new(seed: u64) -> Self {
+    fn new(seed: u64) -> Self {
         Self {
             seed,
             clock: Nanos::real().0.into(),
             random: Mutex::new(fastrand::Rng::with_seed(seed)),
             blocked: Mutex::default(),
-            deadlock: Mutex::default(),
+            deadlock: Arc::default(),
             reporter: Mutex::default(),
         }
     }
 
-    #[inline]
-    pub(crate) fn now(&self) -> Nanos {
-        Nanos(self.clock.load(Relaxed))
-    }
-
     /// Moves the clock on to the first timer, counting those of offloaded calls, if there is one.
-    pub(crate) fn jump(&self, carriers_first: Nanos) -> bool {
+    fn jump(&self, carriers_first: Nanos) -> bool {
         let blocked = lock(&self.blocked);
         let next = blocked
             .iter()
@@ -121,21 +112,8 @@ impl Simulation {
         true
     }
 
-    /// Lets time pass while an offloaded call waits in `sleep`.
-    pub(crate) fn while_blocked(
-        &self,
-        task: &Task,
-        until: Nanos,
-        how: Blocked,
-        sleep: impl FnOnce(),
-    ) {
-        lock(&self.blocked).push((task.retain(), until, how));
-        sleep();
-        lock(&self.blocked).retain(|call| call.0.id != task.id);
-    }
-
     /// How many offloaded calls are parked, and whether any waits for I/O.
-    pub(crate) fn blocked_calls(&self) -> (usize, bool) {
+    fn blocked_calls(&self) -> (usize, bool) {
         let blocked = lock(&self.blocked);
         let parked = blocked
             .iter()
@@ -144,13 +122,8 @@ impl Simulation {
         (parked, blocked.iter().any(|call| call.2 == Blocked::InPoll))
     }
 
-    /// Picks one of `count` threads.
-    pub(crate) fn choose(&self, count: usize) -> Option<usize> {
-        (count > 0).then(|| lock(&self.random).usize(..count))
-    }
-
     /// Writes the report and cancels everything or, the second time, gives up.
-    pub(crate) fn report_deadlock(&self, runtime: &Arc<Shared>) {
+    fn report_deadlock(&self, runtime: Handle) {
         let mut reporter = lock(&self.reporter);
         if reporter
             .as_ref()
@@ -165,16 +138,60 @@ impl Simulation {
             );
         }
         // On another OS thread, since the carrier must be free to answer the dump.
-        let (runtime, seed) = (runtime.clone(), self.seed);
+        let (seed, deadlock) = (self.seed, self.deadlock.clone());
         *reporter = Some(std::thread::spawn(move || {
-            let report = format!(
-                "deadlock with seed {seed}: every thread waits\n{}",
-                inspect::dump(&runtime)
-            );
-            if let Some(simulation) = &runtime.simulation {
-                *lock(&simulation.deadlock) = Some(report);
-            }
-            runtime.close();
+            let dump = inspect::dump(&runtime);
+            *lock(&deadlock) = Some(format!(
+                "deadlock with seed {seed}: every thread waits\n{dump}"
+            ));
+            runtime.0.registry.close();
         }));
+    }
+}
+
+impl VirtualTime for Simulation {
+    fn clock(&self) -> &AtomicU64 {
+        &self.clock
+    }
+
+    fn choose(&self, count: usize) -> Option<usize> {
+        (count > 0).then(|| lock(&self.random).usize(..count))
+    }
+
+    /// Once nothing outside can wake a thread, time jumps.
+    fn idle(&self, carrier: &Carrier) {
+        let runtime = Handle(carrier.scheduler.clone());
+        let (pools, mut quiet_since) = (runtime.local::<Pools>(), Nanos::real());
+        while !carrier.has_ready() && !runtime.is_stopped() {
+            // Read before the inbox: an offloaded call wakes its caller before it stops counting.
+            let (parked, polling) = self.blocked_calls();
+            let computing = pools.counts().running > parked;
+            let outside = computing || polling || carrier.reactor.has_waiters();
+            carrier.sleep(Some(if outside { IO_GRACE } else { Duration::ZERO }));
+            carrier.gather();
+            if carrier.has_ready() {
+                return;
+            }
+            if !computing && self.jump(carrier.first_timer()) {
+                return carrier.gather();
+            }
+            if outside || runtime.carriers().all(|carrier| carrier.live() == 0) {
+                quiet_since = Nanos::real();
+            } else if Nanos::real().since(quiet_since) >= DEADLOCK_GRACE {
+                self.report_deadlock(runtime.clone());
+                quiet_since = Nanos::real();
+            }
+            if !outside {
+                carrier.sleep(Some(IO_GRACE));
+            }
+        }
+    }
+
+    fn blocks(&self, task: &Task, until: Nanos, how: Blocked) {
+        lock(&self.blocked).push((task.retain(), until, how));
+    }
+
+    fn unblocks(&self, task: &Task) {
+        lock(&self.blocked).retain(|call| call.0.id != task.id);
     }
 }

@@ -7,13 +7,12 @@ mod backoff;
 
 pub use backoff::Backoff;
 
-use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
-use crate::wait::{self, On, WaitError};
-use crate::{Cancelled, context};
-
-static EPOCH: LazyLock<Instant> = LazyLock::new(Instant::now);
+use crate::core::cancel::Cancelled;
+use crate::core::clock::Nanos;
+use crate::core::park::{self, WaitError};
+use crate::core::task::{self, On};
 
 /// The current time on the calling thread's runtime.
 #[inline]
@@ -53,84 +52,17 @@ pub fn sleep_until(deadline: Instant) -> Result<(), Cancelled> {
 }
 
 fn sleep_from(now: Nanos, until: Nanos) -> Result<(), Cancelled> {
-    let task = context::current();
+    let task = task::current();
     if until <= now || task.node().deadline() <= now {
         task.check()?;
-        crate::thread::yield_now();
+        park::yield_now();
         return Ok(());
     }
     loop {
-        match wait::park_until(task, &On::new("sleep"), until) {
+        match park::park_until(task, &On::new("sleep"), until) {
             Ok(()) => {}
             Err(WaitError::TimedOut) => return Ok(()),
             Err(WaitError::Cancelled(cancelled)) => return Err(cancelled),
         }
-    }
-}
-
-/// A point in time, as nanoseconds since the process first read the clock.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Nanos(pub(crate) u64);
-
-impl Nanos {
-    pub(crate) const NEVER: Self = Self(u64::MAX);
-
-    #[inline]
-    pub(crate) fn now() -> Self {
-        Self::simulated().unwrap_or_else(Self::real)
-    }
-
-    #[inline]
-    pub(crate) fn real() -> Self {
-        Self(0).after(EPOCH.elapsed())
-    }
-
-    #[inline]
-    fn simulated() -> Option<Self> {
-        Some(context::runtime()?.simulation.as_ref()?.now())
-    }
-
-    #[inline]
-    pub(crate) fn after(self, duration: Duration) -> Self {
-        let whole = duration.as_secs().saturating_mul(1_000_000_000);
-        Self(
-            self.0
-                .saturating_add(whole)
-                .saturating_add(duration.subsec_nanos().into()),
-        )
-    }
-
-    #[inline]
-    pub(crate) fn since(self, earlier: Self) -> Duration {
-        Duration::from_nanos(self.0.saturating_sub(earlier.0))
-    }
-
-    /// How long until this time, unless it never comes.
-    pub(crate) fn left(self, now: Self) -> Option<Duration> {
-        (self != Self::NEVER).then(|| self.since(now))
-    }
-
-    #[inline]
-    fn to_instant(self) -> Instant {
-        *EPOCH + Duration::from_nanos(self.0)
-    }
-
-    #[inline]
-    pub(crate) fn to_deadline(self) -> Option<Instant> {
-        (self != Self::NEVER).then(|| self.to_instant())
-    }
-}
-
-impl From<Instant> for Nanos {
-    #[inline]
-    fn from(instant: Instant) -> Self {
-        Self(0).after(instant.saturating_duration_since(*EPOCH))
-    }
-}
-
-impl From<Option<Instant>> for Nanos {
-    #[inline]
-    fn from(deadline: Option<Instant>) -> Self {
-        deadline.map_or(Self::NEVER, Self::from)
     }
 }

@@ -6,7 +6,7 @@ use std::os::unix::net::UnixStream;
 use anyhow::Result;
 use selvage_runtime::cancel::{self, Reason, Token};
 use selvage_runtime::sync::{self, Semaphore};
-use selvage_runtime::{sys, thread, time};
+use selvage_runtime::{lowlevel, thread, time};
 use selvage_structured::*;
 
 use crate::support::*;
@@ -180,7 +180,7 @@ fn cancellation_reaches_a_child_parked_on_a_socket_which_stays_usable() {
     in_parallel(|| {
         let (socket, mut peer) = UnixStream::pair()?;
         socket.set_nonblocking(true)?;
-        let socket = sys::Fd::new(socket.into());
+        let socket = lowlevel::Fd::new(socket.into());
         reaches(
             || succeed(20, ()),
             || Ok(socket.recv(&mut [0], None).map(drop)?),

@@ -24,7 +24,7 @@ use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, Event, EventData, EventFlags};
 use selvage_io::net::TcpStream;
 use selvage_runtime::cancel::{self, Reason};
-use selvage_runtime::sys::{Fd, Interest};
+use selvage_runtime::lowlevel::{Fd, Interest};
 use selvage_runtime::thread::{self, Scope, SpawnError};
 use selvage_runtime::time;
 

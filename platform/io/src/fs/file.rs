@@ -6,8 +6,10 @@ use std::time::Duration;
 
 use rustix::fs::AtFlags;
 use selvage_runtime::cancel::{self, Cancelled};
+use selvage_runtime::lowlevel::file::Durability;
 use selvage_runtime::sync::{Mutex, MutexGuard};
-use selvage_runtime::sys::file::{self as sys, Durability};
+
+use super::calls;
 
 use super::{Metadata, OpenOptions, Permissions};
 use crate::blocking::on_pool;
@@ -77,12 +79,12 @@ impl File {
 
     /// Reads at `offset`, leaving the position alone.
     pub fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
-        sys::read(self.as_fd(), buffer, Some(offset))
+        calls::read(self.as_fd(), buffer, Some(offset))
     }
 
     /// Writes at `offset`, leaving the position alone.
     pub fn write_at(&self, bytes: &[u8], offset: u64) -> io::Result<usize> {
-        sys::write(self.as_fd(), bytes, Some(offset))
+        calls::write(self.as_fd(), bytes, Some(offset))
     }
 
     /// Fills `buffer` from `offset`. If it fails, part may have been filled.
@@ -97,12 +99,12 @@ impl File {
 
     /// Parks until the contents and metadata have reached the device.
     pub fn sync_all(&self) -> io::Result<()> {
-        sys::sync(self.as_fd(), Durability::All)
+        calls::sync(self.as_fd(), Durability::All)
     }
 
     /// Parks until the contents have reached the device.
     pub fn sync_data(&self) -> io::Result<()> {
-        sys::sync(self.as_fd(), Durability::Data)
+        calls::sync(self.as_fd(), Durability::Data)
     }
 
     /// Cuts the file to `length`, or extends it with zeros.
@@ -155,7 +157,7 @@ impl_as_fd!(File, this => this.shared.file);
 impl Read for &File {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let _position = self.lock_position()?;
-        sys::read(self.as_fd(), buffer, None)
+        calls::read(self.as_fd(), buffer, None)
     }
 
     // `std`'s version starts with tiny reads, and each one here is a park.
@@ -189,7 +191,7 @@ impl Sink for &File {
 
     fn write_cancellable(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let _position = self.lock_position()?;
-        sys::write(self.as_fd(), bytes, None)
+        calls::write(self.as_fd(), bytes, None)
     }
 
     fn write_now(&mut self, bytes: &[u8]) -> io::Result<usize> {

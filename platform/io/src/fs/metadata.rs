@@ -5,7 +5,8 @@ use std::time::{Duration, SystemTime};
 use std::{fmt, io};
 
 use rustix::fs::{AtFlags, Statx, StatxFlags, StatxTimestamp};
-use selvage_runtime::sys;
+
+use super::calls;
 
 use super::Permissions;
 
@@ -21,7 +22,7 @@ pub struct Metadata(Statx);
 
 impl Metadata {
     pub(super) fn of(base: BorrowedFd<'_>, path: &Path, flags: AtFlags) -> io::Result<Self> {
-        sys::file::stat(base, path, flags).map(Self)
+        calls::stat(base, path, flags).map(Self)
     }
 
     /// What kind of file it is.

@@ -2,7 +2,8 @@ use std::io::{self, ErrorKind};
 use std::path::Path;
 
 use rustix::fs::{Mode, OFlags};
-use selvage_runtime::sys;
+
+use super::calls;
 
 use super::File;
 
@@ -80,7 +81,7 @@ impl OpenOptions {
     /// Opens `path`, parking meanwhile. A cancelled call has opened and created nothing.
     pub fn open(&self, path: impl AsRef<Path>) -> io::Result<File> {
         let mode = Mode::from_bits_truncate(self.mode);
-        let fd = sys::file::open(path.as_ref(), self.flags()?, mode)?;
+        let fd = calls::open(path.as_ref(), self.flags()?, mode)?;
         Ok(File::from_std(fd.into()))
     }
 

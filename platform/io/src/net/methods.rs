@@ -139,7 +139,6 @@ macro_rules! stream_methods {
             }
 
             /// Reads, with `deadline` in place of the read timeout.
-            #[doc(hidden)]
             #[inline]
             pub fn read_until_deadline(
                 &self,
@@ -153,7 +152,6 @@ macro_rules! stream_methods {
             }
 
             /// Writes, with `deadline` in place of the write timeout.
-            #[doc(hidden)]
             #[inline]
             pub fn write_until_deadline(
                 &self,

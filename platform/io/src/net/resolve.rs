@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV4, SocketAddrV
 use std::time::Instant;
 
 use rustix::net::{AddressFamily, SocketAddrAny};
-use selvage_runtime::sys::{Pool, offload_on};
+use selvage_runtime::offload::Pool;
 use selvage_runtime::{Cancelled, cancel, sync, thread};
 
 use self::sealed::{Sealed, Target};
@@ -95,7 +95,9 @@ fn look_up(host: String, port: u16, deadline: Option<Instant>) -> io::Result<Vec
         .map_err(|error| io::Error::new(error.kind(), format!("cannot resolve {host:?}: {error}")))
     };
     let waiter = thread::Builder::new().name("resolve").spawn(move || {
-        let found = offload_on(Pool::Dns, look_up).unwrap_or_else(|error| Err(error.into()));
+        let found = Pool::Dns
+            .run(look_up)
+            .unwrap_or_else(|error| Err(error.into()));
         let _abandoned = reply.try_send(found);
     });
     let waiter = waiter.map_err(io::Error::other)?;

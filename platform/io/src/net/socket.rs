@@ -11,7 +11,7 @@ use rustix::io::Errno;
 use rustix::net::{
     self, AddressFamily, RecvFlags, SendFlags, SocketAddrAny, SocketFlags, SocketType,
 };
-use selvage_runtime::sys::{Fd, Interest};
+use selvage_runtime::lowlevel::{Fd, Interest};
 use selvage_runtime::time;
 
 pub(super) const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 use rustix::net::{SocketType, sockopt};
-use selvage_runtime::sys::Interest;
+use selvage_runtime::lowlevel::Interest;
 use selvage_runtime::{cancel, time};
 
 use super::resolve::{ToSocketAddrs, family, ip_address, resolve, resolve_until, try_each};

@@ -3,7 +3,7 @@ use std::process::{ExitStatus, Output};
 use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
-use selvage_runtime::sys::{Fd, Interest};
+use selvage_runtime::lowlevel::{Fd, Interest};
 use selvage_runtime::{cancel, thread, time};
 
 use super::{PipeReader, PipeWriter};

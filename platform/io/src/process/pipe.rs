@@ -2,7 +2,7 @@ use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::process::Stdio;
 
-use selvage_runtime::sys::{Fd, Interest};
+use selvage_runtime::lowlevel::{Fd, Interest};
 
 use crate::grace::{self, Sink};
 

@@ -165,7 +165,6 @@ impl<S> TlsStream<S> {
     }
 
     /// Whether data or the peer's close has been decrypted and not read, so a read would not park.
-    #[doc(hidden)]
     pub fn has_buffered(&self) -> bool {
         !self.parts().session.wants_read()
     }

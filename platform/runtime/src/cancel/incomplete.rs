@@ -4,9 +4,8 @@
 //! that returns a `Result` for that work takes the mark and fails. A scoped thread that ends with a
 //! mark hands it to the scope's owner.
 
-use super::{Cancelled, Node, Reason};
-use crate::context;
-use crate::task::Task;
+use super::Cancelled;
+use crate::core::task::{self, Task};
 
 /// Runs `f`, and turns its `Ok` into an error if a cancellation cut a loop in it short.
 ///
@@ -57,7 +56,7 @@ pub fn track<T>(f: impl FnOnce() -> T) -> (T, Option<Cancelled>) {
             self.0.own.incomplete.set(self.1.take());
         }
     }
-    let current = context::current();
+    let current = task::current();
     let _earlier = Earlier(current, current.own.incomplete.take());
     (f(), current.take_incomplete())
 }
@@ -78,51 +77,20 @@ pub fn track<T>(f: impl FnOnce() -> T) -> (T, Option<Cancelled>) {
 /// ```
 #[cold]
 pub fn mark_incomplete(cancelled: Cancelled) {
-    let current = context::current();
-    let mark = current.node().widest(current.take_incomplete(), cancelled);
-    current.own.incomplete.set(Some(Box::new(mark)));
+    task::current().mark_incomplete(cancelled);
 }
 
-/// Takes the mark so far, inside a [`track`]. For a scope, whose join comes before its end.
-#[doc(hidden)]
+/// Takes the mark that [`mark_incomplete`] has left so far. It is for code inside a [`track`] that
+/// must decide before the end, as a scope does at its join.
+///
+/// ```
+/// # use selvage_runtime as selvage;
+/// use selvage::cancel::{self, Cancelled, Reason};
+///
+/// cancel::mark_incomplete(Cancelled::new(Reason::Explicit));
+/// assert!(cancel::take_incomplete().is_some() && cancel::take_incomplete().is_none());
+/// ```
 #[inline]
 pub fn take_incomplete() -> Option<Cancelled> {
-    context::current().take_incomplete()
-}
-
-impl Node {
-    /// Chooses between two marks. One whose origin is still around this node fails more calls.
-    pub(crate) fn widest(&self, earlier: Option<Cancelled>, later: Cancelled) -> Cancelled {
-        let encloses = |&earlier: &Cancelled| self.ancestry().any(|node| node.caused(earlier));
-        earlier.filter(encloses).unwrap_or(later)
-    }
-}
-
-/// These are for the task's own thread.
-impl Task {
-    #[inline]
-    pub(crate) fn take_incomplete(&self) -> Option<Cancelled> {
-        self.own.incomplete.take().map(|mark| *mark)
-    }
-
-    /// Hands the mark that the task ended with to its scope, and returns whether its join fails.
-    ///
-    /// # Safety
-    ///
-    /// The task must be unfinished.
-    #[cold]
-    pub(crate) unsafe fn end_incomplete(&self, mark: Cancelled) -> bool {
-        // Cancelling a thread by its handle is how a loop over a queue is told to stop.
-        if self.root.caused(mark) && mark.reason() == Reason::Explicit {
-            return false;
-        }
-        // SAFETY: by the caller's promise.
-        if let Some(scope) = unsafe { self.scope() } {
-            let mut family = scope.owner.family.lock();
-            // SAFETY: this is the family of the scope's owner.
-            let roll = unsafe { scope.members().roll(&mut family) };
-            roll.incomplete = Some(scope.widest(roll.incomplete, mark));
-        }
-        self.root.is_cancelled_by(mark)
-    }
+    task::current().take_incomplete()
 }

@@ -17,33 +17,30 @@
 //! });
 //! ```
 
-mod error;
 mod incomplete;
-mod node;
 mod token;
 
 use std::time::{Duration, Instant};
 
-pub use error::{Cancelled, Origin, Reason};
 pub use incomplete::{complete, mark_incomplete, take_incomplete, track};
-pub(crate) use node::Node;
 pub use token::Token;
 
-use crate::context;
-use crate::time::Nanos;
+pub use crate::core::cancel::{Cancelled, Origin, Reason};
+use crate::core::clock::Nanos;
+use crate::core::task;
 
 /// Fails if the calling thread is cancelled. Call it now and then in long computations.
 ///
 /// It never parks or yields.
 #[inline]
 pub fn check() -> Result<(), Cancelled> {
-    context::current().check()
+    task::current().check()
 }
 
 /// The earliest deadline that the calling thread is under.
 #[inline]
 pub fn deadline() -> Option<Instant> {
-    context::current().node().deadline().to_deadline()
+    task::current().node().deadline().to_deadline()
 }
 
 /// How long the calling thread has until its [`deadline`].
@@ -68,7 +65,7 @@ pub fn remaining() -> Option<Duration> {
 #[inline]
 #[track_caller]
 pub fn with_deadline<T>(deadline: Instant, f: impl FnOnce() -> T) -> T {
-    Node::nested(context::current(), deadline.into()).run(f)
+    task::current().node().nested(deadline.into()).run(f)
 }
 
 /// [`with_deadline`], counted from now.
@@ -84,7 +81,10 @@ pub fn with_deadline<T>(deadline: Instant, f: impl FnOnce() -> T) -> T {
 #[inline]
 #[track_caller]
 pub fn with_timeout<T>(limit: Duration, f: impl FnOnce() -> T) -> T {
-    Node::nested(context::current(), Nanos::now().after(limit)).run(f)
+    task::current()
+        .node()
+        .nested(Nanos::now().after(limit))
+        .run(f)
 }
 
 /// Runs `f` hidden from outer cancellation and deadlines, for at most `limit`.
@@ -104,5 +104,29 @@ pub fn with_timeout<T>(limit: Duration, f: impl FnOnce() -> T) -> T {
 /// ```
 #[track_caller]
 pub fn shield<T>(limit: Duration, f: impl FnOnce() -> T) -> T {
-    Node::shield(context::current(), Nanos::now().after(limit)).run(f)
+    task::current()
+        .node()
+        .shield(Nanos::now().after(limit))
+        .run(f)
+}
+
+impl Cancelled {
+    /// Whether its origin cancels the calling thread. It does not once the thread has left that
+    /// timeout or joined that scope, or behind a shield.
+    ///
+    /// ```
+    /// # use selvage_runtime as selvage;
+    /// use selvage::cancel;
+    /// use std::time::Duration;
+    ///
+    /// let cancelled = cancel::with_timeout(Duration::ZERO, || {
+    ///     let cancelled = cancel::check().unwrap_err();
+    ///     assert!(cancelled.is_in_force());
+    ///     cancelled
+    /// });
+    /// assert!(!cancelled.is_in_force());
+    /// ```
+    pub fn is_in_force(self) -> bool {
+        task::current().node().is_cancelled_by(self)
+    }
 }

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-use super::{Cancelled, Node, Reason};
-use crate::context;
+use super::{Cancelled, Reason};
+use crate::core::clock::Nanos;
+use crate::core::task::{self, Node};
 use crate::primitive::SpinLock;
-use crate::time::Nanos;
 
 /// A switch that any thread can throw to cancel the code running under it.
 ///
@@ -79,7 +79,7 @@ impl Token {
     /// call [`complete`](super::complete) inside.
     #[track_caller]
     pub fn run<T>(&self, f: impl FnOnce() -> T) -> T {
-        let node = Node::nested(context::current(), Nanos::NEVER);
+        let node = task::current().node().nested(Nanos::NEVER);
         let _listed = self.list(&node);
         node.run(f)
     }

@@ -2,7 +2,8 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use super::dump::{Dump, Group, Scope};
+use super::dump::Dump;
+use super::fold::{Group, Scope};
 
 impl Display for Dump {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {

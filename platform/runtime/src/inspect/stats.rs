@@ -1,13 +1,12 @@
 //! Scheduler statistics.
 
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use serde::Serialize;
 
-use crate::offload::Pool;
-use crate::runtime::{Driver, Shared};
-use crate::time::Nanos;
+use super::Watchdog;
+use crate::lowlevel::{Carrier, Driver, Handle};
+use crate::offload::Pools;
 
 /// A runtime's counters, from [`Handle::stats`](crate::runtime::Handle::stats).
 #[derive(Clone, Debug, Serialize)]
@@ -48,41 +47,29 @@ pub struct CarrierStats {
 }
 
 impl Stats {
-    pub(crate) fn of(runtime: &Shared) -> Self {
-        let now = Nanos::real();
-        let carriers = runtime.carriers.iter().enumerate().map(|(index, carrier)| {
-            let (total, since) = *carrier.busy.lock();
-            let awake = if since == 0 {
-                Duration::ZERO
-            } else {
-                now.since(Nanos(since))
-            };
-            let ready = if carrier.inbox.is_asleep() {
-                0
-            } else {
-                carrier.ready.load(Relaxed)
-            };
-            CarrierStats {
+    pub(super) fn of(runtime: &Handle) -> Self {
+        let (watchdog, pools) = (
+            runtime.local::<Watchdog>(),
+            runtime.local::<Pools>().counts(),
+        );
+        let carriers = runtime
+            .carriers()
+            .enumerate()
+            .map(|(index, carrier)| CarrierStats {
                 threads: carrier.live(),
-                queued: ready.max(carrier.incoming()) + carrier.fresh.len(),
-                switches: carrier.switches.load(Relaxed),
-                steals: carrier.steals.load(Relaxed),
-                busy: Duration::from_nanos(total) + awake,
-                pinned_for: runtime.watchdog.pinned_for(index),
-            }
-        });
-        let pools = Pool::ALL.map(|pool| runtime.workers(pool).counts());
+                queued: carrier.queued(),
+                switches: carrier.switches(),
+                steals: carrier.steals(),
+                busy: carrier.busy(),
+                pinned_for: watchdog.pinned_for(index),
+            });
         Self {
-            driver: runtime.driver,
-            threads: runtime.carriers.iter().map(|carrier| carrier.load()).sum(),
-            spawned: runtime
-                .carriers
-                .iter()
-                .map(|carrier| carrier.started.load(Relaxed))
-                .sum(),
-            pinned: runtime.watchdog.total(),
-            offload_threads: pools.iter().map(|&(threads, ..)| threads).sum(),
-            offload_queued: pools.iter().map(|&(.., queued)| queued).sum(),
+            driver: runtime.driver(),
+            threads: runtime.carriers().map(Carrier::load).sum(),
+            spawned: runtime.carriers().map(Carrier::started).sum(),
+            pinned: watchdog.total(),
+            offload_threads: pools.threads,
+            offload_queued: pools.queued,
             carriers: carriers.collect(),
         }
     }

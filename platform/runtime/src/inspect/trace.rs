@@ -1,23 +1,6 @@
-//! Stack traces: taken as bare addresses where they are, and named later, off the carrier.
+//! Stack traces: bare addresses are named here, off the carrier.
 
 use std::ffi::c_void;
-
-pub(super) const MAX_FRAMES: usize = 128;
-
-/// Calls `each` with the calling thread's return addresses. It allocates nothing. Before glibc
-/// 2.35 and GCC 12 it takes the loader's lock, and otherwise none.
-#[inline(always)]
-pub(super) fn walk(mut each: impl FnMut(usize)) {
-    let mut left = MAX_FRAMES;
-    // SAFETY: on Linux this is `_Unwind_Backtrace`, which is safe from several threads at once.
-    unsafe {
-        backtrace::trace_unsynchronized(|frame| {
-            each(frame.ip().addr());
-            left -= 1;
-            left > 0
-        });
-    }
-}
 
 /// Names the frames that matter to a user: from the call that blocked down to the thread's closure.
 pub(super) fn name(addresses: &[usize]) -> Vec<String> {
@@ -60,12 +43,12 @@ fn is_plumbing(function: &str, file: &str) -> bool {
         "core::panic::",
         "std::panic",
         "__rust_try",
+        "alloc::boxed::Box<F,A> as core::ops::function::",
         "tracing::span::",
-        "selvage_runtime::carrier::",
-        "selvage_runtime::inspect::",
-        "selvage_runtime::task::",
-        "selvage_runtime::wait::",
-        "selvage_runtime::driver::",
+        "selvage_runtime::core::",
+        "selvage_runtime::lowlevel::snapshot::",
+        "selvage_runtime::lowlevel::unwind::",
+        "selvage_runtime::lowlevel::wait::",
     ];
     const FILES: [&str; 10] = [
         "/src/backtrace/",
@@ -73,11 +56,11 @@ fn is_plumbing(function: &str, file: &str) -> bool {
         "/core/src/panic/",
         "/std/src/panic",
         "/src/span.rs",
-        "runtime/src/carrier/",
-        "runtime/src/inspect/",
-        "runtime/src/task/",
-        "runtime/src/wait.rs",
-        "runtime/src/driver/",
+        "/alloc/src/boxed.rs",
+        "runtime/src/core/",
+        "runtime/src/lowlevel/snapshot.rs",
+        "runtime/src/lowlevel/unwind.rs",
+        "runtime/src/lowlevel/wait.rs",
     ];
     let function = function.trim_start_matches('<');
     FUNCTIONS.iter().any(|prefix| function.starts_with(prefix))

@@ -6,18 +6,15 @@
 
 use std::collections::VecDeque;
 use std::fmt;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Mutex, OnceLock};
 use std::time::{Duration, Instant, SystemTime};
 
 use serde::Serialize;
 
-use super::{Event, fault, trace};
-use crate::carrier::Remote;
-use crate::primitive::lock;
-use crate::runtime::Shared;
-use crate::thread::ThreadId;
+use super::trace;
+use crate::lowlevel::{Carrier, Handle, ThreadId, lock};
 
 const KEPT: usize = 64;
 /// At most one report is logged in this long. Observers and counters get them all.
@@ -90,7 +87,7 @@ pub(crate) struct Watchdog {
     threshold: Duration,
     report: PinningReport,
     thread: OnceLock<std::thread::Thread>,
-    dozing: AtomicBool,
+    asleep: AtomicBool,
     total: AtomicU64,
     /// Each report, and whether its carrier is still pinned.
     recent: Mutex<VecDeque<(Pinning, bool)>>,
@@ -107,12 +104,14 @@ struct Run {
 }
 
 impl Watchdog {
+    pub(crate) const THRESHOLD: Duration = Duration::from_millis(20);
+
     pub(crate) fn new(threshold: Duration, report: PinningReport) -> Self {
         Self {
             threshold,
             report,
             thread: OnceLock::new(),
-            dozing: false.into(),
+            asleep: false.into(),
             total: 0.into(),
             recent: Mutex::default(),
         }
@@ -139,30 +138,31 @@ impl Watchdog {
 
     /// Called by a carrier that has just stopped counting as a sleeper.
     #[inline]
-    pub(crate) fn rouse(&self) {
-        if self.dozing.load(SeqCst) && self.dozing.swap(false, SeqCst) {
-            self.dismiss();
+    pub(crate) fn wake_if_asleep(&self) {
+        if self.asleep.load(SeqCst) && self.asleep.swap(false, SeqCst) {
+            self.wake();
         }
     }
 
     /// Makes the watchdog look up, for instance to see that the runtime has stopped.
-    pub(crate) fn dismiss(&self) {
-        // Pairs with the fence in `patrol`.
+    pub(crate) fn wake(&self) {
+        // Pairs with the fence in `run`.
         std::sync::atomic::fence(SeqCst);
         self.thread.get().inspect(|thread| thread.unpark());
     }
 
-    pub(crate) fn patrol(&self, runtime: &Shared) {
+    /// Watches until the runtime stops, and passes each report to `on_pinning`.
+    pub(crate) fn run(&self, runtime: &Handle, on_pinning: impl Fn(&Pinning)) {
         let _ = self.thread.set(std::thread::current());
         std::sync::atomic::fence(SeqCst);
         let tick = (self.threshold / 4).clamp(Duration::from_millis(1), Duration::from_secs(1));
-        let mut runs: Vec<Run> = runtime.carriers.iter().map(|_| Run::new(0)).collect();
+        let mut runs: Vec<Run> = runtime.carriers().map(|_| Run::new(0)).collect();
         let mut logged = None;
-        while !runtime.stopped.load(Acquire) {
+        while !runtime.is_stopped() {
             let mut active = false;
-            for (index, (carrier, run)) in runtime.carriers.iter().zip(&mut runs).enumerate() {
-                let switches = carrier.switches.load(Relaxed);
-                let stuck = switches == run.switches && !carrier.running.load(Relaxed).is_null();
+            for (index, (carrier, run)) in runtime.carriers().zip(&mut runs).enumerate() {
+                let switches = carrier.switches();
+                let stuck = switches == run.switches && carrier.is_running();
                 active |= switches != run.switches;
                 if run.reported {
                     self.follow(index, stuck.then(|| run.seen.elapsed()));
@@ -173,26 +173,26 @@ impl Watchdog {
                     && let Some(pinning) = self.examine(index, carrier, run)
                 {
                     run.reported = true;
-                    self.publish(runtime, pinning, &mut logged);
+                    self.publish(&pinning, &mut logged);
+                    on_pinning(&pinning);
                 }
             }
             // Either a waking carrier sees this flag, or we see that it no longer sleeps.
-            self.dozing.store(!active, SeqCst);
-            if !active && runtime.watch.sleepers() == runs.len() {
+            self.asleep.store(!active, SeqCst);
+            if !active && runtime.sleeping_carriers() == runs.len() {
                 std::thread::park();
                 runs.iter_mut().for_each(|run| run.seen = Instant::now());
             } else {
-                self.dozing.store(false, Relaxed);
+                self.asleep.store(false, Relaxed);
                 std::thread::park_timeout(tick);
             }
         }
     }
 
     /// Samples a carrier whose thread has not changed, and reports it once it is past the threshold.
-    fn examine(&self, index: usize, carrier: &Remote, run: &mut Run) -> Option<Pinning> {
-        let os_thread = carrier.os_thread.load(Relaxed);
-        let syscall = blocking_call(os_thread);
-        let (now, used) = (Instant::now(), processor_time(os_thread));
+    fn examine(&self, index: usize, carrier: Carrier<'_>, run: &mut Run) -> Option<Pinning> {
+        let syscall = blocking_call(carrier.os_thread());
+        let (now, used) = (Instant::now(), carrier.processor_time());
         run.held += match run.sample.replace((now, used)) {
             Some((_, before)) if syscall.is_none() => used.saturating_sub(before),
             Some((then, _)) => now - then,
@@ -201,38 +201,22 @@ impl Watchdog {
         if run.held < self.threshold {
             return None;
         }
-        let mut pinning = {
-            let _still_running = carrier.exit.lock();
-            // SAFETY: a carrier clears `running` and takes this lock before it finishes the task.
-            let task = unsafe { carrier.running.load(Acquire).as_ref() }?;
-            let mut scopes: Vec<&str> = task
-                .root
-                .ancestry()
-                .filter_map(|node| Some(&**node.scope_name()?))
-                .collect();
-            scopes.reverse();
-            Pinning {
-                thread: task.id,
-                name: task.label().to_owned(),
-                scope_path: scopes.join("/"),
-                spawned_at: task.spawned_at().to_string(),
-                carrier: index,
-                duration: run.seen.elapsed(),
-                at: SystemTime::now(),
-                syscall,
-                stack: Vec::new(),
-            }
-        };
-        let addresses =
-            (self.report == PinningReport::Full).then(|| fault::trace_os_thread(os_thread));
-        if carrier.switches.load(Relaxed) != run.switches {
-            return None;
-        }
-        pinning.stack = trace::name(&addresses.unwrap_or_default());
-        Some(pinning)
+        let ((thread, scopes), duration) = (carrier.running()?, run.seen.elapsed());
+        let addresses = (self.report == PinningReport::Full).then(|| carrier.backtrace());
+        (carrier.switches() == run.switches).then(|| Pinning {
+            thread: thread.id(),
+            name: super::label(&thread).to_owned(),
+            scope_path: scopes.join("/"),
+            spawned_at: thread.spawned_at().to_string(),
+            carrier: index,
+            duration,
+            at: SystemTime::now(),
+            syscall,
+            stack: trace::name(&addresses.unwrap_or_default()),
+        })
     }
 
-    fn publish(&self, runtime: &Shared, pinning: Pinning, logged: &mut Option<Instant>) {
+    fn publish(&self, pinning: &Pinning, logged: &mut Option<Instant>) {
         let mut recent = lock(&self.recent);
         if recent.len() >= KEPT
             && let Some(oldest) = recent.iter().position(|(_, ongoing)| !ongoing)
@@ -246,7 +230,6 @@ impl Watchdog {
             *logged = Some(Instant::now());
             tracing::warn!("{pinning}");
         }
-        runtime.events.emit(Event::Pinned(&pinning));
     }
 
     /// Brings a carrier's open report up to date, or closes it.
@@ -260,6 +243,12 @@ impl Watchdog {
     }
 }
 
+impl Default for Watchdog {
+    fn default() -> Self {
+        Self::new(Self::THRESHOLD, PinningReport::default())
+    }
+}
+
 impl Run {
     fn new(switches: u64) -> Self {
         Self {
@@ -270,15 +259,6 @@ impl Run {
             reported: false,
         }
     }
-}
-
-fn processor_time(os_thread: i32) -> Duration {
-    // The kernel's encoding of a thread's scheduler clock, as `pthread_getcpuclockid` makes it.
-    let clock = (!os_thread << 3) | 6;
-    let mut time = libc::timespec::default();
-    // SAFETY: `time` is valid to write. On failure it stays zero.
-    unsafe { libc::clock_gettime(clock, &raw mut time) };
-    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
 }
 
 /// The system call that an OS thread is blocked in, if it is blocked.

@@ -1,30 +1,23 @@
 //! A runtime's settings, and starting its carriers.
 
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, Mutex, mpsc};
 use std::time::Duration;
 use std::{fmt, io};
 
 use crossbeam::deque::Worker;
 
-use super::shared::Limit;
-use super::{Driver, Event, Handle, PinningReport, Runtime, Shared, cpus};
-use crate::carrier::{Carrier, Remote, Watch};
-use crate::driver::{Bell, Reactor};
-use crate::inspect::{self, Events, Observer, Watchdog};
-use crate::task::{Task, TaskPtr};
-use crate::testing::Simulation;
-use crate::time::Nanos;
+use super::hooks::{OnEvent, Parts, Placement};
+use super::{Driver, Event, Handle, PinningReport, Runtime, cpus};
+use crate::core::carrier::{Carrier, Policy, Remote, Scheduler, VirtualTime, Watch};
+use crate::core::driver::Reactor;
+use crate::core::stack;
+use crate::core::task::{Limit, Mailbox, Registry, TaskPtr};
+use crate::inspect::Watchdog;
+use crate::lowlevel::signals;
+use crate::offload::{self, Pools};
 
 const MAX_CARRIERS: usize = 4096;
-
-pub(super) type Policy = Arc<dyn Fn(&Placement<'_>) -> Option<usize> + Send + Sync>;
-
-pub(crate) fn round_stack_size(bytes: usize) -> usize {
-    bytes
-        .clamp(32 << 10, 1 << 30)
-        .next_multiple_of(rustix::param::page_size())
-}
 
 /// Settings for a [`Runtime`].
 #[derive(Clone)]
@@ -40,9 +33,9 @@ pub struct Builder {
     shutdown_timeout: Duration,
     pinning_threshold: Duration,
     pinning_report: PinningReport,
-    observers: Vec<Observer>,
+    observers: Vec<OnEvent>,
     policy: Option<Policy>,
-    pub(crate) seed: Option<u64>,
+    pub(crate) virtual_time: Option<Arc<dyn VirtualTime>>,
 }
 
 impl Builder {
@@ -54,13 +47,13 @@ impl Builder {
             ring_entries: 256,
             stack_size: 1 << 20,
             max_threads: None,
-            offload_threads: 64,
+            offload_threads: offload::THREADS,
             shutdown_timeout: Duration::from_secs(30),
-            pinning_threshold: Duration::from_millis(20),
+            pinning_threshold: Watchdog::THRESHOLD,
             pinning_report: PinningReport::Short,
             observers: Vec::new(),
             policy: None,
-            seed: None,
+            virtual_time: None,
         }
     }
 
@@ -92,7 +85,7 @@ impl Builder {
 
     /// Bytes reserved for each stack, held between 32 KiB and 1 GiB; 1 MiB by default.
     pub fn stack_size(mut self, bytes: usize) -> Self {
-        self.stack_size = round_stack_size(bytes);
+        self.stack_size = stack::round_size(bytes);
         self
     }
 
@@ -102,7 +95,7 @@ impl Builder {
         self
     }
 
-    /// The most OS threads that [`offload`](crate::offload) uses; 64 by default.
+    /// The most OS threads that [`offload`](crate::offload()) uses; 64 by default.
     pub fn offload_threads(mut self, count: usize) -> Self {
         self.offload_threads = count.max(1);
         self
@@ -169,7 +162,13 @@ impl Builder {
         mut self,
         policy: impl Fn(&Placement<'_>) -> Option<usize> + Send + Sync + 'static,
     ) -> Self {
-        self.policy = Some(Arc::new(policy));
+        self.policy = Some(Arc::new(move |runtime, task, here| {
+            policy(&Placement {
+                runtime,
+                task,
+                here,
+            })
+        }));
         self
     }
 
@@ -195,7 +194,7 @@ impl Builder {
             }
             (driver, _) => driver.unwrap_or_default(),
         };
-        inspect::install_handlers(self.pinning_report);
+        signals::install_handlers();
         if driver == Driver::Epoll {
             return self.start(carriers, driver);
         }
@@ -222,22 +221,34 @@ impl Builder {
 
     fn start(&self, carriers: usize, driver: Driver) -> io::Result<Runtime> {
         let queues: Vec<Worker<TaskPtr>> = (0..carriers).map(|_| Worker::new_lifo()).collect();
-        let remote = |queue: &Worker<_>| Ok(Arc::new(Remote::new(Bell::new()?, queue.stealer())));
-        let shared = Arc::new(Shared {
+        let remote =
+            |queue: &Worker<_>| Ok(Arc::new(Remote::new(Mailbox::new()?, queue.stealer())));
+        let remotes: Vec<_> = queues.iter().map(remote).collect::<io::Result<_>>()?;
+        let bells = remotes
+            .iter()
+            .map(|remote| remote.mailbox.bell.clone())
+            .collect();
+        let parts = Arc::new(Parts {
+            observers: self.observers.clone(),
+            watchdog: Arc::new(Watchdog::new(self.pinning_threshold, self.pinning_report)),
+            pools: Arc::new(Pools::new(self.offload_threads)),
+        });
+        let shared = Arc::new(Scheduler {
             name: self.name.clone(),
             driver,
             stack_size: self.stack_size,
-            offload_threads: self.offload_threads,
-            carriers: queues.iter().map(remote).collect::<io::Result<_>>()?,
+            registry: Registry::new(
+                parts.clone(),
+                !self.observers.is_empty(),
+                bells,
+                self.limit(),
+            ),
+            carriers: remotes,
             watch: Watch::new(),
-            watchdog: Watchdog::new(self.pinning_threshold, self.pinning_report),
-            events: Events::new(self.observers.clone()),
-            simulation: self.seed.map(Simulation::new),
-            stopped: false.into(),
+            hooks: parts.clone(),
             policy: self.policy.clone(),
-            limit: self.limit(),
-            roots: Default::default(),
-            workers: Default::default(),
+            virtual_time: self.virtual_time.clone(),
+            locals: Mutex::new(vec![parts.pools.clone(), parts.watchdog.clone()]),
         });
         // From here on, an early return drops the runtime, which stops the carriers made so far.
         let mut runtime = Runtime {
@@ -258,15 +269,17 @@ impl Builder {
             .take(carriers)
             .try_for_each(|outcome| outcome)?;
         let os_thread = std::thread::Builder::new().name("selvage-watchdog".to_owned());
-        runtime
-            .os_threads
-            .push(os_thread.spawn(move || shared.watchdog.patrol(&shared))?);
+        let watch = move || {
+            let report = |pinning: &_| parts.emit(Event::Pinned(pinning));
+            parts.watchdog.run(&Handle(shared), report);
+        };
+        runtime.os_threads.push(os_thread.spawn(watch)?);
         Ok(runtime)
     }
 
     fn limit(&self) -> Option<Limit> {
         // Each carrier's last slab may be partly unused.
-        let mappings = crate::stack::mapping_cap().map(|cap| {
+        let mappings = stack::mapping_cap().map(|cap| {
             let cap = cap - cap / 16;
             tracing::warn!(
                 cap,
@@ -286,7 +299,7 @@ impl Builder {
 
 /// The life of a carrier's OS thread.
 fn carry(
-    shared: Arc<Shared>,
+    shared: Arc<Scheduler>,
     index: usize,
     queue: Worker<TaskPtr>,
     entries: u32,
@@ -296,15 +309,16 @@ fn carry(
     remote
         .os_thread
         .store(rustix::thread::gettid().as_raw_pid(), Relaxed);
-    let parts = inspect::SignalStack::install()
-        .and_then(|stack| Ok((stack, Reactor::new(shared.driver, entries, &remote.bell)?)));
+    let parts = signals::SignalStack::install().and_then(|stack| {
+        Ok((
+            stack,
+            Reactor::new(shared.driver, entries, &remote.mailbox.bell)?,
+        ))
+    });
     match parts {
         Ok((_stack, reactor)) => {
             let _ = started.send(Ok(()));
-            let carrier = Carrier::new(index, shared, queue, reactor);
-            carrier.account(Nanos::real(), true);
-            carrier.work();
-            carrier.account(Nanos::real(), false);
+            Carrier::new(index, shared, queue, reactor).work();
         }
         Err(error) => drop(started.send(Err(error))),
     }
@@ -316,38 +330,6 @@ impl fmt::Debug for Builder {
         builder
             .field("name", &self.name)
             .field("carriers", &self.carriers)
-            .finish_non_exhaustive()
-    }
-}
-
-/// What a [placement policy](Builder::placement) knows about a new thread.
-pub struct Placement<'a> {
-    pub(super) runtime: &'a Shared,
-    pub(super) task: &'a Task,
-    pub(super) here: Option<usize>,
-}
-
-impl Placement<'_> {
-    /// The thread's name.
-    pub fn name(&self) -> Option<&str> {
-        self.task.name.as_deref()
-    }
-
-    /// The carrier that is spawning it, if that is one of this runtime's.
-    pub fn current_carrier(&self) -> Option<usize> {
-        self.here
-    }
-
-    /// How many threads each carrier has, started or not.
-    pub fn loads(&self) -> impl ExactSizeIterator<Item = usize> {
-        self.runtime.carriers.iter().map(|carrier| carrier.load())
-    }
-}
-
-impl fmt::Debug for Placement<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Placement")
-            .field("name", &self.name())
             .finish_non_exhaustive()
     }
 }

@@ -13,19 +13,24 @@
 
 mod builder;
 mod cpus;
-mod shared;
+mod hooks;
 
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 use std::{fmt, io};
 
-pub(crate) use builder::round_stack_size;
-pub use builder::{Builder, Placement};
-pub(crate) use shared::Shared;
+pub use builder::Builder;
+pub use hooks::Placement;
 
-pub use crate::driver::Driver;
+use crate::core::carrier::Scheduler;
+use crate::core::spawn::{Destination, Options};
+use crate::core::task;
 pub use crate::inspect::{CarrierStats, Dump, Event, Pinning, PinningReport, Stats};
-use crate::{cancel, context, inspect, offload, primitive, thread};
+use crate::lowlevel::wait::{self, On};
+#[doc(inline)]
+pub use crate::lowlevel::{Driver, Handle};
+use crate::lowlevel::{ScopeBuilder, current_scheduler, lock};
+use crate::{cancel, inspect, time};
 
 /// How often a shield, as around a commit, may put off the exit. A loop of them must not for ever.
 const SHIELD_EXTENSIONS: u32 = 3;
@@ -77,16 +82,20 @@ impl Runtime {
         mut self,
         f: impl FnOnce() -> anyhow::Result<T> + Send,
     ) -> anyhow::Result<T> {
-        let main = thread::Builder::new().name("main").runtime(&self.handle);
-        let site = std::panic::Location::caller();
+        let main = Options {
+            name: Some("main".into()),
+            site: std::panic::Location::caller(),
+            stack_size: None,
+            destination: Destination::Anywhere,
+        };
         // An error of its own says more than that it was cut short.
         let f = || {
             let (result, cut_short) = cancel::track(f);
             result.inspect(|_| cut_short.into_iter().for_each(cancel::mark_incomplete))
         };
         let result = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
-            thread::ScopeBuilder::new().name("run").run(|scope| {
-                let main = main.spawn_scoped_from(site, scope, f)?;
+            ScopeBuilder::new().name("run").run(|scope| {
+                let main = scope.admit_child()?.spawn(&self.handle.0, main, f)?;
                 scope.join()?;
                 main.join()?
             })
@@ -96,21 +105,20 @@ impl Runtime {
     }
 
     fn stop(&mut self) {
-        let runtime = &self.handle.0;
-        runtime.close();
+        self.handle.0.registry.close();
         let (mut waited, mut wait) = (Duration::ZERO, self.shutdown_timeout);
         for extension in 0.. {
-            if runtime.await_stop(wait) {
+            if self.await_stop(wait) {
                 break;
             }
             waited = waited.saturating_add(wait);
-            let dump = inspect::dump(runtime);
+            let dump = inspect::dump(&self.handle);
             match dump
                 .shielded_for()
                 .filter(|_| extension < SHIELD_EXTENSIONS)
             {
                 Some(left) => wait = left + AFTER_SHIELD,
-                None if runtime.await_stop(Duration::ZERO) => break,
+                None if self.await_stop(Duration::ZERO) => break,
                 None => inspect::exit(
                     1,
                     format_args!("threads still run {waited:?} after shutdown began\n{dump}"),
@@ -122,12 +130,24 @@ impl Runtime {
             let _ = os_thread.join();
         }
     }
+
+    /// Returns whether the runtime stopped within `limit`.
+    fn await_stop(&self, limit: Duration) -> bool {
+        let deadline = Some(time::after(limit));
+        self.handle.0.registry.wake_when_stopped(task::current());
+        while !self.handle.is_stopped() {
+            if wait::park_uncancellable(On::new("shutdown"), deadline).is_err() {
+                break;
+            }
+        }
+        self.handle.is_stopped()
+    }
 }
 
 impl Drop for Runtime {
     fn drop(&mut self) {
-        if context::carrier().is_some() || offload::worker_runtime().is_some() {
-            self.handle.0.close();
+        if current_scheduler().is_some() {
+            self.handle.0.registry.close();
         } else {
             self.stop();
         }
@@ -140,10 +160,6 @@ impl fmt::Debug for Runtime {
     }
 }
 
-/// A reference to a runtime. It does not keep the runtime from stopping.
-#[derive(Clone)]
-pub struct Handle(pub(crate) Arc<Shared>);
-
 impl Handle {
     /// The caller's runtime or, on a plain OS thread, the default one.
     ///
@@ -153,61 +169,20 @@ impl Handle {
     pub fn current() -> Self {
         Self(ambient().expect("cannot start the default runtime").clone())
     }
-
-    /// Counters and queue lengths. Never parks.
-    pub fn stats(&self) -> Stats {
-        Stats::of(&self.0)
-    }
-
-    /// The latest reports of the pinning watchdog, oldest first. It keeps 64.
-    pub fn recent_pinning(&self) -> Vec<Pinning> {
-        self.0.watchdog.recent()
-    }
-
-    /// Lists every thread by scope, with what it waits on and its stack, while they all go on running.
-    ///
-    /// It parks, and is not cancellable. Threads on a carrier that does not answer within a second
-    /// are listed without their waits and stacks.
-    ///
-    /// ```
-    /// # use selvage_runtime as selvage;
-    /// use selvage::runtime::Handle;
-    ///
-    /// let dump = selvage::run(|| Ok(Handle::current().dump()))?;
-    /// assert!(dump.to_string().contains("\"main\""));
-    /// # anyhow::Ok(())
-    /// ```
-    pub fn dump(&self) -> Dump {
-        let dump = || inspect::dump(&self.0);
-        if !thread::is_virtual() {
-            return dump();
-        }
-        let offloaded = || offload::offload_on(offload::Pool::Dumps, dump);
-        cancel::shield(Duration::MAX, offloaded).unwrap_or_else(|_| dump())
-    }
-}
-
-impl fmt::Debug for Handle {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Handle").field(&self.0.name).finish()
-    }
 }
 
 /// The runtime that the caller's new threads go to.
 #[inline]
-pub(crate) fn ambient() -> io::Result<&'static Arc<Shared>> {
-    match context::carrier() {
-        Some(carrier) => Ok(&carrier.runtime),
-        None => offload::worker_runtime().map_or_else(default_runtime, Ok),
-    }
+pub(crate) fn ambient() -> io::Result<&'static Arc<Scheduler>> {
+    current_scheduler().map_or_else(default_runtime, Ok)
 }
 
 #[cold]
-fn default_runtime() -> io::Result<&'static Arc<Shared>> {
+fn default_runtime() -> io::Result<&'static Arc<Scheduler>> {
     static DEFAULT: OnceLock<Runtime> = OnceLock::new();
     static STARTING: Mutex<()> = Mutex::new(());
     if DEFAULT.get().is_none() {
-        let _one_at_a_time = primitive::lock(&STARTING);
+        let _one_at_a_time = lock(&STARTING);
         if DEFAULT.get().is_none() {
             let _ = DEFAULT.set(Runtime::builder().name("default").build()?);
         }

@@ -25,10 +25,11 @@ use std::sync::atomic::AtomicU64;
 
 use super::queue::{Action, Queue, Waiter};
 use super::wait_mode::{WaitMode, spin};
+use crate::lowlevel::current_id;
 use crate::primitive::atomic::AtomicU32;
 use crate::primitive::atomic::Ordering::{Acquire, Relaxed, Release};
 use crate::primitive::{SpinLock, const_unless_loom};
-use crate::wait::{self, On, WaitError, Waker};
+use crate::wait::{On, WaitError, Waker};
 
 const LOCKED: u32 = 1;
 const QUEUED: u32 = 2;
@@ -86,7 +87,7 @@ impl RawMutex {
 
     #[inline]
     fn record_holder(&self) {
-        self.holder.store(wait::current_id().as_u64(), Relaxed);
+        self.holder.store(current_id().as_u64(), Relaxed);
     }
 
     #[cold]

@@ -6,8 +6,9 @@ use std::time::Duration;
 use super::raw_semaphore::{MAX_PERMITS, RawSemaphore};
 use super::wait_mode::{WaitMode, check_cancelled, spin, untimed};
 use crate::cancel::Cancelled;
+use crate::lowlevel::current_id;
 use crate::primitive::{UnsafeCell, const_unless_loom};
-use crate::wait::{self, On, WaitError};
+use crate::wait::{On, WaitError};
 
 /// A reader takes one permit and a writer takes them all.
 const READ: usize = 1;
@@ -143,7 +144,7 @@ impl<T: ?Sized> RwLock<T> {
 
     /// The caller has just taken every permit.
     fn write_guard(&self) -> RwLockWriteGuard<'_, T> {
-        self.writer.store(wait::current_id().as_u64(), Relaxed);
+        self.writer.store(current_id().as_u64(), Relaxed);
         RwLockWriteGuard { lock: self }
     }
 }

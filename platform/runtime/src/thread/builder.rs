@@ -2,26 +2,15 @@
 
 use std::borrow::Cow;
 use std::panic::Location;
-use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use selvage_scoped::raw::Chain;
-use tracing::Span;
-
-use super::{JoinHandle, Locals, Scope, ScopedJoinHandle, SpawnError};
-use crate::cancel::Node;
-use crate::carrier::spans;
-use crate::context;
-use crate::offload::Pool;
-use crate::runtime::{self, Handle, Shared};
-use crate::task::{self, Spec, TaskPtr, TaskRef};
-
-/// A scope with this many children already started is holding long-lived threads, not short forks.
-const CROWD: usize = 16;
-/// A thread that forks this many children in a row yields, so that they start as it goes.
-const FORKS_PER_YIELD: usize = 256;
+use crate::core::carrier::Scheduler;
+use crate::core::spawn::{self, Destination, Options};
+use crate::core::stack;
+use crate::lowlevel::{Handle, JoinHandle, Scope, ScopedJoinHandle, SpawnError};
+use crate::runtime;
 
 /// Settings for new threads. One builder can start any number of them.
 ///
@@ -44,15 +33,7 @@ pub struct Builder {
     number: Option<Arc<AtomicU64>>,
     stack_size: Option<usize>,
     runtime: Option<Handle>,
-    pub(crate) destination: Destination,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) enum Destination {
-    #[default]
-    Anywhere,
-    Spread,
-    Offload(Pool),
+    destination: Destination,
 }
 
 impl Builder {
@@ -78,7 +59,7 @@ impl Builder {
     /// Reserves this many bytes for each stack, held between 32 KiB and 1 GiB. Only the pages that
     /// a thread touches use memory.
     pub fn stack_size(mut self, bytes: usize) -> Self {
-        self.stack_size = Some(runtime::round_stack_size(bytes));
+        self.stack_size = Some(stack::round_size(bytes));
         self
     }
 
@@ -133,15 +114,12 @@ impl Builder {
         F: FnOnce() -> T + Send + 'static,
         T: Send + 'static,
     {
-        let runtime = self.target()?;
-        let spec = self.spec(runtime, site, ptr::null(), Chain::EMPTY);
-        runtime.admit(self.destination)?;
-        // SAFETY: nothing is borrowed, and `launch` runs or abandons the task.
+        let scheduler = self.target()?;
+        // SAFETY: nothing is borrowed, and the handle is for `f`'s output.
         unsafe {
-            let task = task::create(spec, Span::none(), f);
-            let launched = self.launch(runtime, &task, None);
-            let handle = ScopedJoinHandle::new(task);
-            launched.map(|_| handle)
+            spawn::spawn(scheduler, self.options(site), None, f, |task| {
+                JoinHandle::new(task)
+            })
         }
     }
 
@@ -157,41 +135,13 @@ impl Builder {
         F: FnOnce() -> T + Send + 'scope,
         T: Send + 'scope,
     {
-        self.spawn_scoped_from(Location::caller(), scope, f)
-    }
-
-    #[track_caller]
-    #[inline]
-    pub(crate) fn spawn_scoped_from<'scope, F, T>(
-        &self,
-        site: &'static Location<'static>,
-        scope: &'scope Scope<'scope, '_>,
-        f: F,
-    ) -> Result<ScopedJoinHandle<'scope, T>, SpawnError>
-    where
-        F: FnOnce() -> T + Send + 'scope,
-        T: Send + 'scope,
-    {
-        let (node, chain) = scope.prepare_fork()?;
-        let runtime = self.target()?;
-        let spec = self.spec(runtime, site, node, chain);
-        let span = spans::current();
-        runtime.admit(self.destination)?;
-        // SAFETY: the scope does not end before the task has finished and left it. `launch` runs
-        // or abandons the task, and the handle cannot outlive the scope.
-        let (handle, siblings) = unsafe {
-            let task = task::create(spec, span, f);
-            let launched = self.launch(runtime, &task, Some(node));
-            (ScopedJoinHandle::new(task), launched?)
-        };
-        if siblings % FORKS_PER_YIELD == 0 && context::virtual_carrier().is_some() {
-            super::yield_now();
-        }
-        Ok(handle)
+        let parent = scope.admit_child()?;
+        let scheduler = self.target().inspect_err(|_| parent.refuse())?;
+        parent.spawn(scheduler, self.options(Location::caller()), f)
     }
 
     #[inline]
-    fn target(&self) -> Result<&Arc<Shared>, SpawnError> {
+    fn target(&self) -> Result<&Arc<Scheduler>, SpawnError> {
         match &self.runtime {
             Some(handle) => Ok(&handle.0),
             None => runtime::ambient().map_err(SpawnError::Resources),
@@ -199,21 +149,12 @@ impl Builder {
     }
 
     #[inline]
-    fn spec(
-        &self,
-        runtime: &Shared,
-        spawned_at: &'static Location<'static>,
-        scope: *const Node,
-        chain: Chain,
-    ) -> Spec {
-        Spec {
+    fn options(&self, site: &'static Location<'static>) -> Options {
+        Options {
             name: self.next_name(),
-            spawned_at,
-            runtime,
-            stack_size: self.stack_size.unwrap_or(runtime.stack_size) as u32,
-            scope,
-            chain,
-            locals: Locals::inherited(),
+            site,
+            stack_size: self.stack_size,
+            destination: self.destination,
         }
     }
 
@@ -224,71 +165,6 @@ impl Builder {
             Some(number) => format!("{name}{}", number.fetch_add(1, Relaxed)).into(),
             None => name.clone(),
         })
-    }
-
-    /// Enters a new task in its scope and runtime, and queues it. Returns the size of its scope.
-    ///
-    /// # Safety
-    ///
-    /// `task` is new, and `scope` is the node that it was made with.
-    #[inline]
-    unsafe fn launch(
-        &self,
-        runtime: &Arc<Shared>,
-        task: &TaskRef,
-        scope: Option<&Node>,
-    ) -> Result<usize, SpawnError> {
-        let siblings = match scope.map(|scope| task.join_parent(scope)) {
-            Some(None) => {
-                // SAFETY: nobody else knows of the task.
-                unsafe { task.ptr().discard() };
-                return Err(SpawnError::Closed);
-            }
-            joined => joined.flatten(),
-        };
-        if !scope.is_some_and(|scope| scope.owner.is_on(runtime)) && !runtime.adopt(task.ptr()) {
-            // SAFETY: the task is in no queue.
-            unsafe { task.ptr().abandon(SpawnError::Closed) };
-            return Err(SpawnError::Closed);
-        }
-        self.dispatch(runtime, task.ptr(), siblings);
-        Ok(siblings.unwrap_or(1))
-    }
-
-    #[inline]
-    fn dispatch(&self, runtime: &Arc<Shared>, task: TaskPtr, siblings: Option<usize>) {
-        if let Destination::Offload(pool) = self.destination {
-            return runtime.workers(pool).submit(runtime, pool, task, None);
-        }
-        let here =
-            context::virtual_carrier().filter(|carrier| Arc::ptr_eq(&carrier.runtime, runtime));
-        let index = here.map(|carrier| carrier.index());
-        if let Some(chosen) = runtime.consult_policy(&task, index) {
-            return runtime.carriers[chosen].place(task);
-        }
-        let is_fork = self.destination == Destination::Anywhere;
-        match (here, siblings) {
-            (Some(carrier), Some(siblings)) if is_fork => {
-                if siblings <= CROWD || siblings <= CROWD + carrier.fresh_len() {
-                    return carrier.push_fresh(task);
-                }
-                // Reading the loads takes cache lines from busy carriers, so a large scope's
-                // forks go out in runs, each a small share of it.
-                let (mut chosen, sent) = carrier.favoured.get();
-                let is_over = sent >= (siblings / 64).min(64);
-                if is_over {
-                    chosen = runtime.least_loaded(index);
-                }
-                carrier
-                    .favoured
-                    .set((chosen, if is_over { 1 } else { sent + 1 }));
-                match chosen {
-                    chosen if chosen == carrier.index() => carrier.push_fresh(task),
-                    chosen => runtime.carriers[chosen].place(task),
-                }
-            }
-            _ => runtime.carriers[runtime.least_loaded(index)].place(task),
-        }
     }
 }
 
@@ -309,5 +185,25 @@ where
     /// Starts the thread. Never parks.
     pub fn start(self) -> Result<JoinHandle<T>, SpawnError> {
         self.builder.spawn_from(self.site, self.f)
+    }
+}
+
+impl<'scope> Scope<'scope, '_> {
+    /// Starts a child, which inherits the scope's scoped values and the caller's `tracing` span.
+    ///
+    /// It never parks, but yields once in every 256 children. Once this has returned `Ok`, `f` runs
+    /// even if the scope is cancelled first, unless no stack can be had for it.
+    ///
+    /// # Panics
+    ///
+    /// If a scoped value was bound after the scope opened, since the child could outlive it.
+    #[track_caller]
+    #[inline]
+    pub fn spawn<F, T>(&'scope self, f: F) -> Result<ScopedJoinHandle<'scope, T>, SpawnError>
+    where
+        F: FnOnce() -> T + Send + 'scope,
+        T: Send + 'scope,
+    {
+        Builder::new().spawn_scoped(self, f)
     }
 }

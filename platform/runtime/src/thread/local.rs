@@ -1,10 +1,9 @@
 //! Values that belong to one virtual thread.
 
-use std::any::Any;
 use std::fmt;
 use std::rc::Rc;
 
-use crate::context;
+use crate::core::task::{Inherit, Locals};
 
 /// A value of which each thread has its own, made on first use and dropped when the thread ends.
 ///
@@ -29,9 +28,6 @@ pub struct Local<T: 'static> {
     init: fn() -> T,
     inherit: Option<Inherit>,
 }
-
-/// Makes a child's copy, which is `Send` and has no other reference.
-type Inherit = fn(&dyn Any) -> Rc<dyn Any>;
 
 impl<T> Local<T> {
     /// A local that starts as `init()` in every thread.
@@ -58,22 +54,7 @@ impl<T> Local<T> {
     /// Calls `f` with this thread's value. `f` may park.
     pub fn with<R>(&'static self, f: impl FnOnce(&T) -> R) -> R {
         let key = std::ptr::from_ref(self).addr();
-        let locals = &context::current().own.locals;
-        let found = locals
-            .borrow()
-            .iter()
-            .flat_map(|locals| &locals.0)
-            .find_map(|slot| (slot.key == key).then(|| slot.value.clone().downcast::<T>().ok())?);
-        let value = found.unwrap_or_else(|| {
-            let value = Rc::new((self.init)());
-            let slot = Slot {
-                key,
-                value: value.clone(),
-                inherit: self.inherit,
-            };
-            locals.borrow_mut().get_or_insert_default().0.push(slot);
-            value
-        });
+        let value = Locals::get_or_init(key, self.init, self.inherit);
         f(&value)
     }
 }
@@ -81,37 +62,5 @@ impl<T> Local<T> {
 impl<T> fmt::Debug for Local<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Local").finish_non_exhaustive()
-    }
-}
-
-/// The locals that one thread has used.
-#[derive(Clone, Default)]
-pub(crate) struct Locals(Vec<Slot>);
-
-#[derive(Clone)]
-struct Slot {
-    key: usize,
-    value: Rc<dyn Any>,
-    inherit: Option<Inherit>,
-}
-
-impl Locals {
-    /// The locals for a child of the calling thread.
-    #[inline]
-    pub(super) fn inherited() -> Option<Box<Self>> {
-        // A copy, since a value's `clone` may use other locals.
-        let mine = context::current().own.locals.borrow().clone()?;
-        mine.for_child()
-    }
-
-    fn for_child(&self) -> Option<Box<Self>> {
-        let copy = |slot: &Slot| {
-            Some(Slot {
-                value: slot.inherit?(&*slot.value),
-                ..*slot
-            })
-        };
-        let slots: Vec<Slot> = self.0.iter().filter_map(copy).collect();
-        (!slots.is_empty()).then(|| Box::new(Self(slots)))
     }
 }

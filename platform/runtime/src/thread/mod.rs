@@ -15,33 +15,28 @@
 //! A thread started outside any runtime runs on a default one, which lasts as long as the process.
 
 mod builder;
-mod error;
 mod executor;
-mod handle;
-mod identity;
 mod local;
 #[cfg(all(test, selvage_loom))]
 mod models;
-mod scope;
 
 use std::time::Duration;
 
-pub(crate) use builder::Destination;
 pub use builder::{Builder, Unstarted};
-pub use error::{JoinError, Panic, SpawnError};
 pub use executor::Executor;
-pub use handle::{JoinHandle, ScopedJoinHandle};
-pub use identity::{State, Thread, ThreadId};
 pub use local::Local;
-pub(crate) use local::Locals;
-pub(crate) use scope::ScopeState;
-pub use scope::{Scope, ScopeBuilder, scope};
 
+use crate::core::cancel::Cancelled;
+use crate::core::clock::Nanos;
+use crate::core::park::{self, WaitError};
+use crate::core::task::{self, On};
+#[doc(inline)]
+pub use crate::lowlevel::{
+    JoinError, JoinHandle, Panic, Scope, ScopeBuilder, ScopedJoinHandle, SpawnError, State, Thread,
+    ThreadId, is_virtual, scope, yield_now,
+};
 use crate::primitive::atomic::Ordering::Acquire;
-use crate::time::Nanos;
 pub use crate::time::sleep;
-use crate::wait::{self, On, WaitError};
-use crate::{Cancelled, context};
 
 /// Starts a detached virtual thread on the carrier with the fewest threads. Never parks.
 ///
@@ -71,30 +66,25 @@ where
 
 /// The calling thread, virtual or not.
 pub fn current() -> Thread {
-    Thread(context::current().retain())
-}
-
-/// Whether the caller is a virtual thread.
-#[inline]
-pub fn is_virtual() -> bool {
-    context::virtual_carrier().is_some()
+    Thread(task::current().retain())
 }
 
 /// Whether the caller is `ancestor`, or was forked or offloaded by it at any depth.
-#[doc(hidden)]
+///
+/// ```
+/// # use selvage_runtime as selvage;
+/// use selvage::thread;
+///
+/// let me = thread::current().id();
+/// assert!(!thread::spawn(move || thread::descends_from(me)).join()?);
+/// assert!(thread::scope(|scope| anyhow::Ok(scope.spawn(|| thread::descends_from(me))?.join()?))?);
+/// # anyhow::Ok(())
+/// ```
 pub fn descends_from(ancestor: ThreadId) -> bool {
-    context::current()
+    task::current()
         .root
         .ancestry()
         .any(|node| node.owner.id == ancestor)
-}
-
-/// Lets the other ready threads of this carrier run. It is not a cancellation point.
-pub fn yield_now() {
-    match context::virtual_carrier() {
-        Some(carrier) => carrier.yield_now(context::current()),
-        None => crate::primitive::os::yield_now(),
-    }
 }
 
 /// Parks until [`Thread::unpark`] or cancellation. An unpark that came earlier is not lost.
@@ -121,13 +111,13 @@ pub fn park_timeout(limit: Duration) -> Result<(), WaitError> {
 }
 
 fn park_until(until: Nanos) -> Result<(), WaitError> {
-    let task = context::current();
+    let task = task::current();
     let mut waited = task.check().map_err(WaitError::from);
     waited?;
     // Acquire pairs with the release in `Thread::unpark`.
     while !task.unparked.swap(false, Acquire) {
         waited?;
-        waited = wait::park_until(task, &On::new("unpark"), until);
+        waited = park::park_until(task, &On::new("unpark"), until);
     }
     Ok(())
 }

@@ -8,9 +8,9 @@ use loom::sync::atomic::Ordering::Relaxed;
 
 use super::{Scope, ScopedJoinHandle};
 use crate::cancel::{Reason, Token};
-use crate::task::{self, Home, OsParker, Spec, Task};
-use crate::wait::{self, On, Waker};
-use crate::{context, thread};
+use crate::core::task::{self, Home, OsParker, Spec, Task};
+use crate::lowlevel::wait::{self, On, Waker};
+use crate::thread;
 
 fn model(f: impl Fn() + Send + Sync + 'static) {
     let mut model = loom::model::Builder::new();
@@ -23,12 +23,12 @@ fn fork<'scope, T: Send>(
     scope: &'scope Scope<'scope, '_>,
     f: impl FnOnce() -> T + Send + 'scope,
 ) -> Option<ScopedJoinHandle<'scope, T>> {
-    let (node, chain) = scope.prepare_fork().ok()?;
-    let (name, runtime, locals) = (None, std::ptr::null(), None);
+    let (node, chain) = scope.admit_child().ok()?.0;
+    let (name, registry, locals) = (None, std::ptr::null(), None);
     let spec = Spec {
         name,
         spawned_at: Location::caller(),
-        runtime,
+        registry,
         stack_size: 0,
         scope: node,
         chain,
@@ -41,9 +41,9 @@ fn fork<'scope, T: Send>(
         task.join_parent(node).unwrap();
         loom::thread::spawn(move || {
             task.settle(Home::Os(OsParker::current()), None);
-            context::replace(Some(task));
+            crate::core::task::replace(Some(task));
             task.run(None);
-            context::replace(None);
+            crate::core::task::replace(None);
             task.finish(Task::wake);
         });
         Some(ScopedJoinHandle::new(handle))

@@ -127,7 +127,7 @@ fn a_computation_sees_its_deadline_without_parking() {
 
 #[test]
 fn a_plain_os_thread_is_cancelled_in_a_read_and_std_does_not_retry() {
-    struct Reader(selvage_runtime::sys::Fd);
+    struct Reader(selvage_runtime::lowlevel::Fd);
     impl Read for Reader {
         fn read(&mut self, buffer: &mut [u8]) -> std::io::Result<usize> {
             self.0.recv(buffer, None)

@@ -1,5 +1,6 @@
 //! Work on the pool of OS threads.
 
+use std::panic::{AssertUnwindSafe, Location, catch_unwind};
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 
@@ -93,4 +94,30 @@ fn work_nested_through_a_fork_does_not_deadlock_a_full_pool() {
     let through_fork =
         || thread::scope(|scope| anyhow::Ok(scope.spawn(|| offload(|| 7))?.join()??));
     assert_eq!(runtime.run(|| offload(through_fork)?).unwrap(), 7);
+}
+
+#[test]
+fn a_runnable_that_is_dropped_or_misused_drops_its_closure_and_frees_its_scope() {
+    on(1, || {
+        let (drops, runtime) = (AtomicUsize::new(0), Handle::current());
+        thread::scope(|scope| {
+            let prepare = || {
+                let counted = Counted(&drops);
+                scope.prepare(&runtime, "child", Location::caller(), move || drop(counted))
+            };
+            let (dropped, runnable) = prepare()?;
+            drop(runnable);
+            let (misused, runnable) = prepare()?;
+            assert!(catch_unwind(AssertUnwindSafe(|| runnable.run())).is_err());
+            for child in [dropped, misused] {
+                assert!(matches!(
+                    child.join(),
+                    Err(thread::JoinError::NotStarted(_))
+                ));
+            }
+            anyhow::Ok(())
+        })?;
+        assert_eq!(drops.load(SeqCst), 2);
+        Ok(())
+    });
 }

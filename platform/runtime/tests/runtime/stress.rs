@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use selvage_runtime::cancel::{self, Reason, Token};
+use selvage_runtime::lowlevel::Fd;
 use selvage_runtime::runtime::Driver;
-use selvage_runtime::sys::Fd;
 use selvage_runtime::{Runtime, offload, sync, testing, thread, time};
 
 use crate::support::{FOREVER, alone, socket_pair};

@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
-use selvage_runtime::sys::Fd;
+use selvage_runtime::lowlevel::Fd;
 use selvage_runtime::{Runtime, thread};
 
 pub(crate) const FOREVER: Duration = Duration::MAX;

@@ -127,7 +127,7 @@ fn a_childs_panic_cancels_its_siblings_and_resumes_on_the_owner() {
 
 #[test]
 fn a_neighbour_never_sees_anothers_panic() {
-    struct Flush(selvage_runtime::sys::Fd);
+    struct Flush(selvage_runtime::lowlevel::Fd);
     impl Drop for Flush {
         fn drop(&mut self) {
             let sent = cancel::shield(FOREVER, || self.0.send(b"late", None));

@@ -8,9 +8,9 @@
 
 use std::sync::Arc;
 
+use crate::lowlevel::current_id;
 use crate::primitive::SpinLock;
 use crate::sync::queue::Action;
-use crate::wait;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Outcome {
@@ -28,7 +28,7 @@ pub(super) struct Choice {
 impl Choice {
     pub(super) fn new() -> Arc<Self> {
         Arc::new(Self {
-            thread: wait::current_id().as_u64(),
+            thread: current_id().as_u64(),
             outcome: SpinLock::new(Outcome::Open),
         })
     }
