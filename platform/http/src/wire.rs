@@ -90,7 +90,7 @@ impl Wire {
     #[inline]
     fn held(&self) -> usize {
         let tls = usize::from(self.transport.is_tls()) * TLS_BUFFERS;
-        let request = self.input.capacity() + self.head_size + self.kept.bytes.capacity();
+        let request = self.input.capacity() + self.head_size + self.kept.capacity();
         request + self.output.capacity() + tls
     }
 
@@ -211,14 +211,16 @@ impl Wire {
         self.kept.check()?;
         // Memory follows the bytes that arrive, not the length that the client claims.
         while !self.is_body_done() || self.body.failure.is_some() {
-            self.read_body(usize::MAX, |kept, part| kept.bytes.extend_from_slice(part))?;
+            (self.read_body(usize::MAX, Kept::push)).inspect_err(|_| self.kept.join())?;
         }
-        self.count_kept()
+        self.count_kept()?;
+        self.kept.join();
+        Ok(())
     }
 
     /// Counts a whole body as in flight, or sheds its request.
     fn count_kept(&mut self) -> Result<(), BodyError> {
-        let held = self.usage.hold(self.head_size + self.kept.bytes.len());
+        let held = self.usage.hold(self.head_size + self.kept.len());
         held.map_err(|problem| self.fail_body(BodyError::Refused(problem)))
     }
 

@@ -24,7 +24,8 @@ impl Request<'_> {
                     .with_detail("send the body with Content-Type: application/json"),
             );
         }
-        let body = self.whole_body()?;
+        self.keep_body()?;
+        let body = self.wire.kept.unread();
         // Files saved on Windows often start with a byte order mark.
         let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
         serde_json::from_slice(body).map_err(|error| json_problem::<T>(body, &error))
@@ -41,22 +42,22 @@ impl Request<'_> {
     }
 
     /// Reads the body, apart from any that the caller has taken through [`io::Read`]. The request
-    /// keeps it, so middleware and the handler can each read it.
+    /// keeps it, so middleware and the handler can each read it. A handler is given a body of
+    /// over 16 MiB itself, not a copy.
     ///
     /// # Errors
     /// A 413 past the limit, a 408 if it comes too slowly, a 400 if its framing is broken and a
-    /// 503 if the request is cancelled or shed. A logged 500 if another reader has streamed it
-    /// away.
+    /// 503 if the request is cancelled or shed. A logged 500 if it was read before and not kept.
     pub fn bytes(&mut self) -> Result<Vec<u8>, Problem> {
-        self.whole_body().map(<[u8]>::to_vec)
+        self.keep_body()?;
+        Ok(self.wire.kept.copy_or_take())
     }
 
-    fn whole_body(&mut self) -> Result<&[u8], Problem> {
-        match self.wire.keep_body() {
-            Ok(()) => Ok(self.wire.kept.unread()),
-            Err(BodyError::Refused(problem)) => Err(problem),
-            Err(BodyError::Cancelled(cancelled)) => Err(self.cancelled(cancelled)),
-        }
+    fn keep_body(&mut self) -> Result<(), Problem> {
+        self.wire.keep_body().map_err(|error| match error {
+            BodyError::Refused(problem) => problem,
+            BodyError::Cancelled(cancelled) => self.cancelled(cancelled),
+        })
     }
 }
 

@@ -54,7 +54,7 @@ impl Default for ServerBuilder {
                 max_connections: 50_000,
                 max_in_flight: 10_000,
                 max_in_flight_bytes: 128 * 1024 * 1024,
-                max_waiting_bytes: 256 * 1024 * 1024,
+                max_waiting_bytes: 128 * 1024 * 1024,
                 head_timeout: Duration::from_secs(10),
                 body_timeout: Duration::from_secs(20),
                 idle_timeout: Duration::from_secs(75),
@@ -110,7 +110,7 @@ impl ServerBuilder {
     /// The most memory held while waiting for clients: unfinished heads and bodies, unsent
     /// responses, and 32 KiB for each thread. Past it, the connection that has been stalled for
     /// longest gets a 408, or a reset if it was not reading. None counts for more than half.
-    /// Default: 256 MiB.
+    /// Default: 128 MiB.
     pub fn max_waiting_bytes(mut self, bytes: usize) -> Self {
         self.limits.max_waiting_bytes = bytes;
         self

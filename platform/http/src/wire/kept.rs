@@ -3,8 +3,13 @@
 use super::{BATCH, BodyError};
 use crate::Problem;
 
-/// Middleware that streams more than this is taken to be the body's only reader.
-const MAX_STREAMED: usize = 16 * 1024 * 1024;
+/// A body over this size is not kept for a second reader where that would take a second copy.
+const MAX_COPY: usize = 16 * 1024 * 1024;
+/// An unfinished body grows in blocks of one size, which the allocator can reuse for any other.
+/// Buffers that double leave holes of about as much again when many are evicted.
+const BLOCK: usize = 32 * 1024;
+/// Past this, joining the blocks would cost more than holes do.
+const MAX_IN_BLOCKS: usize = 4 * 1024 * 1024;
 
 /// Whose turn it is to read.
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -17,9 +22,12 @@ pub(crate) enum Reader {
 /// Its allocation serves every small body of a connection.
 #[derive(Default)]
 pub(crate) struct Kept {
-    pub(super) bytes: Vec<u8>,
+    bytes: Vec<u8>,
+    /// What follows `bytes`, until it is joined to them.
+    blocks: Vec<Vec<u8>>,
+    len: usize,
     reader: Reader,
-    /// How many of `bytes` this reader has streamed.
+    /// How much this reader has streamed.
     position: usize,
     /// Some of the body was streamed and not kept.
     has_gap: bool,
@@ -31,23 +39,75 @@ impl Kept {
     /// Starts the body again for another reader.
     #[inline]
     pub(crate) fn hand_to(&mut self, reader: Reader) {
+        self.join();
         (self.reader, self.position, self.is_lost) = (reader, 0, self.has_gap);
     }
 
     #[inline]
     pub(crate) fn unread(&self) -> &[u8] {
-        &self.bytes[self.position..]
+        self.bytes.get(self.position..).unwrap_or_default()
+    }
+
+    /// The unread bytes for the reader to own.
+    pub(crate) fn copy_or_take(&mut self) -> Vec<u8> {
+        if self.reader == Reader::Middleware || self.len <= MAX_COPY {
+            return self.unread().to_vec();
+        }
+        let mut bytes = std::mem::take(&mut self.bytes);
+        bytes.drain(..self.position);
+        self.clear();
+        (self.has_gap, self.is_lost) = (true, true);
+        bytes
+    }
+
+    #[inline]
+    pub(super) fn len(&self) -> usize {
+        self.len
+    }
+
+    #[inline]
+    pub(super) fn capacity(&self) -> usize {
+        self.bytes.capacity() + self.blocks.len() * BLOCK
+    }
+
+    pub(super) fn push(&mut self, mut part: &[u8]) {
+        self.len += part.len();
+        if self.len <= BLOCK || self.len > MAX_IN_BLOCKS {
+            self.join();
+            return self.bytes.extend_from_slice(part);
+        }
+        while !part.is_empty() {
+            match self.blocks.last_mut() {
+                Some(block) if block.len() < BLOCK => {
+                    let (fits, rest) = part.split_at(part.len().min(BLOCK - block.len()));
+                    block.extend_from_slice(fits);
+                    part = rest;
+                }
+                _ => self.blocks.push(Vec::with_capacity(BLOCK)),
+            }
+        }
+    }
+
+    /// Makes all that has been pushed readable.
+    #[inline]
+    pub(super) fn join(&mut self) {
+        if !self.blocks.is_empty() {
+            self.bytes.reserve_exact(self.len - self.bytes.len());
+            for block in std::mem::take(&mut self.blocks) {
+                self.bytes.extend_from_slice(&block);
+            }
+        }
     }
 
     /// Whether it has all that has been read.
     pub(super) fn is_whole(&self) -> bool {
-        !self.has_gap && !self.bytes.is_empty()
+        !self.has_gap && self.len > 0
     }
 
     #[inline]
     pub(super) fn check(&self) -> Result<(), BodyError> {
         if self.is_lost {
-            tracing::error!("a request's body was streamed away and cannot be read again");
+            tracing::error!("a request's body was given away and cannot be read again");
             return Err(BodyError::Refused(Problem::internal()));
         }
         Ok(())
@@ -63,9 +123,9 @@ impl Kept {
 
     /// Notes bytes that the reader has streamed from the connection.
     pub(super) fn record(&mut self, part: &[u8]) {
-        self.has_gap |= self.reader == Reader::Handler || self.position + part.len() > MAX_STREAMED;
+        self.has_gap |= self.reader == Reader::Handler || self.position + part.len() > MAX_COPY;
         if !self.has_gap {
-            self.bytes.extend_from_slice(part);
+            self.push(part);
             self.position += part.len();
         }
     }
@@ -76,6 +136,12 @@ impl Kept {
             self.bytes = Vec::new();
         }
         self.bytes.clear();
-        (self.position, self.has_gap, self.is_lost) = Default::default();
+        (
+            self.blocks,
+            self.len,
+            self.position,
+            self.has_gap,
+            self.is_lost,
+        ) = Default::default();
     }
 }

@@ -6,8 +6,8 @@ use std::io::{ErrorKind, Write};
 use selvage_runtime::sync::Semaphore;
 
 use crate::support::{
-    Answer, Raw, Running, basics, eventually, limit_descriptors, patient, ran_in_own_process,
-    serving,
+    Answer, BRIEF, Raw, Running, basics, eventually, limit_descriptors, patient,
+    ran_in_own_process, serving,
 };
 
 const KIB: usize = 1024;
@@ -54,6 +54,23 @@ fn a_request_that_waits_for_its_client_gives_up_its_place_in_flight() {
 }
 
 #[test]
+fn a_read_that_timed_out_can_be_finished() {
+    let gate = Semaphore::new(0);
+    let router = basics().post("/twice", |request| {
+        assert!(selvage_runtime::cancel::with_timeout(BRIEF, || request.bytes()).is_err());
+        gate.acquire()?.forget();
+        Ok(std::io::read_to_string(request)?)
+    });
+    serving(patient(), router, |running| {
+        let mut raw = stalled(running, &upload("/twice", 50 * KIB + 1, 50 * KIB));
+        eventually(|| gate.waiting() == 1);
+        gate.add_permits(1);
+        raw.send("b");
+        assert!(raw.answer().body == "a".repeat(50 * KIB) + "b");
+    });
+}
+
+#[test]
 fn a_stalled_upload_needs_a_place_again_when_it_ends() {
     let gate = Semaphore::new(0);
     let router = basics().get("/wait", |_| Ok(gate.acquire().map(drop)?));
@@ -82,7 +99,7 @@ fn unfinished_requests_share_a_budget_and_the_oldest_makes_way() {
             let mut oldest = stalled(running, &start);
             eventually(|| stats().waiting_bytes > 0);
             // Waits are ordered to the millisecond.
-            std::thread::sleep(crate::support::BRIEF);
+            std::thread::sleep(BRIEF);
             let _others: Vec<_> = (0..count).map(|_| stalled(running, &start)).collect();
             let answer = oldest.answer();
             assert_eq!((answer.status, answer.closes()), (408, true));

@@ -92,8 +92,8 @@ const READERS: [Reader; 4] = [
 #[test]
 fn a_handler_gets_the_whole_body_however_middleware_read_it() -> anyhow::Result<()> {
     let peek: Reader = |request| Ok(io::read_to_string(request.take(3))?);
-    for len in [5, 100_000] {
-        let body = "a".repeat(len);
+    for len in [2, 30_000] {
+        let body: String = (0..len).map(|n| format!("aa{n}")).collect();
         for (first, second) in READERS
             .into_iter()
             .chain([peek])
@@ -127,6 +127,34 @@ fn middleware_that_reads_last_gets_the_body_or_an_error() -> anyhow::Result<()> 
     }
     let whole = || Ok("7".to_owned());
     assert_eq!(*seen.lock().unwrap(), [whole(), whole(), whole(), Err(500)]);
+    Ok(())
+}
+
+#[test]
+fn a_huge_body_is_whole_for_one_reader_or_an_error_for_the_next() -> anyhow::Result<()> {
+    let body = b"0123456789abcdefg".repeat(1 << 20);
+    for streams in [false, true] {
+        let router = Router::new()
+            .post("/", |request| {
+                let first = request.bytes()?;
+                Ok(Json((first == body, request.bytes().is_err())))
+            })
+            .route_max_body(usize::MAX)
+            .middleware(|request, next| {
+                if streams {
+                    assert_eq!(io::copy(request, &mut io::sink())?, body.len() as u64);
+                } else {
+                    assert!(request.bytes()? == body);
+                }
+                Ok(next.run(request))
+            });
+        let reply = TestClient::new(router).post("/").body(&*body).send()?;
+        if streams {
+            assert!(reply.status() == 500, "{reply:?}");
+        } else {
+            assert_eq!(reply.text(), "[true,true]");
+        }
+    }
     Ok(())
 }
 
