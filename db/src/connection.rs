@@ -14,6 +14,10 @@ use crate::{Batch, Engine, Params, Record, Result, Results, Row, Rows};
 ///
 /// Placeholders are `$1`, `$2`, … on both engines. Every statement runs to its end, however few
 /// of its rows are read. A setting, a temporary table or a lock lasts until it is given back.
+///
+/// PostgreSQL does not report such state, so the pool goes by the SQL. It resets a connection after
+/// any statement that does more than read or write rows. It also does so after `set_config`, a
+/// session's advisory lock, a volatile function that is not built in, and most scripts.
 pub struct Connection {
     pub(crate) pool: Arc<Shared>,
     /// Taken only by `drop`.
@@ -86,6 +90,8 @@ impl Connection {
 
     /// Runs statements separated by semicolons, without parameters. Unless they control
     /// transactions themselves, they succeed or fail together.
+    ///
+    /// On SQLite, `VACUUM`, `DETACH` and checkpoints wait until the script's writes are committed.
     pub fn script(&mut self, sql: &str) -> Result<()> {
         self.call(|entry| entry.session.script(sql))
     }

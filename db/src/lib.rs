@@ -27,6 +27,31 @@
 //! finished returns its result; one that is still running is stopped on the server and has no
 //! effect. A write or a commit whose outcome the server did not confirm fails with
 //! [`ErrorKind::CommitUnknown`]. A commit is not cancelled once it is sent.
+//!
+//! A commit first checks for cancellation, and is then shielded for
+//! [`commit_timeout`](PoolBuilder::commit_timeout).
+//!
+//! On PostgreSQL, a cancelled thread waits 20 ms for the answer and then sends a cancel request.
+//! The connection is closed afterwards, since a late request could stop someone else's statement.
+//! If the server does not answer within two seconds, the call gives up. A read then fails with
+//! [`ErrorKind::Cancelled`], and a write outside a transaction with `CommitUnknown`.
+//!
+//! # Schema changes on PostgreSQL
+//!
+//! A cached statement that has gone stale is prepared again. In the middle of a transaction, the
+//! closure runs again. A change that only alters how a parameter compares, such as `text` to
+//! `citext`, raises no error, and is picked up within a minute.
+//!
+//! # Poolers
+//!
+//! Behind a pooler, each query sends its SQL in the same round trip, and only a stream takes one
+//! more. In transaction mode, a borrower that has session state keeps its server session, which the
+//! server shows as idle in a transaction.
+//!
+//! # SQLite's writers
+//!
+//! A writer gives its connection back while it queues for its turn, unless it has already written
+//! on it or changed its state. It waits for other processes as it does for other threads.
 #![deny(unsafe_code)]
 // The shared layers have some items that only one engine uses.
 #![cfg_attr(not(all(feature = "postgres", feature = "sqlite")), allow(dead_code))]

@@ -15,6 +15,14 @@
 //! | `&[T]`, `Vec<T>` | one-dimensional arrays | none |
 //! | `Option<T>` | null | null |
 //!
+//! Integers are range-checked. The time types are jiff's. They are kept to the microsecond, and
+//! sort correctly as SQLite's text. A `Decimal` has 28 digits, and reading a longer number is an
+//! error. A mismatch names the column or parameter and both types.
+//!
+//! PostgreSQL infers each parameter's type from the SQL. Where it cannot, give the type yourself,
+//! as in `CAST($1 AS BIGINT)`. For a type that is not listed, such as `inet` or `interval`, bind a
+//! string and cast the column to text.
+//!
 //! A type of your own delegates to one of these, with `#[sqlx(transparent)]` or by hand:
 //!
 //! ```

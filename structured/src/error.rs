@@ -14,10 +14,14 @@ use selvage_runtime::thread::SpawnError;
 #[non_exhaustive]
 pub enum ScopeError {
     /// The scope's own deadline passed. To an enclosing scope this is an ordinary failure.
+    ///
+    /// If the owner added context to the cancellation, that is kept as the cause.
     TimedOut,
     /// The scope was cancelled by its owner, or from outside, which includes an inherited deadline.
     Cancelled(Cancelled),
     /// A child's thread could not be created.
+    ///
+    /// It fails the scope under every policy.
     Spawn(SpawnError),
     /// The policy needs a child's result, and nothing was forked.
     NoChildren,

@@ -94,6 +94,8 @@ pub enum OnTimeout {
 }
 
 /// Returns every value in fork order, or the first failure, which cancels the rest.
+///
+/// With no children the list is empty. A deadline makes the join fail.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Collect;
 
@@ -138,6 +140,8 @@ impl<T, E: Failure> Policy<T, E> for FirstSuccess {
 }
 
 /// Returns every child's result in fork order. A failure cancels nothing.
+///
+/// With no children the list is empty. A deadline makes the join fail.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct AwaitAll;
 

@@ -291,6 +291,10 @@ impl<'scope, E: Failure> Failed<'scope, E> {
 
     /// The errors after the first, in the order that they happened, without those that add nothing
     /// to the cancellation. Errors that are not taken are logged when the scope ends.
+    ///
+    /// They are logged as warnings, with the scope's name and the child's index. That includes one
+    /// that holds another cancellation, such as an inner timeout's. One that only adds context to
+    /// this scope's cancellation is logged at debug level.
     pub fn take_late_errors(&self) -> Vec<E> {
         let late = mem::take(&mut lock(&self.errors.recorded).late);
         late.into_iter().map(|(_, _, error)| error).collect()

@@ -12,8 +12,13 @@ use crate::{Engine, Error, ErrorKind, Result};
 
 /// Migration files for each engine, named `<version>_<description>.sql`.
 ///
-/// Each runs in a transaction, unless its first line is `-- no-transaction`. On SQLite, one that
-/// has `PRAGMA foreign_keys = OFF` runs with them off, and fails if it leaves a key broken.
+/// Each runs in a transaction, unless its first line is `-- no-transaction`. `CREATE INDEX
+/// CONCURRENTLY` needs that line. On PostgreSQL, give such a file a single statement. Files that
+/// end in `.down.sql` are ignored.
+///
+/// To rebuild an SQLite table, start the file with `PRAGMA foreign_keys = OFF`, and leave out
+/// `BEGIN` and `COMMIT`. The whole file then runs with foreign keys off, and is rolled back if it
+/// breaks one.
 ///
 /// ```
 /// # mod selvage { pub use selvage_db as db; }

@@ -66,6 +66,9 @@ impl PoolBuilder {
         network_timeout(limit: Duration);
         /// How long PostgreSQL waits for this client, in a transaction or with rows to send, before
         /// it ends the session and frees its locks. The default is 1 minute.
+        ///
+        /// Each session sets this limit and TCP keepalives for itself, unless the server's are
+        /// tighter or the URL, the role or the database sets its own.
         idle_in_transaction_timeout(limit: Duration);
         /// When to log a warning that names a connection's holder. The default is 1 minute.
         leak_threshold(limit: Duration);

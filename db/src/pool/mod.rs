@@ -19,6 +19,10 @@ use crate::{
 /// Clones share the connections. Its query methods acquire a connection for one call, so a
 /// thread and those it forked can use them at the same time.
 ///
+/// A connection is lent again only after the server has said that it is idle. Its place is freed
+/// only after the server has closed it. The pool's own threads open connections, so a waiter that
+/// gives up wastes nothing.
+///
 /// ```
 /// # mod selvage { pub use selvage_db as db; }
 /// let pool = selvage::db::Pool::connect("sqlite::memory:")?;

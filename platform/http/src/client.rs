@@ -44,6 +44,9 @@ use verbs;
 /// more on a new one, provided that none of it had left or it is
 /// [idempotent](RequestBuilder::idempotent). Nothing else is retried.
 ///
+/// A cancelled call closes its connection, which cancels the handler if the server is Selvage's. An
+/// HTTPS body with no length is an error unless it ends with TLS's `close_notify`.
+///
 /// ```no_run
 /// # mod selvage { pub use selvage_http as http; }
 /// use selvage::http::Client;

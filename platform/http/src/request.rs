@@ -24,6 +24,10 @@ use crate::wire::head::Head;
 ///
 /// Strings from the head live for `'r`, so they can be kept while the body is read.
 ///
+/// `100 Continue` is sent when the handler first reads the body or starts a stream. A body that is
+/// left unread is skipped, up to 256 KiB; past that the connection closes. Chunk extensions and
+/// trailers are dropped. A transfer coding before `chunked` gets a 501.
+///
 /// ```
 /// # mod selvage { pub use selvage_http as http; }
 /// use selvage::http::{Router, TestClient};
@@ -157,6 +161,9 @@ impl<'r> Request<'r> {
     /// A header that gathers items, such as `Set-Cookie`, `Vary` or `Link`, keeps every value.
     /// Any other is replaced by a later call or by the response's own, except that a response's
     /// `Cache-Control` or `Content-Security-Policy` is sent as well as this one.
+    ///
+    /// `WWW-Authenticate` gathers items too, and `Permissions-Policy` is treated as `Cache-Control`
+    /// is.
     ///
     /// ```
     /// # mod selvage { pub use selvage_http as http; }

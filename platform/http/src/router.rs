@@ -23,6 +23,9 @@ type ErrorMap<'a> = dyn Fn(&anyhow::Error) -> Option<Problem> + Send + Sync + 'a
 /// the rest of the path. A GET route also serves HEAD. The router answers 404, 405 and OPTIONS
 /// itself, the last two with `Allow`.
 ///
+/// Literal segments are compared as they were sent. Parameters are percent-decoded after routing,
+/// so `%2F` does not split a segment.
+///
 /// ```
 /// # mod selvage { pub use selvage_http as http; }
 /// use selvage::http::{Next, Problem, Request, Response, Router, StatusCode, TestClient};

@@ -12,6 +12,8 @@ use crate::wire::head::Head;
 /// The server binds it to a request's valid `traceparent` header, and the client sends it. To
 /// name a span of your own as the parent, bind it again in middleware.
 ///
+/// The client sends the request's `tracestate` along with it.
+///
 /// ```
 /// # mod selvage { pub use selvage_http as http; }
 /// use selvage::http::{Router, TRACEPARENT, TestClient, TraceParent};

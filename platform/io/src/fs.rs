@@ -5,6 +5,9 @@
 //! files. Either way the caller parks. An operation that the kernel cannot interrupt is awaited, and
 //! its result returned, even if the thread is cancelled meanwhile.
 //!
+//! So under epoll, opening or reading a named pipe cannot be cancelled while it waits for the other
+//! end.
+//!
 //! ```
 //! # mod selvage { pub use {selvage_io::*, selvage_runtime::*}; }
 //! use selvage::fs::{self, File};

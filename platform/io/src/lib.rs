@@ -10,8 +10,10 @@
 //! may have done part of its work.
 //!
 //! Plain `write` is the exception, because a [`BufWriter`](std::io::BufWriter) empties itself with
-//! it. After a cancellation it goes on for a few calls and up to a second, fails once, and goes on
-//! for as long again so that the buffer can be dropped.
+//! it. After a cancellation it takes up to 16 more buffers, and waits up to 1 s for a slow peer.
+//! Then it fails, which stops a loop. The same allowance follows once more, for the drop. A
+//! thread's streams share the waiting time. A disk is always awaited, and a thread that is
+//! unwinding from a panic never waits for a peer.
 #![forbid(unsafe_code)]
 
 /// Exposes the descriptor that `$fd` reaches from `$this`.

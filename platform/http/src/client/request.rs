@@ -120,6 +120,8 @@ impl<'c> RequestBuilder<'c> {
     }
 
     /// Streams what `reader` gives, in chunks unless you add a `Content-Length`.
+    ///
+    /// Up to 1 MiB is kept, in case the request has to be [sent again](Self::idempotent).
     pub fn body_reader(mut self, reader: impl Read + Send + 'c) -> Self {
         (self.body, self.is_json) = (Body::Reader(Box::new(reader)), false);
         self

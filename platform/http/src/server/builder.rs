@@ -78,6 +78,8 @@ impl ServerBuilder {
     }
 
     /// The most bytes in a request's body; more is a 413. Default: 1 MiB.
+    ///
+    /// If the length is declared, the 413 is sent before the handler runs.
     pub fn max_body(mut self, bytes: usize) -> Self {
         self.limits.max_body = bytes;
         self
@@ -87,6 +89,11 @@ impl ServerBuilder {
     /// stalled for longest, or else is turned away with a 503. Default: 50,000.
     ///
     /// The same happens sooner if clients would otherwise use up the process's descriptors.
+    ///
+    /// A connection makes way only after 250 ms of waiting. A process's servers leave a sixteenth
+    /// of its descriptor limit in reserve: at least 256, at most 4,096, and never over half. Each
+    /// server may take an eighth of that reserve, so a crowd on one port does not shut another. If
+    /// the program itself uses up the rest, accepting pauses and logs a warning.
     pub fn max_connections(mut self, count: usize) -> Self {
         self.limits.max_connections = count;
         self
@@ -94,6 +101,9 @@ impl ServerBuilder {
 
     /// The most requests being handled at once; more are shed with a 503. A request whose client
     /// has stalled, in sending or in reading, takes no place meanwhile. Default: 10,000.
+    ///
+    /// Requests that queue behind handlers that compute are counted. A shed request keeps its
+    /// connection.
     pub fn max_in_flight(mut self, count: usize) -> Self {
         self.limits.max_in_flight = count;
         self
@@ -130,6 +140,9 @@ impl ServerBuilder {
     }
 
     /// How long a connection is kept between requests. Default: 75 s.
+    ///
+    /// Within about a second, an idle connection gives up its thread and buffers, so its cost does
+    /// not depend on what the handler did.
     pub fn idle_timeout(mut self, timeout: Duration) -> Self {
         self.limits.idle_timeout = timeout;
         self

@@ -23,6 +23,8 @@ impl<T: Sealed + ?Sized> ToSocketAddrs for T {}
 /// A name goes to the system's resolver, on threads kept for that, while the caller parks. A
 /// cancelled caller returns at once and leaves the look-up to finish alone.
 ///
+/// The runtime waits for such a look-up before it stops.
+///
 /// ```
 /// # mod selvage { pub use {selvage_io::*, selvage_runtime::*}; }
 /// let addresses = selvage::net::resolve("localhost:5432")?;

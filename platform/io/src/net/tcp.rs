@@ -57,6 +57,8 @@ impl TcpStream {
     }
 
     /// As [`connect`](Self::connect), within `timeout` for the look-up and all the attempts.
+    ///
+    /// Each address gets an equal share of the time that is left.
     pub fn connect_timeout(target: impl ToSocketAddrs, timeout: Duration) -> io::Result<Self> {
         Self::connect_until(&target, Some(time::after(timeout)))
     }

@@ -12,6 +12,17 @@ use crate::core::task::{self, Task};
 /// Use it where a part must never pass for the whole, as before a commit. Every cancellation
 /// counts, even that of a timeout or token inside `f`. Work that finished, however late, succeeds.
 ///
+/// Other calls treat a loop that was cut short as follows.
+///
+/// | Around the loop | Result |
+/// |---|---|
+/// | `timeout`, `parallel_map`, a scope or a fork | Fails, if the cancellation is its own or from outside. |
+/// | `offload`, a thread's `join` | Fails, if it is from outside. A thread that its handle cancelled gives its value. |
+/// | [`with_timeout`](crate::cancel::with_timeout), `shield`, `Token::run`, `thread::scope` | Returns the closure's value, and leaves the mark to the calls around it. |
+///
+/// `incoming`, `read_dir` and `stdin().lines()` yield the cancellation as an error, and leave the
+/// mark if the loop skips it.
+///
 /// ```
 /// # use selvage_runtime as selvage;
 /// use selvage::{cancel, sync};

@@ -16,6 +16,14 @@
 //!     assert!(cancel::shield(Duration::from_secs(5), cancel::check).is_ok());
 //! });
 //! ```
+//!
+//! # During a panic
+//!
+//! While a thread unwinds, its cancellable calls fail at once. Rust keeps its panic state in the OS
+//! thread, so parking then would show the panic to the carrier's other threads and poison their std
+//! mutexes. A destructor that waits for a contended [`Mutex`](crate::sync::Mutex) still parks.
+//! Avoid that: until it resumes, a neighbour that has caught a panic of its own also counts as
+//! unwinding.
 
 mod incomplete;
 mod token;

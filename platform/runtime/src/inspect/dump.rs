@@ -22,6 +22,8 @@ const REPLY_TIMEOUT: Duration = Duration::from_secs(1);
 ///
 /// Sibling threads that differ only in id, numbered name, carrier and time waited are folded into
 /// one group, as are the scopes that they own.
+///
+/// A thread with under 16 KiB of stack left shows no frames.
 #[derive(Clone, Debug, Serialize)]
 pub struct Dump {
     pub(super) runtime: String,

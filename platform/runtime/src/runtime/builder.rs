@@ -84,6 +84,10 @@ impl Builder {
     }
 
     /// Bytes reserved for each stack, held between 32 KiB and 1 GiB; 1 MiB by default.
+    ///
+    /// A parked thread holds the pages that it has touched, at least one, plus page tables of 1/512
+    /// of this size. Stacks that go unused for a second or two are given back. Each has a guard,
+    /// from `MADV_GUARD_INSTALL` or, before Linux 6.13, from `mprotect`.
     pub fn stack_size(mut self, bytes: usize) -> Self {
         self.stack_size = stack::round_size(bytes);
         self
@@ -96,6 +100,8 @@ impl Builder {
     }
 
     /// The most OS threads that [`offload`](crate::offload()) uses; 64 by default.
+    ///
+    /// They run at niceness 10.
     pub fn offload_threads(mut self, count: usize) -> Self {
         self.offload_threads = count.max(1);
         self

@@ -16,6 +16,9 @@ const LABEL: &str = "mutex";
 /// A running thread can overtake a parked one, but only a bounded number of times. A panic releases
 /// the lock and does not poison it. Locking it twice on one thread deadlocks.
 ///
+/// The first waiter is handed the lock once it has woken and lost twice, or has been overtaken
+/// about 16,000 times.
+///
 /// ```
 /// # use selvage_runtime as selvage;
 /// use selvage::{sync::Mutex, thread};

@@ -13,6 +13,15 @@
 //! ```
 //!
 //! A thread started outside any runtime runs on a default one, which lasts as long as the process.
+//!
+//! # Scheduling
+//!
+//! - Forks run on their owner's carrier, newest first. An idle carrier steals unstarted ones from a
+//!   queue that has not run dry for 150 µs.
+//! - Once a scope has 16 started children, further forks go to the carrier with the fewest threads.
+//!   A large scope's forks go in runs of up to 64.
+//! - I/O that succeeds without parking yields after 32 operations. Forking yields after 256
+//!   children.
 
 mod builder;
 mod executor;
