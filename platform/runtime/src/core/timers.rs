@@ -167,7 +167,7 @@ mod tests {
 
     #[test]
     fn the_wheel_fires_exactly_what_a_list_would() {
-        for seed in 0..50 {
+        for seed in 0..if cfg!(miri) { 1 } else { 50 } {
             let mut random = fastrand::Rng::with_seed(seed);
             let span = |random: &mut fastrand::Rng| {
                 let bits = random.u32(1..50);
