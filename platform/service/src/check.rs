@@ -8,9 +8,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-use selvage_runtime::{cancel, time};
+use selvage_runtime::{cancel, lowlevel::lock, time};
 
-use crate::lock;
 use crate::worker::Task;
 
 const INTERVAL: Duration = Duration::from_secs(1);

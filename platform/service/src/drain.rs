@@ -14,11 +14,11 @@ use std::{
 
 use selvage_runtime::{
     cancel::{Reason, Token},
+    lowlevel::lock,
     runtime::Dump,
 };
 use tracing::{error, info, warn};
 
-use crate::lock;
 use crate::{
     settings,
     state::{Phase, State},

@@ -53,10 +53,3 @@ pub use run::run;
 pub use selvage_http::unavailable;
 pub use service::{Bound, Service};
 pub use settings::{Loader, Settings};
-
-/// Ignores poisoning: no update here can be left half done.
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex
-        .lock()
-        .unwrap_or_else(std::sync::PoisonError::into_inner)
-}

@@ -10,9 +10,8 @@ use anyhow::Context;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use selvage_http::Server;
 use selvage_io::tls;
-use selvage_runtime::{Cancelled, cancel::Token};
+use selvage_runtime::{Cancelled, cancel::Token, lowlevel::lock};
 
-use crate::lock;
 use crate::{
     Service, Settings,
     admin::Admin,

@@ -10,10 +10,10 @@ use anyhow::Context;
 use selvage_http::{Problem, Router};
 use selvage_runtime::{
     cancel::{self, Reason, Token},
+    lowlevel::lock,
     thread::{self, Scope, ScopeBuilder},
 };
 
-use crate::lock;
 use crate::{
     Metrics, PoolUsage, Stopper,
     check::{self, CheckReport},

@@ -6,6 +6,7 @@ use std::{
     thread,
 };
 
+use selvage_runtime::lowlevel::lock;
 use signal_hook::{
     consts::{SIGINT, SIGTERM},
     iterator::Signals,
@@ -13,7 +14,6 @@ use signal_hook::{
 };
 
 use crate::drain::Event;
-use crate::lock;
 
 /// `None` until the handlers are installed.
 static SERVICES: Mutex<Option<Vec<Weak<Sender<Event>>>>> = Mutex::new(None);

@@ -9,10 +9,9 @@ use std::{
 };
 
 use selvage_http::Server;
-use selvage_runtime::runtime::Handle;
+use selvage_runtime::{lowlevel::lock, runtime::Handle};
 use serde::Serialize;
 
-use crate::lock;
 use crate::{
     check::CheckReport,
     metrics::{Metrics, PoolUsage, Routes},

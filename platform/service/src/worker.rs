@@ -6,10 +6,9 @@ use std::{
     time::Duration,
 };
 
-use selvage_runtime::{Cancelled, cancel, time};
+use selvage_runtime::{Cancelled, cancel, lowlevel::lock, time};
 use serde::Serialize;
 
-use crate::lock;
 use crate::{log::WORKER_SPAN, settings::Restart};
 
 const TARGET: &str = "selvage::worker";

@@ -16,9 +16,9 @@ use rustix::{
     process::{Resource, getrlimit},
     time::{ClockId, clock_gettime},
 };
+use selvage_runtime::lowlevel::lock;
 
 use super::health::Readiness;
-use crate::lock;
 use crate::{log, metrics::PoolUsage, state::State, worker::WorkerState};
 use Number::{Count, Level, Seconds};
 

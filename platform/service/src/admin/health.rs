@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
+use selvage_runtime::lowlevel::lock;
 use serde::Serialize;
 
-use crate::lock;
 use crate::{
     check::CheckReport,
     state::{Phase, State},

@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant, SystemTime, UNIX_EPOCH},
 };
 
-use selvage_runtime::time;
+use selvage_runtime::{lowlevel::lock, time};
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -14,7 +14,6 @@ use super::{
     exposition::resident_bytes,
     health::{Liveness, Readiness},
 };
-use crate::lock;
 use crate::{metrics::Latencies, state::State};
 
 const MAX_SAMPLES: usize = 300;

@@ -10,8 +10,7 @@ use prometheus_client::{
     encoding::{DescriptorEncoder, EncodeMetric},
     metrics::{counter, gauge, histogram},
 };
-
-use crate::lock;
+use selvage_runtime::lowlevel::lock;
 
 /// Names that start like this are the shell's.
 const RESERVED: [&str; 3] = ["selvage_", "http_server_", "process_"];
