@@ -1,4 +1,4 @@
-//! What the hot path allocates. Timings are in the `scope_costs` example.
+//! What the hot path allocates. Timings are in `selvage-bench scopes`.
 
 use selvage_runtime::Runtime;
 use selvage_scoped::ScopedValue;
