@@ -6,12 +6,12 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 
 /// Resident memory and page tables.
-pub(crate) const FOOTPRINT: &[&str] = &["VmRSS:", "VmPTE:"];
+pub const FOOTPRINT: &[&str] = &["VmRSS:", "VmPTE:"];
 /// The most memory that was ever resident.
-pub(crate) const PEAK: &[&str] = &["VmHWM:"];
+pub const PEAK: &[&str] = &["VmHWM:"];
 
 /// Adds up these fields of the status of `process`, which is an id or `self`.
-pub(crate) fn memory_kib(process: impl Display, fields: &[&str]) -> Result<u64> {
+pub fn memory_kib(process: impl Display, fields: &[&str]) -> Result<u64> {
     let status = std::fs::read_to_string(format!("/proc/{process}/status"))?;
     let figure = |field| {
         let mut words = status.split_whitespace().skip_while(|word| word != field);
@@ -22,13 +22,13 @@ pub(crate) fn memory_kib(process: impl Display, fields: &[&str]) -> Result<u64> 
 }
 
 /// The time that `percent` of the others are below. 0 gives the least, and 100 the greatest.
-pub(crate) fn percentile(times: &mut [Duration], percent: usize) -> Duration {
+pub fn percentile(times: &mut [Duration], percent: usize) -> Duration {
     times.sort();
     times[(times.len() * percent / 100).min(times.len() - 1)]
 }
 
 /// Times two subjects in turn, so that a noisy machine slows both. Returns the median of each.
-pub(crate) fn in_turns<T>(
+pub fn in_turns<T>(
     rounds: u32,
     subjects: &[T; 2],
     time: impl Fn(&T) -> Result<Duration>,

@@ -1,10 +1,7 @@
-//! Every benchmark: the comparison with other runtimes and builds, and the measurements of Selvage alone.
+//! Runs one workload, serves the benchmark routes, or compares Selvage with its peers and a baseline.
 #![forbid(unsafe_code)]
 
 mod compare;
-mod figures;
-mod measure;
-mod process;
 mod serve;
 mod workloads;
 
@@ -30,8 +27,6 @@ enum Command {
     Serve { port: u16 },
     /// Measures Selvage, its peers and a baseline in turn, and writes a table and a chart.
     Compare(compare::Options),
-    #[command(flatten)]
-    Measure(measure::Measure),
 }
 
 fn main() -> anyhow::Result<()> {
@@ -39,7 +34,6 @@ fn main() -> anyhow::Result<()> {
     match arguments.command {
         Some(Command::Serve { port }) => serve::serve(port),
         Some(Command::Compare(options)) => compare::compare(&options),
-        Some(Command::Measure(measure)) => measure.run(),
         None => arguments.workload.into_iter().try_for_each(|workload| {
             println!("{}", serde_json::to_string(&workload.measure()?)?);
             Ok(())

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, bail, ensure};
 use crate::figures::memory_kib;
 
 /// Runs a command, which must succeed, and returns what it printed.
-pub(crate) fn output(command: &mut Command) -> Result<String> {
+pub fn output(command: &mut Command) -> Result<String> {
     let program = command.get_program().to_owned();
     let output = command
         .output()
@@ -24,15 +24,16 @@ pub(crate) fn output(command: &mut Command) -> Result<String> {
 }
 
 /// A server process, killed when this is dropped.
-pub(crate) struct Server {
+pub struct Server {
     process: Child,
-    pub(crate) address: SocketAddr,
+    /// Where it listens.
+    pub address: SocketAddr,
 }
 
 impl Server {
     /// Runs `command` with `arguments`, in which `{port}` stands for a free port, and waits until
     /// it listens there. A piped `log` is read and thrown away.
-    pub(crate) fn start(mut command: Command, arguments: &[&str], log: Stdio) -> Result<Self> {
+    pub fn start(mut command: Command, arguments: &[&str], log: Stdio) -> Result<Self> {
         let address = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?;
         let port = address.port().to_string();
         command.args(arguments.iter().map(|word| word.replace("{port}", &port)));
@@ -53,11 +54,13 @@ impl Server {
         Ok(server)
     }
 
-    pub(crate) fn url(&self, path: &str) -> String {
+    /// The URL of `path` on this server.
+    pub fn url(&self, path: &str) -> String {
         format!("http://{}{path}", self.address)
     }
 
-    pub(crate) fn memory_kib(&self, fields: &[&str]) -> Result<u64> {
+    /// See [`memory_kib`].
+    pub fn memory_kib(&self, fields: &[&str]) -> Result<u64> {
         memory_kib(self.process.id(), fields)
     }
 }

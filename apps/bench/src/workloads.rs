@@ -10,9 +10,8 @@ use anyhow::{Result, bail, ensure};
 use selvage::net::{TcpListener, TcpStream};
 use selvage::sync::{self, Mutex, Semaphore};
 use selvage::{Runtime, scope, time};
+use selvage_bench::figures::{PEAK, memory_kib};
 use serde::{Deserialize, Serialize};
-
-use crate::figures::{PEAK, memory_kib};
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
 pub(crate) enum Workload {

@@ -1,4 +1,4 @@
-//! What the hot path allocates. Timings are in `selvage-bench scopes`.
+//! What the hot path allocates. Timings are in `selvage-measure scopes`.
 
 use selvage_runtime::Runtime;
 use selvage_scoped::ScopedValue;

@@ -4,10 +4,10 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
+use selvage_bench::figures::PEAK;
+use selvage_bench::process::{Server, output};
 
 use super::Sample;
-use crate::figures::PEAK;
-use crate::process::{Server, output};
 
 /// Warms the server up and then measures it. Also returns how many requests it answered in all.
 pub(super) fn load(

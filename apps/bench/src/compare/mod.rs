@@ -10,9 +10,9 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
+use selvage_bench::process::{Server, output};
 use serde::Serialize;
 
-use crate::process::{Server, output};
 use crate::workloads::{Measurement, Workload};
 
 #[derive(clap::Args)]

@@ -1,15 +1,15 @@
 //! The orders rows: the real `orders serve` against the axum and sqlx peer.
 
 use std::fmt::Write;
-use std::process::Stdio;
+use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
-use selvage::db::Pool;
 use selvage_testkit::Database;
 
 use super::load::load;
+use selvage_bench::process::{Server, output};
+
 use super::{Contender, Options, Sample};
-use crate::process::{Server, output};
 
 const SKUS: u32 = 1000;
 const CONNECTIONS: u32 = 64;
@@ -87,11 +87,11 @@ impl Shop {
 /// Checks the server on which each PostgreSQL run makes and drops a database of its own.
 pub(super) fn check_postgres() -> Result<()> {
     let url = std::env::var("DATABASE_URL").context("set DATABASE_URL to a PostgreSQL server")?;
-    let sql =
-        "SELECT current_setting('fsync') = 'on' AND current_setting('synchronous_commit') = 'on'";
-    let durable: bool = Pool::connect(&url)?.fetch_one(sql, ())?;
+    let sql = "SELECT current_setting('fsync'), current_setting('synchronous_commit')";
+    let flags = ["--no-psqlrc", "--tuples-only", "--no-align", "--command"];
+    let settings = output(Command::new("psql").args(flags).args([sql, &url]))?;
     ensure!(
-        durable,
+        settings.trim() == "on|on",
         "PostgreSQL must have fsync and synchronous_commit on"
     );
     Ok(())

@@ -11,8 +11,7 @@ use selvage::http::{Router, Server};
 use selvage::net::TcpListener;
 use selvage::service::{self, Loader};
 use selvage::{offload, thread};
-
-use crate::figures::in_turns;
+use selvage_bench::figures::in_turns;
 
 const DEPTH: usize = 64;
 const ROUNDS: u32 = 9;

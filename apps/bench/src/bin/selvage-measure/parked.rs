@@ -5,8 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use selvage::runtime::Handle;
 use selvage::{Runtime, scope, time};
-
-use crate::figures::{FOOTPRINT, memory_kib};
+use selvage_bench::figures::{FOOTPRINT, memory_kib};
 
 #[derive(clap::Args)]
 pub(crate) struct Options {

@@ -10,9 +10,8 @@ use selvage::net::{TcpListener, TcpStream};
 use selvage::structured::parallel_map;
 use selvage::sync::Semaphore;
 use selvage::{scope, time};
-
-use crate::figures::{FOOTPRINT, percentile};
-use crate::process::Server;
+use selvage_bench::figures::{FOOTPRINT, percentile};
+use selvage_bench::process::Server;
 
 const IDLE: usize = 10_000;
 const DRIPPING: usize = 1_000;

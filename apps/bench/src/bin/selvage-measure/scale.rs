@@ -11,10 +11,9 @@ use anyhow::{Result, ensure};
 use selvage::db::{Engine, Pool};
 use selvage::http::Client;
 use selvage::structured::parallel_map;
+use selvage_bench::figures::in_turns;
+use selvage_bench::process::{Server, output};
 use serde_json::json;
-
-use crate::figures::in_turns;
-use crate::process::{Server, output};
 
 const SMALL: u64 = 10_000;
 const REQUESTS: usize = 300;

@@ -7,8 +7,7 @@ use selvage::cancel::Reason;
 use selvage::db::{ErrorKind, Pool};
 use selvage::runtime::Handle;
 use selvage::{thread, time};
-
-use crate::figures::{memory_kib, percentile};
+use selvage_bench::figures::{memory_kib, percentile};
 
 const SESSIONS: &str = "SELECT count(*) FROM pg_stat_activity \
                         WHERE datname = current_database() AND application_name = 'measured'";

@@ -1,4 +1,5 @@
 //! The measurements of Selvage alone, which no peer has a counterpart of.
+#![forbid(unsafe_code)]
 
 mod database;
 mod http;
@@ -9,9 +10,11 @@ mod scopes;
 mod threads;
 
 use anyhow::Result;
+use clap::Parser;
 
-#[derive(clap::Subcommand)]
-pub(crate) enum Measure {
+/// Measures Selvage alone.
+#[derive(Parser)]
+enum Measure {
     /// Times what virtual threads do and do not speed up.
     Threads,
     /// Parks a million threads, dumps them, and watches their memory come back.
@@ -37,20 +40,18 @@ pub(crate) enum Measure {
     Scale(scale::Options),
 }
 
-impl Measure {
-    pub(crate) fn run(self) -> Result<()> {
-        let carriers = |count| selvage::Runtime::builder().carriers(count).build();
-        match self {
-            Self::Threads => carriers(2)?.run(threads::measure),
-            Self::Parked(options) => parked::measure(&options),
-            Self::Scopes => carriers(1)?.run(scopes::measure),
-            // The server and its load get a carrier each, so that they do not compete for a core.
-            Self::Crowd => carriers(1)?.run(http::crowd),
-            Self::Overload => carriers(1)?.run(http::overload),
-            Self::ServeLimited { port } => carriers(1)?.run(|| http::serve(port)),
-            Self::Overhead { settings } => overhead::measure(settings),
-            Self::Database(options) => selvage::run(|| database::measure(&options)),
-            Self::Scale(options) => scale::measure(&options),
-        }
+fn main() -> Result<()> {
+    let carriers = |count| selvage::Runtime::builder().carriers(count).build();
+    match Measure::parse() {
+        Measure::Threads => carriers(2)?.run(threads::measure),
+        Measure::Parked(options) => parked::measure(&options),
+        Measure::Scopes => carriers(1)?.run(scopes::measure),
+        // The server and its load get a carrier each, so that they do not compete for a core.
+        Measure::Crowd => carriers(1)?.run(http::crowd),
+        Measure::Overload => carriers(1)?.run(http::overload),
+        Measure::ServeLimited { port } => carriers(1)?.run(|| http::serve(port)),
+        Measure::Overhead { settings } => overhead::measure(settings),
+        Measure::Database(options) => selvage::run(|| database::measure(&options)),
+        Measure::Scale(options) => scale::measure(&options),
     }
 }
