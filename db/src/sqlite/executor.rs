@@ -76,6 +76,9 @@ impl Executor {
         };
         if database.is_writable() {
             executor.command(c"PRAGMA journal_mode = WAL")?;
+            // A new file's log is joined only by a read. Until then another connection can lock the
+            // whole file as it closes, and SQLite then says that a new table does not exist.
+            executor.command(c"PRAGMA schema_version")?;
         }
         executor.command(c"PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON")?;
         Ok(executor)

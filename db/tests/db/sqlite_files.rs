@@ -98,3 +98,17 @@ fn a_running_database_can_be_backed_up() {
         Ok(())
     });
 }
+
+#[test]
+fn the_pool_that_made_a_file_is_not_locked_out_by_one_that_closes() {
+    on_sqlite(|pool, url| {
+        let other = patient().connect(url)?;
+        other.script("CREATE TABLE t (n); INSERT INTO t VALUES (1)")?;
+        other.close();
+        // Only a connection that got the whole file to itself deletes the log.
+        let log = format!("{}-wal", url.trim_start_matches("sqlite://"));
+        assert!(std::fs::exists(log)?);
+        assert_eq!(numbers(pool)?, [1]);
+        Ok(())
+    });
+}
