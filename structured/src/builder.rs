@@ -10,7 +10,9 @@ use selvage_runtime::time;
 
 use crate::error::Label;
 use crate::frame::Frame;
-use crate::{Collect, Failure, Policy, PolicyScope, Scope, policy_scope, scope};
+use crate::policy_scope::{self, PolicyScope};
+use crate::scope::{self, Scope};
+use crate::{Collect, Failure, Policy};
 
 /// Opens a scope with a name, a deadline, a limit or your own error type.
 ///
@@ -123,7 +125,7 @@ impl<E: Failure> Builder<E> {
         }
     }
 
-    /// Opens a scope in which every child must succeed. See [`scope()`].
+    /// Opens a scope in which every child must succeed. See [`scope`](crate::scope()).
     #[inline]
     #[track_caller]
     pub fn run<'env, R>(

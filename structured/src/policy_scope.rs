@@ -9,37 +9,7 @@ use selvage_runtime::sync::Mutex;
 
 use crate::cause::Cause;
 use crate::frame::{Control, Frame, Outlives, OwnerOnly, run_child};
-use crate::{Builder, Failure, Flow, OnTimeout, Outcome, Outcomes, Policy, ScopeError};
-
-/// Opens a scope that follows `policy`, and runs `body` on the calling thread.
-///
-/// The children all return one type, and the join returns what the policy makes of them. In every
-/// other way it is a [`scope`](crate::scope()).
-///
-/// ```
-/// # mod selvage { pub use selvage_structured as structured; }
-/// use selvage::structured::{Collect, scope_with};
-///
-/// let lengths = scope_with(Collect, |scope| {
-///     for word in ["no", "loose", "threads"] {
-///         scope.fork(|| Ok(word.len()));
-///     }
-///     scope.join()
-/// })?;
-/// assert_eq!(lengths, [2, 5, 7]);
-/// # anyhow::Ok(())
-/// ```
-#[track_caller]
-pub fn scope_with<'env, P, T, R>(
-    policy: P,
-    body: impl for<'scope> FnOnce(PolicyScope<'scope, 'env, P, T>) -> anyhow::Result<R>,
-) -> anyhow::Result<R>
-where
-    P: Policy<T> + 'env,
-    T: Send + 'env,
-{
-    Builder::new().run_with(policy, body)
-}
+use crate::{Failure, Flow, OnTimeout, Outcome, Outcomes, Policy, ScopeError};
 
 #[track_caller]
 pub(crate) fn open<'env, P, T, R, E>(
@@ -52,7 +22,7 @@ where
     T: Send + 'env,
     E: Failure,
 {
-    let ledger = Mutex::new(Some(Ledger {
+    let state = Mutex::new(Some(PolicyState {
         policy,
         outcomes: Outcomes::new(frame.label.clone()),
         decided: false,
@@ -61,30 +31,30 @@ where
         |control, _| {
             body(PolicyScope {
                 control,
-                ledger: &ledger,
+                state: &state,
                 env: PhantomData,
                 owner: PhantomData,
             })
         },
         |owner_was_cancelled| {
-            let mut ledger = ledger.lock().take()?;
-            let failure = ledger.outcomes.take_decisive().and_then(Result::err);
-            let unclaimed = ledger.decided && owner_was_cancelled;
+            let mut state = state.lock().take()?;
+            let failure = state.outcomes.take_decisive().and_then(Result::err);
+            let unclaimed = state.decided && owner_was_cancelled;
             failure.or_else(|| unclaimed.then(|| ScopeError::NotJoined.into()))
         },
     )
 }
 
-/// The owner's side of a scope opened by [`scope_with`], whose children each return a `T`.
+/// The owner's side of a scope opened by [`scope_with`](crate::scope_with), whose children each return a `T`.
 pub struct PolicyScope<'scope, 'env: 'scope, P, T, E: Failure = anyhow::Error> {
     control: Control<'scope>,
-    /// The lock parks, since hooks are user code. The join takes the ledger out.
-    ledger: &'scope Mutex<Option<Ledger<P, T, E>>>,
+    /// The lock parks, since hooks are user code. The join takes the state out.
+    state: &'scope Mutex<Option<PolicyState<P, T, E>>>,
     env: Outlives<'scope, 'env>,
     owner: OwnerOnly,
 }
 
-const UNTIL_JOIN: &str = "the ledger stays until every child has ended";
+const UNTIL_JOIN: &str = "the state stays until every child has ended";
 
 impl<'scope, P: Policy<T, E>, T: Send, E: Failure> PolicyScope<'scope, '_, P, T, E> {
     /// Runs `child` on a new thread, as [`Scope::fork`](crate::Scope::fork) does. Children are
@@ -132,12 +102,12 @@ impl<'scope, P: Policy<T, E>, T: Send, E: Failure> PolicyScope<'scope, '_, P, T,
     /// ```
     pub fn settle(self) -> (Result<P::Output, E>, Outcomes<T, E>) {
         let (interrupted, unstarted) = self.control.join();
-        let ledger = self.ledger.lock().take().expect(UNTIL_JOIN);
-        let Ledger {
+        let state = self.state.lock().take().expect(UNTIL_JOIN);
+        let PolicyState {
             mut policy,
             mut outcomes,
             decided,
-        } = ledger;
+        } = state;
         let error = interrupted.and_then(|cancelled| {
             unstarted.or_else(|| {
                 let finish = decided
@@ -171,9 +141,9 @@ impl<'scope, P: Policy<T, E>, T: Send, E: Failure> PolicyScope<'scope, '_, P, T,
         name: Option<Cow<'static, str>>,
         child: impl FnOnce() -> Result<T, E> + Send + 'scope,
     ) {
-        let (control, ledger) = (self.control, self.ledger);
+        let (control, state) = (self.control, self.state);
         let index = control.forks();
-        ledger
+        state
             .lock()
             .as_mut()
             .expect(UNTIL_JOIN)
@@ -188,24 +158,24 @@ impl<'scope, P: Policy<T, E>, T: Send, E: Failure> PolicyScope<'scope, '_, P, T,
             if cause == Cause::Bare {
                 return;
             }
-            let mut ledger = ledger.lock();
-            let ledger = ledger.as_mut().expect(UNTIL_JOIN);
+            let mut state = state.lock();
+            let state = state.as_mut().expect(UNTIL_JOIN);
             match (result, cause) {
-                (Err(error), Cause::Wrapped) => ledger.outcomes.cancelled.push((index, error)),
-                (result, _) => ledger.complete(control, index, result),
+                (Err(error), Cause::Wrapped) => state.outcomes.cancelled.push((index, error)),
+                (result, _) => state.complete(control, index, result),
             }
         });
     }
 }
 
-struct Ledger<P, T, E: Failure> {
+struct PolicyState<P, T, E: Failure> {
     policy: P,
     outcomes: Outcomes<T, E>,
     /// The policy cancelled the scope, before anything else did.
     decided: bool,
 }
 
-impl<P: Policy<T, E>, T, E: Failure> Ledger<P, T, E> {
+impl<P: Policy<T, E>, T, E: Failure> PolicyState<P, T, E> {
     fn fork(&mut self, control: Control<'_>, index: usize) {
         self.outcomes.list.push(Outcome::Unavailable);
         if control.observe().is_none() && self.policy.on_fork(index) == Flow::Cancel {

@@ -9,40 +9,10 @@ use selvage_runtime::cancel::Reason;
 use selvage_runtime::lowlevel::lock;
 use selvage_runtime::thread::ScopedJoinHandle;
 
+use crate::Failure;
 use crate::cause::Cause;
 use crate::error::Label;
 use crate::frame::{Brand, Control, Frame, Outlives, OwnerOnly, run_child};
-use crate::{Builder, Failure};
-
-/// Opens a scope in which every child must succeed, and runs `body` on the calling thread.
-///
-/// The first child to fail cancels its siblings, and the body too until it joins. That failure is
-/// returned as it is. A child's panic does the same and resumes here, once every child has ended.
-///
-/// If `body` leaves without joining, the children are cancelled and awaited.
-///
-/// ```
-/// # mod selvage { pub use {selvage_runtime::*, selvage_structured::scope}; }
-/// use std::time::Duration;
-///
-/// let approved = selvage::scope(|scope| {
-///     scope.fork(|| Ok(selvage::time::sleep(Duration::from_secs(3600))?));
-///     let fraud = scope.fork(|| Ok("maybe".parse::<bool>()?));
-///     Ok(scope.join()?.take(fraud)) // returns at once: the sleeper is cancelled
-/// });
-/// assert!(approved.unwrap_err().is::<std::str::ParseBoolError>());
-/// ```
-///
-/// # Panics
-///
-/// If `body` forks and then returns `Ok` without joining, which could hide a failure.
-#[inline]
-#[track_caller]
-pub fn scope<'env, R>(
-    body: impl for<'scope> FnOnce(Scope<'scope, 'env>) -> anyhow::Result<R>,
-) -> anyhow::Result<R> {
-    Builder::new().run(body)
-}
 
 #[inline]
 #[track_caller]
@@ -70,7 +40,7 @@ pub(crate) fn open<'env, R, E: Failure>(
     )
 }
 
-/// The owner's side of an open [`scope()`].
+/// The owner's side of an open [`scope`](crate::scope()).
 ///
 /// Children may borrow anything that lives for `'env`, which is anything declared before the scope.
 pub struct Scope<'scope, 'env: 'scope, E: Failure = anyhow::Error> {
@@ -236,8 +206,13 @@ mod hint {
 }
 
 impl<T> Fork<'_, T> {
-    /// Cannot be called. It makes the compiler explain a habit from other libraries.
-    #[doc(hidden)]
+    /// A fork is not joined on its own, so a call of this does not compile. The error says what to
+    /// write instead: [`Scope::join`], and then [`Joined::take`].
+    ///
+    /// ```compile_fail,E0277
+    /// # use selvage_structured as selvage;
+    /// let answer = selvage::scope(|scope| Ok(scope.fork(|| Ok(42_u8)).join()?));
+    /// ```
     pub fn join(self) -> Result<T, std::convert::Infallible>
     where
         T: hint::JoinTheScopeInstead,

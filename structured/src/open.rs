@@ -1,10 +1,70 @@
-//! The commonest scopes, each as one call.
+//! The functions that open a scope, each a shorthand for a [`Builder`].
 
 use std::time::Duration;
 
 use anyhow::Result;
 
-use crate::{Builder, FirstSuccess};
+use crate::{Builder, FirstSuccess, Policy, PolicyScope, Scope};
+
+/// Opens a scope in which every child must succeed, and runs `body` on the calling thread.
+///
+/// The first child to fail cancels its siblings, and the body too until it joins. That failure is
+/// returned as it is. A child's panic does the same and resumes here, once every child has ended.
+///
+/// If `body` leaves without joining, the children are cancelled and awaited.
+///
+/// ```
+/// # mod selvage { pub use {selvage_runtime::*, selvage_structured::scope}; }
+/// use std::time::Duration;
+///
+/// let approved = selvage::scope(|scope| {
+///     scope.fork(|| Ok(selvage::time::sleep(Duration::from_secs(3600))?));
+///     let fraud = scope.fork(|| Ok("maybe".parse::<bool>()?));
+///     Ok(scope.join()?.take(fraud)) // returns at once: the sleeper is cancelled
+/// });
+/// assert!(approved.unwrap_err().is::<std::str::ParseBoolError>());
+/// ```
+///
+/// # Panics
+///
+/// If `body` forks and then returns `Ok` without joining, which could hide a failure.
+#[inline]
+#[track_caller]
+pub fn scope<'env, R>(
+    body: impl for<'scope> FnOnce(Scope<'scope, 'env>) -> Result<R>,
+) -> Result<R> {
+    Builder::new().run(body)
+}
+
+/// Opens a scope that follows `policy`, and runs `body` on the calling thread.
+///
+/// The children all return one type, and the join returns what the policy makes of them. In every
+/// other way it is a [`scope()`].
+///
+/// ```
+/// # mod selvage { pub use selvage_structured as structured; }
+/// use selvage::structured::{Collect, scope_with};
+///
+/// let lengths = scope_with(Collect, |scope| {
+///     for word in ["no", "loose", "threads"] {
+///         scope.fork(|| Ok(word.len()));
+///     }
+///     scope.join()
+/// })?;
+/// assert_eq!(lengths, [2, 5, 7]);
+/// # anyhow::Ok(())
+/// ```
+#[track_caller]
+pub fn scope_with<'env, P, T, R>(
+    policy: P,
+    body: impl for<'scope> FnOnce(PolicyScope<'scope, 'env, P, T>) -> Result<R>,
+) -> Result<R>
+where
+    P: Policy<T> + 'env,
+    T: Send + 'env,
+{
+    Builder::new().run_with(policy, body)
+}
 
 /// Runs both at once and returns the first success, after the other has been cancelled and has
 /// ended. If both fail it returns the earlier error.
