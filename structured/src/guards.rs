@@ -3,6 +3,7 @@
 mod bulkhead;
 mod rate;
 mod retry;
+mod token_bucket;
 
 use std::error::Error;
 use std::fmt;
@@ -15,6 +16,7 @@ use selvage_runtime::wait::WaitError;
 pub use bulkhead::{Bulkhead, BulkheadPermit};
 pub use rate::RateLimiter;
 pub use retry::Retry;
+pub use token_bucket::TokenBucket;
 
 const DEFAULT_ACQUIRE_TIMEOUT: Duration = Duration::from_secs(1);
 

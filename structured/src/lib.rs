@@ -37,7 +37,9 @@ mod scope;
 
 pub use builder::Builder;
 pub use error::{Failure, ScopeError};
-pub use guards::{AdmitError, Bulkhead, BulkheadPermit, Overloaded, RateLimiter, Retry};
+pub use guards::{
+    AdmitError, Bulkhead, BulkheadPermit, Overloaded, RateLimiter, Retry, TokenBucket,
+};
 pub use open::{parallel_map, race, scope, scope_with, timeout};
 pub use outcome::{Outcome, Outcomes};
 pub use policy::{AwaitAll, Collect, FirstSuccess, Flow, OnTimeout, Policy, Until};

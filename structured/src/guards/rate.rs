@@ -1,20 +1,15 @@
-//! A limit on how often calls start: governor's algorithm, on our clock and behind a fair queue.
+//! A limit on how often calls start: a token bucket behind a fair queue.
 
 use std::fmt;
-use std::num::NonZeroU32;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use governor::Quota;
-use governor::clock::Clock;
-use governor::middleware::NoOpMiddleware;
-use governor::state::{InMemoryState, NotKeyed};
 use selvage_runtime::sync::Semaphore;
 use selvage_runtime::{cancel, time};
 
-use super::{AdmitError, DEFAULT_ACQUIRE_TIMEOUT};
+use super::{AdmitError, DEFAULT_ACQUIRE_TIMEOUT, TokenBucket};
 
-/// governor counts nanoseconds in a `u64`, which holds 584 years.
+/// Well within the 584 years that a bucket can count.
 const LONGEST_REFILL: Duration = Duration::from_secs(100 * 365 * 24 * 60 * 60);
 
 /// Limits how often calls start, as a token bucket does.
@@ -36,34 +31,19 @@ pub struct RateLimiter {
     name: Arc<str>,
     interval: Duration,
     acquire_timeout: Duration,
-    bucket: Bucket,
+    bucket: TokenBucket,
     /// Held by the one waiter that sleeps until the next token. The others queue behind it, so a
     /// token wakes one thread and a cancelled waiter has reserved nothing.
     front: Semaphore,
 }
 
-type Bucket = governor::RateLimiter<NotKeyed, InMemoryState, Since, NoOpMiddleware<Duration>>;
-
-/// The runtime's clock, which is virtual in tests.
-struct Since(Instant);
-
-impl Clock for Since {
-    type Instant = Duration;
-
-    fn now(&self) -> Duration {
-        time::now().saturating_duration_since(self.0)
-    }
-}
-
 #[track_caller]
-fn full_bucket(interval: Duration, burst: u32) -> Bucket {
-    let burst = NonZeroU32::new(burst).expect("a rate limiter's burst must be at least 1");
+fn full_bucket(interval: Duration, burst: u32) -> TokenBucket {
     assert!(
-        interval.saturating_mul(burst.get()) <= LONGEST_REFILL,
+        interval.saturating_mul(burst) <= LONGEST_REFILL,
         "a rate limiter must refill within 100 years: shorten its period or lower its burst"
     );
-    let quota = Quota::with_period(interval).expect("the interval is at least a nanosecond");
-    Bucket::direct_with_clock(quota.allow_burst(burst), Since(time::now()))
+    TokenBucket::new(interval, burst)
 }
 
 impl RateLimiter {
@@ -127,21 +107,20 @@ impl RateLimiter {
             .front
             .acquire_until(give_up)
             .map_err(|error| AdmitError::after_wait(error, &self.name, retry_after))?;
-        while let Err(empty) = self.bucket.check() {
-            let next_token = self.bucket.clock().0 + empty.earliest_possible();
-            if next_token > give_up {
-                let wait = next_token.saturating_duration_since(time::now());
-                return Err(AdmitError::overloaded(&self.name, wait));
+        loop {
+            let now = time::now();
+            match self.bucket.try_take(now) {
+                Ok(()) => return Ok(()),
+                Err(wait) if now + wait <= give_up => time::sleep_until(now + wait)?,
+                Err(wait) => return Err(AdmitError::overloaded(&self.name, wait)),
             }
-            time::sleep_until(next_token)?;
         }
-        Ok(())
     }
 
     /// Whether a call may start now, ahead of nobody. If so, it is counted.
     #[must_use]
     pub fn try_acquire(&self) -> bool {
-        self.front.available_permits() == 1 && self.bucket.check().is_ok()
+        self.front.available_permits() == 1 && self.bucket.try_take(time::now()).is_ok()
     }
 }
 

@@ -11,8 +11,9 @@ use selvage_io::net::TcpStream;
 use selvage_runtime::cancel::{self, Cancelled, Token};
 use selvage_runtime::thread::ScopeBuilder;
 use selvage_runtime::time;
+use selvage_structured::TokenBucket;
 
-use super::rate::Bucket;
+use super::rate;
 use super::turn::Turn;
 use super::{Shared, Usage};
 use crate::router::Found;
@@ -63,7 +64,7 @@ pub(crate) struct Connection<'s> {
     server: &'s Shared,
     router: &'s Router<'s>,
     peer: Arc<Peer>,
-    bucket: Option<Bucket>,
+    bucket: Option<Arc<TokenBucket>>,
     pub(crate) wire: Wire,
     idle_since: Instant,
     /// When to close if no request has begun.
@@ -267,8 +268,8 @@ impl<'s> Connection<'s> {
 
     #[inline]
     fn admit(&mut self, now: Instant) -> Result<(), Problem> {
-        if let (Some(limiter), Some(bucket)) = (&self.server.limiter, &self.bucket) {
-            limiter.take(bucket, now).inspect_err(|_| {
+        if let Some(bucket) = &self.bucket {
+            rate::take(bucket, now).inspect_err(|_| {
                 self.server.counters.rate_limited.fetch_add(1, Relaxed);
             })?;
         }

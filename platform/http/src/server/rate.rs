@@ -1,17 +1,15 @@
-//! Rate limits, by the generic cell rate algorithm: a bucket is the one time at which it will be
-//! full again.
+//! Rate limits by key or by address, with a token bucket for each.
 
 use std::collections::HashMap;
 use std::fmt;
 use std::hash::{BuildHasher, Hash, RandomState};
 use std::net::IpAddr;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use http::StatusCode;
 use selvage_runtime::time;
+use selvage_structured::TokenBucket;
 
 use super::lock;
 use crate::Problem;
@@ -23,7 +21,7 @@ const FIRST_SWEEP: usize = 64;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[must_use]
 pub struct RateLimit {
-    interval_nanos: u64,
+    interval: Duration,
     burst: u32,
     exempt_local: bool,
 }
@@ -50,9 +48,8 @@ impl RateLimit {
     #[track_caller]
     fn per(seconds: u64, requests: u32) -> Self {
         assert!(requests > 0, "a rate limit must allow at least one request");
-        let interval_nanos = seconds * 1_000_000_000 / u64::from(requests);
         Self {
-            interval_nanos,
+            interval: Duration::from_secs(seconds) / requests,
             burst: requests,
             exempt_local: false,
         }
@@ -86,27 +83,21 @@ impl RateLimit {
 /// ```
 pub struct KeyedRateLimiter {
     limit: RateLimit,
-    origin: Instant,
     hasher: RandomState,
     shards: [Mutex<Shard>; SHARDS],
 }
 
 #[derive(Default)]
 struct Shard {
-    buckets: HashMap<u64, Bucket>,
+    buckets: HashMap<u64, Arc<TokenBucket>>,
     sweep_at: usize,
 }
-
-/// When the bucket will be full, in nanoseconds since the limiter's origin. A connection keeps
-/// its bucket, so its requests take no lock.
-pub(super) type Bucket = Arc<AtomicU64>;
 
 impl KeyedRateLimiter {
     /// A limiter under which every key starts with a full burst.
     pub fn new(limit: RateLimit) -> Self {
         Self {
             limit,
-            origin: time::now(),
             hasher: RandomState::new(),
             shards: Default::default(),
         }
@@ -117,10 +108,10 @@ impl KeyedRateLimiter {
     /// # Errors
     /// A 429 with `Retry-After` if the key is over its limit. That request is not counted.
     pub fn check(&self, key: impl Hash) -> Result<(), Problem> {
-        self.take(&self.bucket(key), time::now())
+        take(&self.bucket(key), time::now())
     }
 
-    pub(super) fn bucket_for(&self, address: IpAddr) -> Option<Bucket> {
+    pub(super) fn bucket_for(&self, address: IpAddr) -> Option<Arc<TokenBucket>> {
         let (is_local, network) = match address.to_canonical() {
             IpAddr::V4(ip) => {
                 let is_shared = matches!(ip.octets(), [100, 64..128, ..]);
@@ -137,39 +128,27 @@ impl KeyedRateLimiter {
         (!(is_local && self.limit.exempt_local)).then(|| self.bucket(network))
     }
 
-    fn bucket(&self, key: impl Hash) -> Bucket {
+    fn bucket(&self, key: impl Hash) -> Arc<TokenBucket> {
         let key = self.hasher.hash_one(key);
         let mut shard = lock(&self.shards[key as usize % SHARDS]);
         if shard.buckets.len() >= shard.sweep_at {
-            let now = self.nanos(time::now());
+            let now = time::now();
             shard
                 .buckets
-                .retain(|_, full| Arc::strong_count(full) > 1 || full.load(Relaxed) > now);
+                .retain(|_, bucket| Arc::strong_count(bucket) > 1 || !bucket.is_full(now));
             shard.sweep_at = FIRST_SWEEP.max(shard.buckets.len() * 2);
         }
-        shard.buckets.entry(key).or_default().clone()
+        let full = || Arc::new(TokenBucket::new(self.limit.interval, self.limit.burst));
+        shard.buckets.entry(key).or_insert_with(full).clone()
     }
+}
 
-    pub(super) fn take(&self, bucket: &Bucket, now: Instant) -> Result<(), Problem> {
-        let RateLimit {
-            interval_nanos,
-            burst,
-            ..
-        } = self.limit;
-        let now = self.nanos(now);
-        let latest = now.saturating_add(interval_nanos.saturating_mul(u64::from(burst - 1)));
-        let taken = bucket.fetch_update(Relaxed, Relaxed, |full| {
-            (full <= latest).then(|| full.max(now) + interval_nanos)
-        });
-        taken.map(drop).map_err(|full| {
-            Problem::new(StatusCode::TOO_MANY_REQUESTS, "rate-limited")
-                .with_retry_after(Duration::from_nanos(full - latest))
-        })
-    }
-
-    fn nanos(&self, at: Instant) -> u64 {
-        at.saturating_duration_since(self.origin).as_nanos() as u64
-    }
+/// Counts one request. A connection keeps its bucket, so its requests take no lock.
+#[inline]
+pub(super) fn take(bucket: &TokenBucket, now: Instant) -> Result<(), Problem> {
+    bucket.try_take(now).map_err(|wait| {
+        Problem::new(StatusCode::TOO_MANY_REQUESTS, "rate-limited").with_retry_after(wait)
+    })
 }
 
 impl fmt::Debug for KeyedRateLimiter {
