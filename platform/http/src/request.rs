@@ -5,6 +5,8 @@ mod body;
 use std::fmt::{self, Display};
 use std::net::SocketAddr;
 use std::str::FromStr;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Acquire;
 use std::time::Instant;
 
 use http::{Method, StatusCode};
@@ -13,9 +15,9 @@ use selvage_runtime::cancel::{self, Cancelled};
 use serde::de::DeserializeOwned;
 
 use crate::Problem;
-use crate::server::{Peer, Shared};
-use crate::stream::Streamed;
+use crate::capacity::Peer;
 use crate::wire::Wire;
+use crate::wire::encode::Persistence;
 use crate::wire::head::Head;
 
 /// A request whose head has arrived. The body is read on demand, by [`json`](Self::json),
@@ -51,11 +53,24 @@ pub struct Request<'r> {
     pub(crate) head: &'r Head,
     pub(crate) wire: &'r mut Wire,
     pub(crate) peer: &'r Peer,
-    pub(crate) server: &'r Shared,
+    pub(crate) draining: &'r AtomicBool,
     pub(crate) route: Option<&'static str>,
     pub(crate) params: matchit::Params<'r, 'r>,
     pub(crate) received_at: Instant,
     pub(crate) streamed: Streamed,
+}
+
+/// How far a streamed response has come.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Streamed {
+    No,
+    /// Some of it may have been sent. If the handler ends now, the response is cut off.
+    Partly,
+    /// All of it has been sent or is in the output, whose rest waits for the handler to succeed.
+    Wholly {
+        persistence: Persistence,
+        has_flushed: bool,
+    },
 }
 
 impl<'r> Request<'r> {
@@ -190,13 +205,32 @@ impl<'r> Request<'r> {
         }
     }
 
+    /// Takes back a finished stream whose handler has failed, or else cuts it off.
+    pub(crate) fn abandon_stream(&mut self) {
+        if let Streamed::Wholly { has_flushed, .. } = self.streamed {
+            self.wire.output.clear();
+            self.streamed = if has_flushed {
+                Streamed::Partly
+            } else {
+                Streamed::No
+            };
+        }
+    }
+
     /// Whether the connection may serve another request after this one.
     #[inline]
-    pub(crate) fn may_persist(&self) -> bool {
-        self.head.keep_alive
+    pub(crate) fn persistence(&self, response_allows: bool) -> Persistence {
+        let persists = response_allows
+            && self.head.keep_alive
             && !self.wire.extra.close
-            && !self.server.is_draining()
-            && !self.wire.usage.is_evicted()
+            // Pairs with the store in `Server::shutdown`.
+            && !self.draining.load(Acquire)
+            && !self.wire.usage.is_evicted();
+        match (persists, self.head.is_http10) {
+            (false, _) => Persistence::Close,
+            (true, false) => Persistence::Implied,
+            (true, true) => Persistence::KeepAlive,
+        }
     }
 }
 

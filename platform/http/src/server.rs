@@ -2,17 +2,15 @@
 
 mod accept;
 mod builder;
-mod capacity;
 mod connection;
 mod descriptors;
 mod rate;
 mod turn;
-mod waiters;
 mod watch;
 
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 use std::{fmt, io};
 
@@ -22,15 +20,13 @@ use selvage_runtime::thread::{self, ScopeBuilder};
 use selvage_runtime::time;
 
 use self::accept::Acceptor;
-pub(crate) use self::builder::Limits;
 pub use self::builder::ServerBuilder;
-use self::capacity::Capacity;
-pub(crate) use self::capacity::{PROMPT, Usage, Wait};
-pub(crate) use self::connection::{Connection, Peer};
+pub(crate) use self::connection::Connection;
 pub use self::rate::{KeyedRateLimiter, RateLimit};
 use self::watch::Watch;
-use crate::Router;
+use crate::capacity::{Capacity, Limits};
 use crate::wire::MAX_UNSENT;
+use crate::{Router, lock};
 
 const DRAIN_TICK: Duration = Duration::from_millis(5);
 /// How long the kernel's queue of connections may take to empty once shutdown has begun.
@@ -228,17 +224,4 @@ impl fmt::Debug for Server {
             .field("stats", &self.stats())
             .finish_non_exhaustive()
     }
-}
-
-impl Shared {
-    #[inline]
-    pub(crate) fn is_draining(&self) -> bool {
-        // Pairs with the store in `Server::shutdown`.
-        self.draining.load(Acquire)
-    }
-}
-
-/// The server's locks are never held across a park.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

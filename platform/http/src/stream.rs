@@ -11,23 +11,10 @@ use selvage_runtime::cancel::{self, Cancelled};
 use selvage_runtime::time;
 
 pub use self::events::{Event, Events};
-use crate::request::check_complete;
+use crate::request::{Streamed, check_complete};
 use crate::wire::BATCH;
-use crate::wire::encode::{self, Ending, Persistence};
+use crate::wire::encode::{self, Ending};
 use crate::{FOREVER, Request, Response};
-
-/// How far a streamed response has come.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Streamed {
-    No,
-    /// Some of it may have been sent. If the handler ends now, the response is cut off.
-    Partly,
-    /// All of it has been sent or is in the output, whose rest waits for the handler to succeed.
-    Wholly {
-        persistence: Persistence,
-        has_flushed: bool,
-    },
-}
 
 impl<'r> Request<'r> {
     /// Answers with the status, headers and body of `head`, followed by whatever `write` writes.
@@ -174,27 +161,6 @@ impl<'r> Request<'r> {
                 run()
             }
         })
-    }
-
-    /// Takes back a finished stream whose handler has failed, or else cuts it off.
-    pub(crate) fn abandon_stream(&mut self) {
-        if let Streamed::Wholly { has_flushed, .. } = self.streamed {
-            self.wire.output.clear();
-            self.streamed = if has_flushed {
-                Streamed::Partly
-            } else {
-                Streamed::No
-            };
-        }
-    }
-
-    #[inline]
-    pub(crate) fn persistence(&self, response_allows: bool) -> Persistence {
-        match (response_allows && self.may_persist(), self.head.is_http10) {
-            (false, _) => Persistence::Close,
-            (true, false) => Persistence::Implied,
-            (true, true) => Persistence::KeepAlive,
-        }
     }
 }
 

@@ -20,8 +20,8 @@ use self::input::Input;
 use self::kept::Kept;
 pub(crate) use self::kept::Reader;
 pub(crate) use self::output::MAX_UNSENT;
+use crate::capacity::{Limits, Usage, Wait};
 use crate::headers::{Headers, is_token};
-use crate::server::{Limits, Usage, Wait};
 use crate::transport::{TLS_BUFFERS, Transport};
 use crate::{Problem, later};
 

@@ -88,7 +88,7 @@ impl Connector {
     fn secure(&self, _: &str, _: TcpStream) -> io::Result<Transport> {
         Err(io::Error::new(
             io::ErrorKind::Unsupported,
-            "https needs Selvage's `tls` feature",
+            "https needs the `tls` feature of selvage-http",
         ))
     }
 }

@@ -9,7 +9,8 @@ use selvage_runtime::cancel;
 
 use super::request::{Body, Target};
 use super::{RequestBuilder, verbs};
-use crate::server::{Connection, Peer};
+use crate::capacity::Peer;
+use crate::server::Connection;
 use crate::transport::{Memory, Transport};
 use crate::wire::body::{Decoder, Framing};
 use crate::wire::{BATCH, encode};
@@ -62,7 +63,15 @@ impl<'a> TestClient<'a> {
 
     /// Plays one connection whose reads give these pieces and then its end, and returns every
     /// byte that the server wrote. Use it for input that no client would send.
-    #[doc(hidden)]
+    ///
+    /// ```
+    /// # mod selvage { pub use selvage_http as http; }
+    /// use selvage::http::{Router, TestClient};
+    ///
+    /// let client = TestClient::new(Router::new().get("/", |_| Ok("home")));
+    /// let written = client.exchange(["GET / HT", "TP/1.1\r\nNo colon\r\n\r\n"]);
+    /// assert!(written.starts_with(b"HTTP/1.1 400 "));
+    /// ```
     pub fn exchange(&self, pieces: impl IntoIterator<Item: AsRef<[u8]>>) -> Vec<u8> {
         let input = pieces
             .into_iter()

@@ -11,16 +11,18 @@ use selvage_io::net::{TcpListener, TcpStream};
 use selvage_runtime::cancel::Cancelled;
 use selvage_runtime::thread::Scope;
 use selvage_runtime::time;
+use selvage_runtime::time::Backoff;
 
+use super::Shared;
 use super::descriptors::Share;
 use super::watch::Watch;
-use super::{Peer, Shared};
+use crate::capacity::Peer;
 use crate::headers::Headers;
 use crate::wire::encode::{self, Ending, Persistence};
 use crate::{Problem, Response};
 
-pub(super) const FIRST_BACKOFF: Duration = Duration::from_millis(5);
-const LONGEST_BACKOFF: Duration = Duration::from_millis(250);
+pub(super) const BACKOFF: Backoff =
+    Backoff::new(Duration::from_millis(5), Duration::from_millis(250));
 /// A connection that has waited for less than this keeps its place.
 const EVICT_AFTER: Duration = Duration::from_millis(250);
 /// How long new connections queue at a full server before they are refused: time enough to see
@@ -63,12 +65,12 @@ impl<'l, 'scope, 'env, 's> Acceptor<'l, 'scope, 'env, 's> {
 
     /// Accepts until it is cancelled or the listener breaks.
     pub(super) fn accept_all(&mut self) -> io::Result<()> {
-        let mut backoff = FIRST_BACKOFF;
+        let mut failures = 0_u32;
         let mut warned_at = None;
         loop {
             let error = match self.accept_one() {
                 Ok(()) => {
-                    backoff = FIRST_BACKOFF;
+                    failures = 0;
                     continue;
                 }
                 Err(error) if Cancelled::find(&error).is_some() => break,
@@ -86,8 +88,8 @@ impl<'l, 'scope, 'env, 's> Acceptor<'l, 'scope, 'env, 's> {
                         warned_at = Some(time::now());
                         tracing::warn!(%error, "cannot accept connections for now");
                     }
-                    let next = LONGEST_BACKOFF.min(backoff * 2);
-                    std::mem::replace(&mut backoff, next)
+                    failures = failures.saturating_add(1);
+                    BACKOFF.delay(failures)
                 }
             };
             if time::sleep(pause).is_err() {

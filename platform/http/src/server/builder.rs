@@ -7,23 +7,8 @@ use std::time::Duration;
 use selvage_io::tls::rustls::ServerConfig;
 use selvage_runtime::cancel::Token;
 
-use super::{Capacity, KeyedRateLimiter, RateLimit, Server, Shared};
-
-#[derive(Clone, Debug)]
-pub(crate) struct Limits {
-    pub(crate) max_head: usize,
-    pub(crate) max_body: usize,
-    pub(crate) max_connections: usize,
-    pub(crate) max_in_flight: usize,
-    pub(crate) max_in_flight_bytes: usize,
-    pub(crate) max_waiting_bytes: usize,
-    pub(crate) head_timeout: Duration,
-    pub(crate) body_timeout: Duration,
-    pub(crate) idle_timeout: Duration,
-    pub(crate) write_timeout: Duration,
-    pub(crate) request_timeout: Duration,
-    pub(crate) half_close_grace: Duration,
-}
+use super::{KeyedRateLimiter, RateLimit, Server, Shared};
+use crate::capacity::{Capacity, Limits};
 
 /// Sets up a [`Server`]. `Duration::MAX` or `usize::MAX` lifts a limit.
 ///

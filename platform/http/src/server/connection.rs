@@ -1,23 +1,22 @@
 //! One connection's life: wait, read a head, run the handler in its scope, answer, repeat.
 
 use std::io;
-use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use http::Method;
-use selvage_io::net::TcpStream;
-use selvage_runtime::cancel::{self, Cancelled, Token};
+use selvage_runtime::cancel::{self, Cancelled};
 use selvage_runtime::thread::ScopeBuilder;
 use selvage_runtime::time;
 use selvage_structured::TokenBucket;
 
+use super::Shared;
 use super::rate;
 use super::turn::Turn;
-use super::{Shared, Usage};
+use crate::capacity::{Peer, Usage};
+use crate::request::Streamed;
 use crate::router::Found;
-use crate::stream::Streamed;
 use crate::transport::Transport;
 #[cfg(feature = "tls")]
 use crate::transport::{TLS_BUFFERS, Timed};
@@ -28,37 +27,10 @@ use crate::wire::{BATCH, Wire};
 use crate::{Problem, Request, Response, Router, later, trace};
 
 /// A connection that has been idle this long gives up its thread and buffers.
-pub(super) const DOZE_AFTER: Duration = Duration::from_secs(1);
-/// Past this many connections, their threads add up, and they doze after `DOZE_IN_A_CROWD`.
-const CROWD: usize = 10_000;
-const DOZE_IN_A_CROWD: Duration = Duration::from_millis(100);
-
-/// The client, and the ways that other threads reach its connection.
-pub(crate) struct Peer {
-    pub(crate) address: SocketAddr,
-    /// Cancelled when the client has left. Covers handlers.
-    pub(crate) gone: Token,
-    /// Cancelled when shutdown begins. Covers the waits that a drain need not sit out.
-    pub(crate) closing: Token,
-    /// Cancelled when the connection is evicted. Covers the waits for a stalled client.
-    pub(super) evicted: Token,
-    /// Belongs to [`Waiters`](super::waiters::Waiters).
-    pub(super) wait: AtomicU64,
-    pub(super) socket: Option<TcpStream>,
-}
-
-impl Peer {
-    pub(crate) fn new(address: SocketAddr, socket: Option<TcpStream>) -> Arc<Self> {
-        Arc::new(Self {
-            address,
-            gone: Token::new(),
-            closing: Token::new(),
-            evicted: Token::new(),
-            wait: AtomicU64::default(),
-            socket,
-        })
-    }
-}
+pub(super) const SUSPEND_AFTER: Duration = Duration::from_secs(1);
+/// Past this many connections, their threads add up, and they are suspended after `SUSPEND_SOONER`.
+const MANY: usize = 10_000;
+const SUSPEND_SOONER: Duration = Duration::from_millis(100);
 
 pub(crate) struct Connection<'s> {
     server: &'s Shared,
@@ -180,16 +152,20 @@ impl<'s> Connection<'s> {
                 return Err(Pause::Closed);
             }
             has_read = true;
-            let is_crowded = self.server.counters.connections.load(Relaxed) > CROWD;
-            let doze_at = *now
-                + if is_crowded {
-                    DOZE_IN_A_CROWD
+            let has_many = self.server.counters.connections.load(Relaxed) > MANY;
+            let suspend_at = *now
+                + if has_many {
+                    SUSPEND_SOONER
                 } else {
-                    DOZE_AFTER
+                    SUSPEND_AFTER
                 };
             // The margin lets the watcher see the new timer before it is due.
-            let may_doze = doze_at + DOZE_AFTER <= self.idle_until;
-            let by = if may_doze { doze_at } else { self.idle_until };
+            let may_suspend = suspend_at + SUSPEND_AFTER <= self.idle_until;
+            let by = if may_suspend {
+                suspend_at
+            } else {
+                self.idle_until
+            };
             let mut read = self
                 .peer
                 .closing
@@ -208,7 +184,7 @@ impl<'s> Connection<'s> {
                     return Err(Pause::Closed);
                 }
                 Ok(1..) => *now = time::now(),
-                Err(error) if may_doze && error.kind() == io::ErrorKind::TimedOut => {
+                Err(error) if may_suspend && error.kind() == io::ErrorKind::TimedOut => {
                     self.wire.release_buffers();
                     let held = self.wire.transport.unfinished_record();
                     self.wire.usage.begin_idle(self.idle_since, held);
@@ -240,7 +216,7 @@ impl<'s> Connection<'s> {
             head,
             wire: &mut self.wire,
             peer: &self.peer,
-            server: self.server,
+            draining: &self.server.draining,
             route: pattern,
             params,
             received_at: *now,

@@ -11,8 +11,7 @@ use http::StatusCode;
 use selvage_runtime::time;
 use selvage_structured::TokenBucket;
 
-use super::lock;
-use crate::Problem;
+use crate::{Problem, lock};
 
 const SHARDS: usize = 16;
 const FIRST_SWEEP: usize = 64;

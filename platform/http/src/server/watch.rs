@@ -4,14 +4,14 @@
 //! not need a thread at all. So each socket is also in one epoll set, which costs nothing per
 //! request.
 //!
-//! | State  | Event                          | Who acts     | Next                            |
-//! |--------|--------------------------------|--------------|---------------------------------|
-//! | awake  | idle for `DOZE_AFTER`          | its thread   | dozing                          |
-//! | awake  | reset, or the grace of a close | the watcher  | awake, with `gone` cancelled    |
-//! | awake  | the connection ends            | its thread   | forgotten                       |
-//! | dozing | bytes, a close or its timeout  | the watcher  | awake, on a new thread          |
-//! | dozing | eviction, seen as a close      | the watcher  | awake, on a new thread          |
-//! | dozing | shutdown                       | the acceptor | awake, with `closing` cancelled |
+//! | State     | Event                          | Who acts     | Next                             |
+//! |-----------|--------------------------------|--------------|----------------------------------|
+//! | active    | idle for `SUSPEND_AFTER`       | its thread   | suspended                        |
+//! | active    | reset, or the grace of a close | the watcher  | active, with `gone` cancelled    |
+//! | active    | the connection ends            | its thread   | forgotten                        |
+//! | suspended | bytes, a close or its timeout  | the watcher  | active, on a new thread          |
+//! | suspended | eviction, seen as a close      | the watcher  | active, on a new thread          |
+//! | suspended | shutdown                       | the acceptor | active, with `closing` cancelled |
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::io;
@@ -28,14 +28,14 @@ use selvage_runtime::lowlevel::{Fd, Interest};
 use selvage_runtime::thread::{self, Scope, SpawnError};
 use selvage_runtime::time;
 
-use super::accept::{FIRST_BACKOFF, Place, refuse};
-use super::connection::{DOZE_AFTER, Pause};
-use super::{Connection, Shared, lock};
+use super::accept::{BACKOFF, Place, refuse};
+use super::connection::{Pause, SUSPEND_AFTER};
+use super::{Connection, Shared};
 use crate::transport::Transport;
-use crate::{Router, later};
+use crate::{Router, later, lock};
 
-const AWAKE: EventFlags = EventFlags::RDHUP.union(EventFlags::ET);
-const DOZING: EventFlags = AWAKE.union(EventFlags::IN);
+const ACTIVE: EventFlags = EventFlags::RDHUP.union(EventFlags::ET);
+const SUSPENDED: EventFlags = ACTIVE.union(EventFlags::IN);
 
 pub(super) struct Watch<'s> {
     server: &'s Shared,
@@ -50,32 +50,32 @@ struct Table<'s> {
     last_id: u64,
     entries: HashMap<u64, Entry<'s>>,
     /// By when each times out, and its id.
-    dozing: BTreeMap<(Instant, u64), Box<Connection<'s>>>,
+    suspended: BTreeMap<(Instant, u64), Box<Connection<'s>>>,
 }
 
 struct Entry<'s> {
     place: Place<'s>,
-    dozes_until: Option<Instant>,
+    suspended_until: Option<Instant>,
 }
 
 impl<'s> Table<'s> {
-    fn rouse(&mut self, id: u64) -> Option<Box<Connection<'s>>> {
-        let until = self.entries.get_mut(&id)?.dozes_until.take()?;
-        self.dozing.remove(&(until, id))
+    fn take_suspended(&mut self, id: u64) -> Option<Box<Connection<'s>>> {
+        let until = self.entries.get_mut(&id)?.suspended_until.take()?;
+        self.suspended.remove(&(until, id))
     }
 
-    fn first_dozing(&self) -> Option<(Instant, u64)> {
-        self.dozing.first_key_value().map(|(key, _)| *key)
+    fn first_suspended(&self) -> Option<(Instant, u64)> {
+        self.suspended.first_key_value().map(|(key, _)| *key)
     }
 }
 
 /// Forgets a connection when its thread ends, or could not start.
-struct Awake<'w, 's> {
+struct Active<'w, 's> {
     watch: &'w Watch<'s>,
     id: u64,
 }
 
-impl Drop for Awake<'_, '_> {
+impl Drop for Active<'_, '_> {
     fn drop(&mut self) {
         // Named, so that the socket closes outside the lock.
         let _entry = lock(&self.watch.table).entries.remove(&self.id);
@@ -108,19 +108,19 @@ impl<'s> Watch<'s> {
             id,
             Entry {
                 place,
-                dozes_until: None,
+                suspended_until: None,
             },
         );
         drop(table);
 
-        let awake = Awake { watch: self, id };
-        if let Err(error) = epoll::add(&self.epoll, &socket, EventData::new_u64(id), AWAKE) {
+        let active = Active { watch: self, id };
+        if let Err(error) = epoll::add(&self.epoll, &socket, EventData::new_u64(id), ACTIVE) {
             tracing::warn!(%error, "cannot watch a new connection");
             return refuse(self.server, &socket);
         }
         self.server.counters.accepted.fetch_add(1, Relaxed);
         self.start(
-            awake,
+            active,
             Connection::new(self.server, self.router, peer, Transport::Plain(socket)),
             scope,
         );
@@ -128,7 +128,7 @@ impl<'s> Watch<'s> {
 
     fn start<'scope>(
         &'scope self,
-        awake: Awake<'scope, 's>,
+        active: Active<'scope, 's>,
         connection: Connection<'s>,
         scope: &'scope Scope<'scope, '_>,
     ) {
@@ -139,7 +139,7 @@ impl<'s> Watch<'s> {
             };
             let mut connection = connection;
             if connection.serve() == Pause::Idle {
-                self.doze(awake, connection);
+                self.suspend(active, connection);
             }
         };
         let builder = thread::Builder::new().name("http-connection").spread();
@@ -149,17 +149,17 @@ impl<'s> Watch<'s> {
         }
     }
 
-    fn doze(&self, awake: Awake<'_, 's>, connection: Connection<'s>) {
-        let (id, until) = (awake.id, connection.idle_until);
+    fn suspend(&self, active: Active<'_, 's>, connection: Connection<'s>) {
+        let (id, until) = (active.id, connection.idle_until);
         // Listening under the lock keeps the watcher from acting on an event before the
         // connection is there to be woken.
         let mut table = lock(&self.table);
-        if self.listen(&connection, id, DOZING)
+        if self.listen(&connection, id, SUSPENDED)
             && let Some(entry) = table.entries.get_mut(&id)
         {
-            entry.dozes_until = Some(until);
-            table.dozing.insert((until, id), Box::new(connection));
-            std::mem::forget(awake);
+            entry.suspended_until = Some(until);
+            table.suspended.insert((until, id), Box::new(connection));
+            std::mem::forget(active);
         }
     }
 
@@ -170,14 +170,14 @@ impl<'s> Watch<'s> {
         })
     }
 
-    /// Gives a connection a thread if it is dozing. Returns whether it was.
+    /// Gives a connection a thread if it is suspended. Returns whether it was.
     fn wake<'scope>(&'scope self, id: u64, scope: &'scope Scope<'scope, '_>) -> bool {
-        let Some(connection) = lock(&self.table).rouse(id) else {
+        let Some(connection) = lock(&self.table).take_suspended(id) else {
             return false;
         };
-        let awake = Awake { watch: self, id };
-        if self.listen(&connection, id, AWAKE) {
-            self.start(awake, *connection, scope);
+        let active = Active { watch: self, id };
+        if self.listen(&connection, id, ACTIVE) {
+            self.start(active, *connection, scope);
         }
         true
     }
@@ -189,7 +189,7 @@ impl<'s> Watch<'s> {
         scope: &'scope Scope<'scope, '_>,
     ) -> Option<Instant> {
         loop {
-            let (until, id) = lock(&self.table).first_dozing()?;
+            let (until, id) = lock(&self.table).first_suspended()?;
             if limit.is_some_and(|limit| until > limit) {
                 return Some(until);
             }
@@ -197,7 +197,7 @@ impl<'s> Watch<'s> {
         }
     }
 
-    /// Wakes every dozing connection. Returns whether any connection is still open.
+    /// Wakes every suspended connection. Returns whether any connection is still open.
     pub(super) fn wake_all<'scope>(&'scope self, scope: &'scope Scope<'scope, '_>) -> bool {
         self.wake_due(None, scope);
         !lock(&self.table).entries.is_empty()
@@ -246,7 +246,7 @@ impl<'s> Watch<'s> {
             let by = timers
                 .into_iter()
                 .flatten()
-                .fold(now + DOZE_AFTER, Instant::min);
+                .fold(now + SUSPEND_AFTER, Instant::min);
 
             let waited = self.epoll.io(Interest::Read, Some(by), |epoll| {
                 match epoll::wait(
@@ -260,7 +260,7 @@ impl<'s> Watch<'s> {
             });
             if waited.is_err_and(|error| error.kind() != io::ErrorKind::TimedOut) {
                 // Either the scope is ending, or the kernel is short of something: do not spin.
-                let _ = time::sleep(FIRST_BACKOFF);
+                let _ = time::sleep(BACKOFF.delay(1));
             }
         }
     }

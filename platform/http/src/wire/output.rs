@@ -7,7 +7,7 @@ use selvage_runtime::cancel::{self, Cancelled};
 use selvage_runtime::time;
 
 use super::{BATCH, STRIDE, Wire, encode};
-use crate::server::{PROMPT, Usage, Wait};
+use crate::capacity::{PROMPT, Usage, Wait};
 use crate::transport::Transport;
 use crate::{Response, later};
 

@@ -1,14 +1,17 @@
 //! The places in flight and the memory that a server's connections share, and one connection's
 //! use of them.
 
+mod peer;
+pub(crate) mod waiters;
+
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::time::{Duration, Instant};
 
-use super::waiters::{Kind, Waiters};
-use super::{Limits, Peer};
+pub(crate) use self::peer::Peer;
+use self::waiters::{Kind, Waiters};
 use crate::Problem;
 
 /// A client that keeps the server waiting for longer than this has stalled.
@@ -21,22 +24,39 @@ const SMALL_REQUEST: usize = 16 * 1024;
 /// An allowance for the stack and records of a parked thread.
 const THREAD: usize = 32 * 1024;
 
+/// What [`ServerBuilder`](crate::ServerBuilder) sets.
+#[derive(Clone, Debug)]
+pub(crate) struct Limits {
+    pub(crate) max_head: usize,
+    pub(crate) max_body: usize,
+    pub(crate) max_connections: usize,
+    pub(crate) max_in_flight: usize,
+    pub(crate) max_in_flight_bytes: usize,
+    pub(crate) max_waiting_bytes: usize,
+    pub(crate) head_timeout: Duration,
+    pub(crate) body_timeout: Duration,
+    pub(crate) idle_timeout: Duration,
+    pub(crate) write_timeout: Duration,
+    pub(crate) request_timeout: Duration,
+    pub(crate) half_close_grace: Duration,
+}
+
 /// On cache lines of its own, so that counting does not evict the limits from other cores.
 #[repr(align(128))]
-pub(super) struct Capacity {
+pub(crate) struct Capacity {
     max_in_flight: usize,
     max_in_flight_bytes: usize,
-    pub(super) in_flight: AtomicUsize,
+    pub(crate) in_flight: AtomicUsize,
     /// Those in flight whose clients have stalled. They take no place.
     stalled: AtomicUsize,
-    pub(super) in_flight_bytes: AtomicUsize,
-    pub(super) shed: AtomicU64,
+    pub(crate) in_flight_bytes: AtomicUsize,
+    pub(crate) shed: AtomicU64,
     /// Apart, because every request reads it and few write it.
-    pub(super) waiters: Box<Waiters>,
+    pub(crate) waiters: Box<Waiters>,
 }
 
 impl Capacity {
-    pub(super) fn new(limits: &Limits) -> Self {
+    pub(crate) fn new(limits: &Limits) -> Self {
         Self {
             max_in_flight: limits.max_in_flight,
             max_in_flight_bytes: limits.max_in_flight_bytes,
@@ -84,7 +104,7 @@ pub(crate) struct Usage {
 }
 
 impl Usage {
-    pub(super) fn new(capacity: Arc<Capacity>, peer: Arc<Peer>) -> Self {
+    pub(crate) fn new(capacity: Arc<Capacity>, peer: Arc<Peer>) -> Self {
         Self {
             capacity,
             peer,
@@ -97,7 +117,7 @@ impl Usage {
 
     /// Takes a place in flight for a request whose head holds `bytes`.
     #[inline]
-    pub(super) fn admit(&mut self, bytes: usize) -> Result<(), Problem> {
+    pub(crate) fn admit(&mut self, bytes: usize) -> Result<(), Problem> {
         let capacity = &*self.capacity;
         let take = |others| capacity.has_place_beside(others).then_some(others + 1);
         if (capacity.in_flight.fetch_update(Relaxed, Relaxed, take)).is_err() {

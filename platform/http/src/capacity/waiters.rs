@@ -24,7 +24,8 @@ use std::time::{Duration, Instant};
 use selvage_runtime::cancel::Reason;
 use selvage_runtime::time;
 
-use super::{Peer, lock};
+use super::Peer;
+use crate::lock;
 
 const BUSY: u64 = 0;
 const EVICTED: u64 = u64::MAX;
@@ -56,18 +57,18 @@ impl Wait {
 
 /// How an eviction reaches a wait.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Kind {
+pub(crate) enum Kind {
     /// For a request, perhaps with no thread. Closing the socket's receiving side ends it.
     Idle,
     /// Under the peer's `evicted` token.
     Cancellable,
 }
 
-pub(super) struct Waiters {
+pub(crate) struct Waiters {
     epoch: Instant,
     max_bytes: usize,
-    pub(super) bytes: AtomicUsize,
-    pub(super) evicted: AtomicU64,
+    pub(crate) bytes: AtomicUsize,
+    pub(crate) evicted: AtomicU64,
     table: Mutex<Table>,
 }
 
@@ -93,7 +94,7 @@ struct Scan {
 }
 
 impl Waiters {
-    pub(super) fn new(max_bytes: usize) -> Self {
+    pub(crate) fn new(max_bytes: usize) -> Self {
         Self {
             epoch: time::now(),
             max_bytes,
@@ -103,18 +104,18 @@ impl Waiters {
         }
     }
 
-    pub(super) fn add(&self, peer: &Arc<Peer>) {
+    pub(crate) fn add(&self, peer: &Arc<Peer>) {
         let key = Arc::as_ptr(peer).addr();
         lock(&self.table).peers.insert(key, Arc::downgrade(peer));
     }
 
-    pub(super) fn remove(&self, peer: &Arc<Peer>) {
+    pub(crate) fn remove(&self, peer: &Arc<Peer>) {
         lock(&self.table).peers.remove(&Arc::as_ptr(peer).addr());
     }
 
     /// Announces a wait that holds `bytes`, and evicts others if those are over the limit.
     #[inline]
-    pub(super) fn begin(&self, peer: &Peer, kind: Kind, since: Instant, bytes: usize) {
+    pub(crate) fn begin(&self, peer: &Peer, kind: Kind, since: Instant, bytes: usize) {
         // One large body must neither be refused outright nor drive everyone else out.
         let kib = bytes.min(self.max_bytes / 2).div_ceil(1024) as u64;
         let idle = if kind == Kind::Idle { Wait::IDLE } else { 0 };
@@ -128,7 +129,7 @@ impl Waiters {
 
     /// Ends the wait, if there is one. Returns whether the connection was evicted meanwhile.
     #[inline]
-    pub(super) fn end(&self, peer: &Peer) -> bool {
+    pub(crate) fn end(&self, peer: &Peer) -> bool {
         let word = peer.wait.swap(BUSY, Relaxed);
         if let Some(bytes @ 1..) = Wait::of(word).map(Wait::bytes) {
             self.bytes.fetch_sub(bytes, Relaxed);
@@ -137,7 +138,7 @@ impl Waiters {
     }
 
     /// Evicts the oldest waiter, if it has waited for `at_least`. It closes a moment later.
-    pub(super) fn evict_for_place(&self, at_least: Duration) -> bool {
+    pub(crate) fn evict_for_place(&self, at_least: Duration) -> bool {
         let now = self.stamp(time::now());
         self.evict(Need::Place, now.saturating_sub(at_least.as_millis() as u64))
     }

@@ -1,0 +1,35 @@
+//! The part of a connection that other threads can see.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+
+use selvage_io::net::TcpStream;
+use selvage_runtime::cancel::Token;
+
+/// The client, and the ways that other threads reach its connection.
+pub(crate) struct Peer {
+    pub(crate) address: SocketAddr,
+    /// Cancelled when the client has left. Covers handlers.
+    pub(crate) gone: Token,
+    /// Cancelled when shutdown begins. Covers the waits that a drain need not sit out.
+    pub(crate) closing: Token,
+    /// Cancelled when the connection is evicted. Covers the waits for a stalled client.
+    pub(super) evicted: Token,
+    /// Belongs to [`Waiters`](super::waiters::Waiters).
+    pub(super) wait: AtomicU64,
+    pub(crate) socket: Option<TcpStream>,
+}
+
+impl Peer {
+    pub(crate) fn new(address: SocketAddr, socket: Option<TcpStream>) -> Arc<Self> {
+        Arc::new(Self {
+            address,
+            gone: Token::new(),
+            closing: Token::new(),
+            evicted: Token::new(),
+            wait: AtomicU64::default(),
+            socket,
+        })
+    }
+}
