@@ -67,8 +67,9 @@ pub(crate) fn sweep(rest: Duration, step: impl Fn(u32) -> Result<usize>) -> Resu
 
 /// The wait after a failed attempt, counting from 1: doubling from `first`, with jitter.
 pub(crate) fn backoff(first: Duration, attempt: u32, longest: Duration) -> Duration {
-    let doubled = first.saturating_mul(2_u32.saturating_pow(attempt.saturating_sub(1)));
-    doubled.min(longest).mul_f64(0.75 + fastrand::f64() / 4.0)
+    time::Backoff::new(first, longest)
+        .jitter(0.25)
+        .delay(attempt)
 }
 
 /// Gives `work` a deadline, and logs its error unless that only says that the service is stopping.
@@ -110,13 +111,5 @@ mod tests {
             calls(|hang| run("jobs", ONE, POLL, |_| Ok(vec![()]), |()| hang())),
             3
         );
-    }
-
-    #[test]
-    fn backoff_doubles_up_to_its_limit() {
-        for (attempt, most) in [(1, 4.0), (2, 8.0), (4, 32.0), (5, 60.0), (u32::MAX, 60.0)] {
-            let wait = backoff(Duration::from_secs(4), attempt, Duration::from_mins(1));
-            assert!((most * 0.75..=most).contains(&wait.as_secs_f64()));
-        }
     }
 }

@@ -77,7 +77,7 @@ pub(crate) fn supervise(
     restart: &Restart,
 ) {
     let _span = tracing::error_span!(target: WORKER_SPAN, "worker", worker = task.name).entered();
-    let mut backoff = Backoff::new(restart);
+    let mut failures = 0;
     loop {
         let began = time::now();
         let Err(error) = task.attempt() else { break };
@@ -87,7 +87,7 @@ pub(crate) fn supervise(
             break;
         }
         let error = format!("{error:#}");
-        let delay = backoff.after(time::now() - began);
+        let delay = restart_delay(restart, &mut failures, time::now() - began);
         let restart_in_ms = (!stopping).then_some(delay.as_millis() as u64);
         tracing::error!(target: TARGET, error, restart_in_ms, "worker failed");
         {
@@ -105,29 +105,14 @@ pub(crate) fn supervise(
     tracing::debug!(target: TARGET, "worker finished");
 }
 
-struct Backoff<'a> {
-    limits: &'a Restart,
-    next: Duration,
-}
-
-impl<'a> Backoff<'a> {
-    fn new(limits: &'a Restart) -> Self {
-        Self {
-            limits,
-            next: limits.min_delay,
-        }
+/// The wait after a run that failed, having lasted `ran`. A long run starts the count afresh.
+fn restart_delay(limits: &Restart, failures: &mut u32, ran: Duration) -> Duration {
+    if ran >= limits.max_delay {
+        *failures = 0;
     }
-
-    /// The wait after a run that failed, having lasted `ran`.
-    fn after(&mut self, ran: Duration) -> Duration {
-        if ran >= self.limits.max_delay {
-            self.next = self.limits.min_delay;
-        }
-        let delay = self.next.min(self.limits.max_delay);
-        self.next = delay.saturating_mul(2);
-        // Up to a quarter less, so that replicas that failed together do not return together.
-        delay.mul_f64(1.0 - fastrand::f64() / 4.0)
-    }
+    *failures = failures.saturating_add(1);
+    let backoff = time::Backoff::new(limits.min_delay, limits.max_delay);
+    backoff.jitter(0.25).delay(*failures)
 }
 
 #[cfg(test)]
@@ -140,7 +125,7 @@ mod tests {
             min_delay: Duration::from_secs(1),
             max_delay: Duration::from_secs(5),
         };
-        let mut backoff = Backoff::new(&limits);
+        let mut failures = 0;
         for (ran, expected) in [
             (0, 1.0),
             (0, 2.0),
@@ -150,7 +135,8 @@ mod tests {
             (5, 1.0),
             (0, 2.0),
         ] {
-            let delay = backoff.after(Duration::from_secs(ran)).as_secs_f64();
+            let delay =
+                restart_delay(&limits, &mut failures, Duration::from_secs(ran)).as_secs_f64();
             assert!(
                 (0.75 * expected..=expected).contains(&delay),
                 "{delay} is not about {expected}"
