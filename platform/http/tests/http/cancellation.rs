@@ -87,8 +87,8 @@ fn a_client_that_leaves_cancels_the_tree() {
     with_tree(patient(), |running, started, reason| {
         for path in ["/", "/events"] {
             let mut raw = running.connect();
-            // The watch must outlast a doze.
-            running.await_dozing();
+            // The watch must outlast a suspension.
+            running.await_suspension();
             raw.ask(path);
             started();
             drop(raw);

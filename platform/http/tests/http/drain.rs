@@ -18,9 +18,9 @@ fn a_drain_closes_silent_and_idle_connections_and_answers_the_rest() {
         Ok("placed")
     });
     serving(patient(), router, |running| {
-        let mut dozing = running.ask("/");
-        dozing.answer();
-        running.await_dozing();
+        let mut suspended = running.ask("/");
+        suspended.answer();
+        running.await_suspension();
         let silent = running.connect();
         let mut begun = running.connect();
         begun.send("GET / HTTP/1.1\r\n");
@@ -30,7 +30,7 @@ fn a_drain_closes_silent_and_idle_connections_and_answers_the_rest() {
         eventually(|| gate.waiting() == 1);
 
         running.server.shutdown(HOUR);
-        for mut raw in [dozing, silent, idle] {
+        for mut raw in [suspended, silent, idle] {
             assert_eq!(raw.rest().unwrap(), "");
         }
         assert!(TcpStream::connect(running.address).is_err());

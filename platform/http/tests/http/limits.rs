@@ -201,7 +201,7 @@ fn idle_connections_hold_no_thread_and_still_answer() {
     serving(patient(), basics().get("/threads", threads), |running| {
         let mut idle: Vec<_> = (0..50).map(|_| running.connect()).collect();
         for _ in 0..2 {
-            running.await_dozing();
+            running.await_suspension();
             idle.iter_mut().for_each(|raw| raw.ask("/"));
             assert!(idle.iter_mut().all(|raw| raw.answer().body == "home"));
         }

@@ -94,7 +94,7 @@ impl Running<'_> {
     }
 
     /// Waits until no connection has a thread, given a router with [`threads`] at `/threads`.
-    pub(crate) fn await_dozing(&self) {
+    pub(crate) fn await_suspension(&self) {
         // The root, the watcher and the connection that asks.
         eventually(|| self.ask("/threads").answer().body == "3");
     }

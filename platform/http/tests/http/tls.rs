@@ -24,7 +24,7 @@ fn pair() -> (ServerBuilder, Client) {
 }
 
 #[test]
-fn one_session_carries_large_bodies_and_survives_a_doze() {
+fn one_session_carries_large_bodies_and_survives_suspension() {
     let (builder, client) = pair();
     let router = basics()
         .get("/threads", threads)
