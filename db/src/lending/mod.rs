@@ -19,12 +19,12 @@ mod writers;
 use std::collections::VecDeque;
 use std::fmt;
 use std::panic::Location;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use selvage_runtime::thread::{self, Thread};
 use selvage_runtime::wait::{self, On, WaitError, Waker};
-use selvage_runtime::{cancel, time};
+use selvage_runtime::{cancel, lowlevel, time};
 
 use self::maintenance::Job;
 pub use self::stats::PoolStats;
@@ -130,7 +130,7 @@ impl Shared {
     }
 
     fn lock(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        lowlevel::lock(&self.state)
     }
 
     pub(crate) fn acquire(

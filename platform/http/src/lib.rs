@@ -35,7 +35,6 @@ mod trace;
 mod transport;
 mod wire;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 pub use client::{
@@ -56,9 +55,4 @@ const FOREVER: Duration = Duration::from_secs(10 * 365 * 24 * 60 * 60);
 /// `start + wait`, for waits up to `Duration::MAX`.
 fn later(start: Instant, wait: Duration) -> Instant {
     start + wait.min(FOREVER)
-}
-
-/// The server's locks are never held across a park.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

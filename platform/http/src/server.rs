@@ -16,6 +16,7 @@ use std::{fmt, io};
 
 use selvage_io::net::{TcpListener, ToSocketAddrs};
 use selvage_runtime::cancel::{self, Reason, Token};
+use selvage_runtime::lowlevel::lock;
 use selvage_runtime::thread::{self, ScopeBuilder};
 use selvage_runtime::time;
 
@@ -24,9 +25,9 @@ pub use self::builder::ServerBuilder;
 pub(crate) use self::connection::Connection;
 pub use self::rate::{KeyedRateLimiter, RateLimit};
 use self::watch::Watch;
+use crate::Router;
 use crate::capacity::{Capacity, Limits};
 use crate::wire::MAX_UNSENT;
-use crate::{Router, lock};
 
 const DRAIN_TICK: Duration = Duration::from_millis(5);
 /// How long the kernel's queue of connections may take to empty once shutdown has begun.

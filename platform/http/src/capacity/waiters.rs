@@ -22,10 +22,10 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
 use selvage_runtime::cancel::Reason;
+use selvage_runtime::lowlevel::lock;
 use selvage_runtime::time;
 
 use super::Peer;
-use crate::lock;
 
 const BUSY: u64 = 0;
 const EVICTED: u64 = u64::MAX;

@@ -10,8 +10,7 @@ use rustix::io::Errno;
 use selvage_io::net::{TcpListener, TcpStream};
 use selvage_runtime::cancel::Cancelled;
 use selvage_runtime::thread::Scope;
-use selvage_runtime::time;
-use selvage_runtime::time::Backoff;
+use selvage_runtime::time::{self, Backoff};
 
 use super::Shared;
 use super::descriptors::Share;

@@ -8,10 +8,11 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use http::StatusCode;
+use selvage_runtime::lowlevel::lock;
 use selvage_runtime::time;
 use selvage_structured::TokenBucket;
 
-use crate::{Problem, lock};
+use crate::Problem;
 
 const SHARDS: usize = 16;
 const FIRST_SWEEP: usize = 64;

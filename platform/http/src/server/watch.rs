@@ -24,7 +24,7 @@ use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, Event, EventData, EventFlags};
 use selvage_io::net::TcpStream;
 use selvage_runtime::cancel::{self, Reason};
-use selvage_runtime::lowlevel::{Fd, Interest};
+use selvage_runtime::lowlevel::{Fd, Interest, lock};
 use selvage_runtime::thread::{self, Scope, SpawnError};
 use selvage_runtime::time;
 
@@ -32,7 +32,7 @@ use super::accept::{BACKOFF, Place, refuse};
 use super::connection::{Pause, SUSPEND_AFTER};
 use super::{Connection, Shared};
 use crate::transport::Transport;
-use crate::{Router, later, lock};
+use crate::{Router, later};
 
 const ACTIVE: EventFlags = EventFlags::RDHUP.union(EventFlags::ET);
 const SUSPENDED: EventFlags = ACTIVE.union(EventFlags::IN);

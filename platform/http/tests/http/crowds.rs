@@ -132,10 +132,13 @@ fn unread_responses_share_that_budget_and_never_look_whole() {
                 .for_each(|raw| drop(raw.0.get_ref().peek(&mut [0])));
             eventually(|| stats().connections <= 6);
             assert!(is_served(running));
-            let ends = deaf.iter_mut().map(|raw| match raw.rest() {
-                Ok(text) => Ok(assert!(text.len() > 16 * MIB)),
-                Err(error) => Err(assert_eq!(error.kind(), ErrorKind::ConnectionReset)),
-            });
+            let ends = deaf
+                .iter_mut()
+                .map(|raw| raw.rest())
+                .inspect(|end| match end {
+                    Ok(text) => assert!(text.len() > 16 * MIB),
+                    Err(error) => assert_eq!(error.kind(), ErrorKind::ConnectionReset),
+                });
             assert!((4..10).contains(&ends.filter(Result::is_err).count()));
         }
     });
