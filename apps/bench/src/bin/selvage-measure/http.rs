@@ -55,18 +55,14 @@ pub(super) fn crowd() -> Result<()> {
 
     let mut idle = Vec::new();
     for _ in 0..IDLE {
-        let mut connection = Connection::open(&server)?;
-        ensure!(connection.get("/")?, "a request was shed");
-        idle.push(connection);
+        let mut connection = connect(&server, 1)?;
+        ensure!(get(&mut connection[0], "/")?, "a request was shed");
+        idle.extend(connection);
     }
     let fresh = per_connection()?;
-    let mut dripping = (0..DRIPPING)
-        .map(|_| Connection::open(&server))
-        .collect::<Result<Vec<_>>>()?;
+    let mut dripping = connect(&server, DRIPPING)?;
     for connection in &mut dripping {
-        connection
-            .0
-            .write_all(b"GET / HTTP/1.1\r\nHost: a\r\nX: ")?;
+        connection.write_all(b"GET / HTTP/1.1\r\nHost: a\r\nX: ")?;
     }
     time::sleep(3 * SECOND)?;
     let settled = per_connection()?;
@@ -76,7 +72,7 @@ pub(super) fn crowd() -> Result<()> {
         scope.fork(|| {
             // One byte a second from each, for as long as the normal client runs.
             for turn in 0..3 * DRIPPING {
-                dripping[turn % DRIPPING].0.write_all(b"a")?;
+                dripping[turn % DRIPPING].write_all(b"a")?;
                 time::sleep(SECOND / DRIPPING as u32)?;
             }
             Ok(())
@@ -84,7 +80,7 @@ pub(super) fn crowd() -> Result<()> {
         Ok(scope.join()?.take(normal))
     })?;
     for connection in &mut idle {
-        ensure!(connection.get("/")?, "an idle connection was not served");
+        ensure!(get(connection, "/")?, "an idle connection was not served");
     }
 
     println!("normal client alone: {alone}");
@@ -96,12 +92,12 @@ pub(super) fn crowd() -> Result<()> {
 
 /// One request after another for three seconds.
 fn normal_client(server: &Server) -> Result<String> {
-    let (mut connection, mut times) = (Connection::open(server)?, Vec::new());
+    let (mut connection, mut times) = (connect(server, 1)?.remove(0), Vec::new());
     let end = time::after(3 * SECOND);
     while let start = time::now()
         && start < end
     {
-        ensure!(connection.get("/")?, "a request was shed");
+        ensure!(get(&mut connection, "/")?, "a request was shed");
         times.push(time::now() - start);
     }
     let [median, p99] = [50, 99].map(|percent| percentile(&mut times, percent));
@@ -148,9 +144,7 @@ fn offer(
     period: Duration,
     length: Duration,
 ) -> Result<(f64, f64)> {
-    let connections = (0..clients)
-        .map(|_| Connection::open(server))
-        .collect::<Result<Vec<_>>>()?;
+    let connections = connect(server, clients)?;
     let start = time::now();
     let counts = parallel_map(
         connections.into_iter().enumerate(),
@@ -160,7 +154,7 @@ fn offer(
             let (mut good, mut shed) = (0, 0);
             while due.max(time::now()) < start + length {
                 time::sleep_until(due)?;
-                match connection.get(path)? {
+                match get(&mut connection, path)? {
                     true => good += u32::from(time::now() - due < TOO_LATE),
                     false => shed += 1,
                 }
@@ -173,39 +167,26 @@ fn offer(
             Ok([good, shed])
         },
     )?;
-    let rate = |kind: usize| {
-        counts
-            .iter()
-            .map(|count| f64::from(count[kind]))
-            .sum::<f64>()
-            / length.as_secs_f64()
-    };
+    let total = |kind: usize| counts.iter().map(|count| count[kind]).sum::<u32>();
+    let rate = |kind| f64::from(total(kind)) / length.as_secs_f64();
     Ok((rate(0), rate(1)))
 }
 
-struct Connection(TcpStream);
+fn connect(server: &Server, count: usize) -> Result<Vec<TcpStream>> {
+    let streams: Result<_, _> = (0..count)
+        .map(|_| TcpStream::connect(server.address))
+        .collect();
+    streams.context("cannot connect; is `ulimit -n` high enough?")
+}
 
-impl Connection {
-    fn open(server: &Server) -> Result<Self> {
-        let stream = TcpStream::connect(server.address);
-        stream
-            .map(Self)
-            .context("cannot connect; is `ulimit -n` high enough?")
-    }
-
-    /// Returns whether the request was served rather than shed. Answers this small come whole.
-    fn get(&mut self, path: &str) -> Result<bool> {
-        self.0
-            .write_all(format!("GET {path} HTTP/1.1\r\nHost: a\r\n\r\n").as_bytes())?;
-        let mut answer = [0; 512];
-        let len = self.0.read(&mut answer)?;
-        match answer[..len].get(9..12) {
-            Some(b"200" | b"204") => Ok(true),
-            Some(b"503") => Ok(false),
-            _ => bail!(
-                "unexpected answer {:?}",
-                String::from_utf8_lossy(&answer[..len])
-            ),
-        }
+/// Returns whether the request was served rather than shed. Answers this small come whole.
+fn get(stream: &mut TcpStream, path: &str) -> Result<bool> {
+    stream.write_all(format!("GET {path} HTTP/1.1\r\nHost: a\r\n\r\n").as_bytes())?;
+    let mut answer = [0; 512];
+    let len = stream.read(&mut answer)?;
+    match answer[..len].get(9..12) {
+        Some(b"200" | b"204") => Ok(true),
+        Some(b"503") => Ok(false),
+        _ => bail!("unexpected answer: {}", answer[..len].escape_ascii()),
     }
 }

@@ -21,10 +21,8 @@ fn waiting() -> Result<()> {
     println!("10,000 waits of 100 ms");
     let pooled = offload(|| on_os_threads(200, 10_000, || std::thread::sleep(WAIT)))?;
     println!("  a pool of 200 OS threads: {pooled:.2?}");
-    println!(
-        "  virtual threads: {:.2?}",
-        on_virtual_threads(10_000, || Ok(time::sleep(WAIT)?))?
-    );
+    let forked = on_virtual_threads(10_000, || Ok(time::sleep(WAIT)?))?;
+    println!("  virtual threads: {forked:.2?}");
     Ok(())
 }
 
@@ -37,29 +35,23 @@ fn locking() -> Result<()> {
             sleep()
         })
     };
-    println!(
-        "  selvage::time::sleep: {:.2?}",
-        locked(|| Ok(time::sleep(WAIT)?))?
-    );
+    let parked = locked(|| Ok(time::sleep(WAIT)?))?;
+    println!("  selvage::time::sleep: {parked:.2?}");
     let pinning = || {
         std::thread::sleep(WAIT);
         Ok(())
     };
     println!("  std::thread::sleep: {:.2?}", locked(pinning)?);
     let report = Handle::current().recent_pinning().pop();
-    println!(
-        "  the watchdog says: {}",
-        report.context("the watchdog saw nothing")?
-    );
+    let report = report.context("the watchdog saw nothing")?;
+    println!("  the watchdog says: {report}");
     Ok(())
 }
 
 fn computing() -> Result<()> {
     println!("8 long computations");
-    println!(
-        "  2 OS threads: {:.2?}",
-        offload(|| on_os_threads(2, 8, compute))?
-    );
+    let took = offload(|| on_os_threads(2, 8, compute))?;
+    println!("  2 OS threads: {took:.2?}");
     let in_place = || {
         compute();
         Ok(())
