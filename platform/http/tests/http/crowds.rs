@@ -132,11 +132,15 @@ fn unread_responses_share_that_budget_and_never_look_whole() {
                 .for_each(|raw| drop(raw.0.get_ref().peek(&mut [0])));
             eventually(|| stats().connections <= 6);
             assert!(is_served(running));
-            let ends = deaf.iter_mut().map(|raw| match raw.rest() {
-                Ok(text) => Ok(assert!(text.len() > 16 * MIB)),
-                Err(error) => Err(assert_eq!(error.kind(), ErrorKind::ConnectionReset)),
-            });
-            assert!((4..10).contains(&ends.filter(Result::is_err).count()));
+            let mut resets = 0;
+            for raw in &mut deaf {
+                match raw.rest() {
+                    Ok(text) => assert!(text.len() > 16 * MIB),
+                    Err(error) if error.kind() == ErrorKind::ConnectionReset => resets += 1,
+                    Err(error) => panic!("{error}"),
+                }
+            }
+            assert!((4..10).contains(&resets), "{resets}");
         }
     });
 }

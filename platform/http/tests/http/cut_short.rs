@@ -73,9 +73,10 @@ fn a_handler_that_fails_after_its_stream_does_not_end_it() {
     let export = |flushes: bool| {
         call(false, move |request, rows| {
             let _ = request.stream(Vec::from_iter(rows), |body| {
-                Ok(if flushes {
-                    body.flush()?
-                })
+                if flushes {
+                    body.flush()?;
+                }
+                Ok(())
             })?;
             anyhow::bail!("the producer failed")
         })
