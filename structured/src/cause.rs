@@ -27,10 +27,21 @@ impl Cause {
     ///
     /// A typed error need not implement `Error`, and a transparent wrapper hides its content from
     /// `source`. Both still show the cancellation and its origin in their `Debug`.
+    #[inline]
     pub(crate) fn of<E: Failure>(error: &E, cancelled: Option<Cancelled>) -> Self {
         let Some(cancelled) = cancelled else {
             return Self::Own;
         };
+        // Nearly every child of a cancelled scope returns just that, by `?`.
+        let outermost = as_anyhow(error).map(AsRef::<dyn Error>::as_ref);
+        match outermost.and_then(|error| error.downcast_ref()) {
+            Some(&found) if is_same(found, cancelled) => Self::Bare,
+            _ => Self::of_chain(error, cancelled),
+        }
+    }
+
+    #[inline(never)]
+    fn of_chain<E: Failure>(error: &E, cancelled: Cancelled) -> Self {
         let Some(error) = as_anyhow(error) else {
             return Self::of_debug(&format!("{error:?}"), cancelled);
         };

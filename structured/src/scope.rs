@@ -54,7 +54,7 @@ impl<'scope, E: Failure> Scope<'scope, '_, E> {
     /// Runs `child` on a new thread, which inherits scoped values, the deadline and the `tracing`
     /// span. Keep the handle to [take](Joined::take) the value after the join.
     ///
-    /// It parks only at the scope's [limit](Builder::limit). In a cancelled scope, `child` is
+    /// It parks only at the scope's [limit](crate::Builder::limit). In a cancelled scope, `child` is
     /// dropped without running.
     ///
     /// # Panics

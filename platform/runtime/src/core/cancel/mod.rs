@@ -39,7 +39,7 @@ pub enum Reason {
 /// assert_eq!(first.location(), second.location());
 /// assert_ne!(first, second);
 /// ```
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Eq)]
 pub struct Origin {
     id: u32,
     site: &'static Location<'static>,
@@ -49,6 +49,20 @@ impl Origin {
     /// The call that opened the scope, set the deadline, ran under the token or started the thread.
     pub const fn location(self) -> &'static Location<'static> {
         self.site
+    }
+}
+
+/// An origin's site is always the same reference, so there is no need to compare file names.
+impl PartialEq for Origin {
+    #[inline]
+    fn eq(&self, other: &Self) -> bool {
+        self.id == other.id && std::ptr::eq(self.site, other.site)
+    }
+}
+
+impl Hash for Origin {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.id.hash(state);
     }
 }
 
