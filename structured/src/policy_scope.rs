@@ -142,12 +142,7 @@ impl<'scope, P: Policy<T, E>, T: Send, E: Failure> PolicyScope<'scope, '_, P, T,
         child: impl FnOnce() -> Result<T, E> + Send + 'scope,
     ) {
         let (control, state) = (self.control, self.state);
-        let index = control.forks();
-        state
-            .lock()
-            .as_mut()
-            .expect(UNTIL_JOIN)
-            .fork(control, index);
+        let index = state.lock().as_mut().expect(UNTIL_JOIN).fork(control);
         control.start(name, move |control| {
             let result = run_child(child);
             let cause = match &result {
@@ -176,12 +171,15 @@ struct PolicyState<P, T, E: Failure> {
 }
 
 impl<P: Policy<T, E>, T, E: Failure> PolicyState<P, T, E> {
-    fn fork(&mut self, control: Control<'_>, index: usize) {
+    /// Returns the new child's index.
+    fn fork(&mut self, control: Control<'_>) -> usize {
+        let index = self.outcomes.list.len();
         self.outcomes.list.push(Outcome::Unavailable);
         if control.observe().is_none() && self.policy.on_fork(index) == Flow::Cancel {
             self.decided = true;
             control.cancel(Reason::Explicit);
         }
+        index
     }
 
     fn complete(&mut self, control: Control<'_>, index: usize, result: Result<T, E>) {

@@ -2,6 +2,8 @@
 
 mod spin;
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
 #[cfg(all(test, selvage_loom))]
 pub(crate) use loom::{cell::UnsafeCell, sync::atomic, thread as os};
 #[cfg(not(all(test, selvage_loom)))]
@@ -64,6 +66,14 @@ impl<T> SpinLock<T> {
     pub(crate) fn lock(&self) -> loom::sync::MutexGuard<'_, T> {
         self.0.lock().unwrap()
     }
+}
+
+/// Runs a user's code where nothing may unwind. The panic hook reports a panic, which gives `None`.
+#[inline]
+pub(crate) fn contain<T>(f: impl FnOnce() -> T) -> Option<T> {
+    // A payload's destructor can panic too.
+    let discard = |payload| std::mem::forget(catch_unwind(AssertUnwindSafe(|| drop(payload))));
+    catch_unwind(AssertUnwindSafe(f)).map_err(discard).ok()
 }
 
 /// Locks a std mutex whose data no panic can leave inconsistent, so poisoning is ignored.

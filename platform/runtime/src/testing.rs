@@ -20,8 +20,8 @@
 //! Time waits for offloaded calls that are running, but only briefly for sockets and not at all for other OS
 //! threads. Test against real peers on a real runtime.
 
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -75,6 +75,7 @@ pub fn run_seeded<T: Send>(
 struct Simulation {
     seed: u64,
     clock: AtomicU64,
+    runnables: AtomicUsize,
     random: Mutex<fastrand::Rng>,
     /// Offloaded calls that are waiting, and until when.
     blocked: Mutex<Vec<(TaskRef, Nanos, Blocked)>>,
@@ -87,6 +88,7 @@ impl Simulation {
         Self {
             seed,
             clock: Nanos::real().0.into(),
+            runnables: 0.into(),
             random: Mutex::new(fastrand::Rng::with_seed(seed)),
             blocked: Mutex::default(),
             deadlock: Arc::default(),
@@ -165,7 +167,8 @@ impl VirtualTime for Simulation {
         while !carrier.has_ready() && !runtime.is_stopped() {
             // Read before the inbox: an offloaded call wakes its caller before it stops counting.
             let (parked, polling) = self.blocked_calls();
-            let computing = pools.counts().running > parked;
+            // The pools also count calls that are about to run.
+            let computing = pools.counts().running.max(self.runnables.load(SeqCst)) > parked;
             let outside = computing || polling || carrier.reactor.has_waiters();
             carrier.sleep(Some(if outside { IO_GRACE } else { Duration::ZERO }));
             carrier.gather();
@@ -185,6 +188,10 @@ impl VirtualTime for Simulation {
                 carrier.sleep(Some(IO_GRACE));
             }
         }
+    }
+
+    fn runnables(&self) -> &AtomicUsize {
+        &self.runnables
     }
 
     fn blocks(&self, task: &Task, until: Nanos, how: Blocked) {

@@ -1,7 +1,7 @@
 //! Making a task, entering it in its scope and runtime, and choosing its carrier.
 
 use std::borrow::Cow;
-use std::panic::{AssertUnwindSafe, Location, catch_unwind};
+use std::panic::Location;
 use std::ptr;
 use std::sync::Arc;
 
@@ -11,6 +11,7 @@ use tracing::Span;
 use super::carrier::{self, Scheduler, spans};
 use super::park;
 use super::task::{self, Locals, Node, SpawnError, Spec, TaskPtr, TaskRef};
+use crate::primitive::contain;
 
 /// A scope with this many children already started is holding long-lived threads, not short forks.
 const CROWD: usize = 16;
@@ -127,7 +128,7 @@ fn place(
     let index = here.map(|carrier| carrier.index());
     // The task is already in its scope, so a panic here must not keep it out of a queue.
     if let Some(policy) = &scheduler.policy
-        && let Ok(Some(chosen)) = catch_unwind(AssertUnwindSafe(|| policy(scheduler, &task, index)))
+        && let Some(Some(chosen)) = contain(|| policy(scheduler, &task, index))
     {
         return scheduler.carriers[chosen % scheduler.carriers.len()].place(task);
     }

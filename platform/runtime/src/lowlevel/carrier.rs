@@ -1,7 +1,6 @@
 //! One carrier, as any thread can see it.
 
 use std::fmt;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::time::Duration;
 
@@ -9,6 +8,7 @@ use super::snapshot::{Snapshot, scope_names};
 use super::{Thread, unwind};
 use crate::core::carrier::Remote;
 use crate::core::clock::Nanos;
+use crate::primitive::contain;
 
 /// One of a runtime's carriers, from [`Handle::carriers`](super::Handle::carriers). No method parks.
 ///
@@ -107,7 +107,8 @@ impl Carrier<'_> {
     }
 
     /// Has the carrier describe `threads` between its other work, and call `reply` there. A thread
-    /// that has ended, or is not this carrier's, gets `None`. A pinned carrier replies late.
+    /// that has ended, or is not this carrier's, gets `None`. A pinned carrier replies late,
+    /// and one that has stopped drops `reply`.
     pub fn snapshots(
         self,
         threads: Vec<Thread>,
@@ -118,8 +119,7 @@ impl Carrier<'_> {
             let snapshots = threads
                 .iter()
                 .map(|thread| unsafe { Snapshot::of(&thread.0) });
-            // The panic hook has reported it, and the carrier must go on.
-            let _ = catch_unwind(AssertUnwindSafe(|| reply(snapshots.collect())));
+            contain(|| reply(snapshots.collect()));
         }));
     }
 }

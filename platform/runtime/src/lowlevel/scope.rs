@@ -204,7 +204,7 @@ impl<'scope> Scope<'scope, '_> {
     }
 
     /// Cancels the scope because a child could not start, as a child that gets no stack does.
-    /// [`join`](Self::join) returns the first such error.
+    /// [`join`](Self::join) returns the first such error. After that, this does nothing.
     ///
     /// ```
     /// # use selvage_runtime as selvage;
@@ -218,13 +218,7 @@ impl<'scope> Scope<'scope, '_> {
     /// ```
     #[cold]
     pub fn fail(&self, error: SpawnError) {
-        let mut error = Some(error);
-        self.node.with_children(|children| {
-            if children.unstarted.is_none() {
-                children.unstarted = error.take();
-            }
-        });
-        self.cancel(Reason::SiblingFailed);
+        self.node.fail(error);
     }
 
     /// Cancels the children, and the body until it joins. The first reason stays. Never parks.

@@ -1,7 +1,6 @@
 //! What ties the core to a runtime's other parts: its observers, watchdog and pools of OS threads.
 
 use std::fmt;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use crate::core::carrier::{Hooks, Scheduler};
@@ -9,6 +8,7 @@ use crate::core::task::{Observer, Task};
 use crate::inspect::{Event, Watchdog};
 use crate::lowlevel::{Runnable, SpawnError, Thread};
 use crate::offload::{Pool, Pools};
+use crate::primitive::contain;
 
 pub(super) type OnEvent = Arc<dyn Fn(&Event<'_>) + Send + Sync>;
 
@@ -21,8 +21,7 @@ pub(super) struct Parts {
 impl Parts {
     pub(super) fn emit(&self, event: Event<'_>) {
         for observer in &self.observers {
-            // The panic hook has reported it, and the runtime must go on.
-            let _ = catch_unwind(AssertUnwindSafe(|| observer(&event)));
+            contain(|| observer(&event));
         }
     }
 }

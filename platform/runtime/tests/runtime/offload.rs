@@ -121,3 +121,42 @@ fn a_runnable_that_is_dropped_or_misused_drops_its_closure_and_frees_its_scope()
         Ok(())
     });
 }
+
+#[test]
+fn a_runnable_does_not_unwind_even_if_a_panics_payload_panics() {
+    struct Bomb(u8);
+    impl Drop for Bomb {
+        fn drop(&mut self) {
+            if let Some(left) = self.0.checked_sub(1) {
+                std::panic::panic_any(Bomb(left));
+            }
+        }
+    }
+    let runtime = Runtime::builder().carriers(1).build().unwrap();
+    let finished = AtomicBool::new(false);
+    let body = || {
+        thread::scope(|scope| {
+            let (handle, site) = (runtime.handle(), Location::caller());
+            let (_, first) = scope
+                .prepare(&handle, "first", site, || panic!("first"))
+                .unwrap();
+            let (_, second) = scope.prepare(&handle, "second", site, || Bomb(2)).unwrap();
+            first.run();
+            second.run();
+            finished.store(Handle::try_current().is_none(), SeqCst);
+        })
+    };
+    assert!(catch_unwind(AssertUnwindSafe(body)).is_err() && finished.load(SeqCst));
+}
+
+#[test]
+fn a_stopped_carrier_drops_a_request_for_snapshots() {
+    let handle = Runtime::builder().carriers(1).build().unwrap().handle();
+    let (reply, replies) = std::sync::mpsc::channel();
+    let carrier = handle.carriers().next().unwrap();
+    carrier.snapshots(Vec::new(), move |seen| drop(reply.send(seen)));
+    assert_eq!(
+        replies.try_recv().unwrap_err(),
+        std::sync::mpsc::TryRecvError::Disconnected
+    );
+}

@@ -138,6 +138,7 @@ impl Carrier {
         };
         self.account(Nanos::real(), false);
         CARRIER.set(ptr::null());
+        self.remote.mailbox.close();
     }
 
     /// Gives a turn to every ready thread and to the leftover forks. Returns whether any ran.

@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 use std::{fmt, ptr};
 
 use selvage_scoped::raw;
@@ -74,9 +75,15 @@ impl Runnable {
             panic!("only a plain OS thread can run a Runnable");
         };
         let (task, refusal) = (self.task.take().expect("it runs once"), self.refusal.take());
+        let running = self
+            .scheduler
+            .virtual_time
+            .as_ref()
+            .map(|time| time.runnables());
+        running.map(|count| count.fetch_add(1, SeqCst));
         ENTERED.set(&raw const self.scheduler);
         // SAFETY: this holds the task's one place in a queue. Its bindings are those of its scope,
-        // which outlives it (task invariant 4). `run` catches the closure's panics.
+        // which outlives it (task invariant 4). `run` never unwinds.
         unsafe {
             clock::with_virtual(self.scheduler.clock(), || {
                 task.settle(Home::Os(parker.clone()), None);
@@ -89,6 +96,7 @@ impl Runnable {
             });
         }
         ENTERED.set(ptr::null());
+        running.map(|count| count.fetch_sub(1, SeqCst));
     }
 
     /// Drops the child's closure here. Its handle reports `why`.

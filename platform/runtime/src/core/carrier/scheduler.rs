@@ -1,8 +1,8 @@
 //! What a runtime's carriers share, and the hooks through which they reach its other parts.
 
 use std::any::Any;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex};
 
 use super::{Carrier, Remote, Runnable, Watch};
@@ -44,6 +44,8 @@ pub(crate) trait VirtualTime: Send + Sync {
     fn choose(&self, count: usize) -> Option<usize>;
     /// Returns when the carrier has a thread to run, or its runtime has stopped.
     fn idle(&self, carrier: &Carrier);
+    /// Counts the [`Runnable`]s that are running, parked or not.
+    fn runnables(&self) -> &AtomicUsize;
     /// A task on an OS thread is about to wait with no time limit. It must be woken at `until`.
     fn blocks(&self, task: &Task, until: Nanos, how: Blocked);
     fn unblocks(&self, task: &Task);

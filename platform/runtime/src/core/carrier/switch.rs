@@ -14,6 +14,7 @@ use selvage_scoped::raw;
 use super::{BUDGET, Carrier, Runnable, bump, spans};
 use crate::core::clock::Nanos;
 use crate::core::task::{self, Coroutine, Home, On, Resume, SpawnError, Task, TaskPtr, Yielder};
+use crate::primitive::contain;
 
 /// Takes what a switched-out thread waits on, if it is parked, and for how long it has been out.
 pub(super) type Visitor = Box<dyn FnOnce(Option<&On<'_>>, Duration)>;
@@ -229,7 +230,7 @@ impl Carrier {
     fn switch_out_with_state(&self, current: &Task, on: Option<&On<'_>>) {
         // A subscriber that panicked here would leave a parked thread running.
         let guarded = |f: &mut dyn FnMut()| {
-            let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| self.as_os_thread(f)));
+            contain(|| self.as_os_thread(f));
         };
         let unwinding = current.is_unwinding();
         current.own.unwinding.set(unwinding);

@@ -16,6 +16,7 @@ use tracing::Span;
 
 use super::memory::{self, BLOCK};
 use super::{JoinError, Panic, SpawnError, Spec, Task, TaskPtr, TaskRef};
+use crate::primitive::contain;
 
 pub(crate) type Output<T> = Result<T, JoinError>;
 
@@ -81,13 +82,13 @@ impl<F: FnOnce() -> T, T> Block<F, T> {
             // SAFETY: the handle went first, so the output is ours.
             let discard = || unsafe { ManuallyDrop::drop(&mut (*stage).output) };
             if let Err(payload) = catch_unwind(AssertUnwindSafe(discard)) {
-                drop(panicked(&task, payload));
+                contain(|| drop(panicked(&task, payload)));
             }
         }
         // Observers, spans and the output's destructor may have made locals, which need not be `Send`.
         while task.own.locals.borrow().is_some() {
             if let Err(payload) = catch_unwind(AssertUnwindSafe(|| drop(task.own.locals.take()))) {
-                drop(panicked(&task, payload));
+                contain(|| drop(panicked(&task, payload)));
             }
         }
     }
@@ -151,9 +152,9 @@ fn not_started(task: &Task, why: SpawnError) -> JoinError {
     if let SpawnError::Resources(error) = &why {
         let copy = std::io::Error::new(error.kind(), error.to_string());
         // SAFETY: the task has yet to finish.
-        unsafe {
-            task.fail_scope(|children| children.unstarted = Some(SpawnError::Resources(copy)))
-        };
+        if let Some(scope) = unsafe { task.scope() } {
+            scope.fail(SpawnError::Resources(copy));
+        }
     }
     JoinError::NotStarted(why)
 }

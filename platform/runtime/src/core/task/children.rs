@@ -74,6 +74,19 @@ impl Node {
         self.with_family(|_, children| f(children))
     }
 
+    /// Cancels an open scope because a child could not start. The first error is kept.
+    #[cold]
+    pub(crate) fn fail(&self, error: SpawnError) {
+        // A spare error is dropped outside the lock.
+        let mut error = Some(error);
+        self.with_children(|children| {
+            if children.unstarted.is_none() && !self.state().closed.load(Relaxed) {
+                children.unstarted = error.take();
+            }
+        });
+        self.cancel(Reason::SiblingFailed);
+    }
+
     /// Counts a child that was refused before it had a record.
     #[cold]
     pub(crate) fn count_refusal(&self) {

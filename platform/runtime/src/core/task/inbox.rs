@@ -47,10 +47,21 @@ impl Mailbox {
     /// Has the carrier call `job` between threads.
     pub(crate) fn ask(&self, job: Job) {
         let mut mail = self.inbox.mail.lock();
+        if mail.closed {
+            return drop((mail, job));
+        }
         mail.jobs.push(job);
         self.inbox.full.store(true, Relaxed);
         drop(mail);
         self.bell.ring();
+    }
+
+    /// Drops present and future jobs, for a carrier that has stopped.
+    pub(crate) fn close(&self) {
+        let mut mail = self.inbox.mail.lock();
+        mail.closed = true;
+        let jobs = std::mem::take(&mut mail.jobs);
+        drop((mail, jobs));
     }
 }
 
@@ -65,6 +76,7 @@ pub(crate) struct Inbox<T> {
 struct Mail<T> {
     tasks: Vec<T>,
     jobs: Vec<Job>,
+    closed: bool,
 }
 
 impl<T> Default for Inbox<T> {
@@ -73,6 +85,7 @@ impl<T> Default for Inbox<T> {
             mail: SpinLock::new(Mail {
                 tasks: Vec::new(),
                 jobs: Vec::new(),
+                closed: false,
             }),
             full: AtomicBool::new(false),
             asleep: AtomicBool::new(false),
