@@ -184,13 +184,17 @@ def check_controls(page: Page) -> None:
 def check_stuck(page: Page, addr: str) -> None:
     host, port = addr.split(":")
 
-    def block_another_carrier() -> bool:
-        connection = connections.enter_context(socket.create_connection((host, int(port))))
-        connection.sendall(b"POST /block/600 HTTP/1.1\r\nHost: localhost\r\n\r\n")
-        return page.text("#status") == "stuck"
-
-    with contextlib.ExitStack() as connections:
-        until(block_another_carrier, lambda: page.text("#carriers"))
+    with contextlib.ExitStack() as stack:
+        # A blocked carrier may be the one that accepts, so every carrier gets its connections first.
+        connections = [stack.enter_context(socket.create_connection((host, int(port)))) for _ in range(64)]
+        for connection in connections:
+            connection.sendall(b"POST /block/600 HTTP/1.1\r\n")
+        with socket.create_connection((host, int(port))) as last:
+            last.sendall(b"GET /products/mug HTTP/1.1\r\nHost: localhost\r\n\r\n")
+            assert last.recv(1)
+        for connection in connections:
+            connection.sendall(b"Host: localhost\r\n\r\n")
+        until(lambda: page.text("#status") == "stuck", lambda: page.text("#carriers"))
         page.shows("#alert", "Every carrier is stuck")
         page.shows("#tree-note", "2 carriers did not answer")
         page.shows("#tree .pill.red", "pinning ")
