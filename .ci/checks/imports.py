@@ -6,6 +6,7 @@ strings and test modules are left out.
 """
 
 import graphlib
+import itertools
 import re
 import subprocess
 import sys
@@ -95,7 +96,7 @@ def cycle(graph: Graph) -> str | None:
         graphlib.TopologicalSorter(graph).prepare()
     except graphlib.CycleError as error:
         ring: list[str] = error.args[1][::-1]
-        return "".join(f"\n  {graph[a][b]} imports {b}" for a, b in zip(ring, ring[1:]))
+        return "".join(f"\n  {graph[a][b]} imports {b}" for a, b in itertools.pairwise(ring))
     return None
 
 
