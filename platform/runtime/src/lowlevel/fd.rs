@@ -169,12 +169,12 @@ impl Fd {
                 }
                 let poll = |fd: BorrowedFd<'_>, events: PollFlags| {
                     let entry =
-                        opcode::PollAdd::new(types::Fd(fd.as_raw_fd()), events.bits().into());
+                        opcode::PollAdd::new(types::Fd(fd.as_raw_fd()), events.bits() as u32);
                     // SAFETY: the descriptor is borrowed for the whole call.
                     unsafe { submit(ring, entry.build(), interest.label(), until) }
                 };
                 let events = poll(self.as_fd(), interest.flags())?;
-                if interest == Interest::Read || events != u32::from(PollFlags::RDHUP.bits()) {
+                if interest == Interest::Read || events != PollFlags::RDHUP.bits() as u32 {
                     return Ok(());
                 }
                 // A ring reports a half-closed peer whether or not it is asked to, so its poll
