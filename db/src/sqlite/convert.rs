@@ -1,6 +1,7 @@
 //! Arguments, rows and errors between SQLite's forms and ours.
 
 use std::io;
+use std::ops::Range;
 use std::sync::Arc;
 
 use libsqlite3_sys as c;
@@ -8,20 +9,22 @@ use selvage_runtime::cancel;
 use sqlx_core::SmallVec;
 
 use super::ffi::{Failure, Statement, Value};
+use super::prepared::Prepared;
 use crate::driver::arguments::Argument;
 use crate::driver::row::{Field, Tag};
 use crate::driver::{Class, Column, TypeInfo};
 use crate::error::Report;
-use crate::{Error, ErrorKind, Result, Row};
+use crate::{Arguments, Error, ErrorKind, Result, Row};
 
-/// Binds `values`, whose strings are in `bytes`, to the `parameters` that name them.
+/// Binds the `range` of `arguments` to the parameters of `prepared`.
 pub(super) fn bind(
     statement: &mut Statement,
-    parameters: &[usize],
-    values: &[Argument],
-    bytes: &[u8],
+    prepared: &Prepared,
+    arguments: &Arguments,
+    range: &Range<usize>,
 ) -> Result<()> {
-    for (index, &place) in parameters.iter().enumerate() {
+    let (values, bytes) = (&arguments.values[range.clone()], &arguments.bytes);
+    for (index, &place) in prepared.parameters.iter().enumerate() {
         let refuse = |cause: &str| {
             let (rust, number) = (values[place].describe(), place + 1);
             let message = format!("cannot bind {rust} to ${number}: {cause}");

@@ -332,17 +332,11 @@ impl Executor {
             Kind::Begin | Kind::Rollback | Kind::Control => Interrupt::Never,
             _ => Interrupt::OnCancel,
         };
-        let values = &arguments.values[request.arguments.clone()];
         let rows = self.while_busy(|handle| {
             let mut statement = handle.statement(&prepared.slot);
             let mut step = || {
                 output.restart();
-                convert::bind(
-                    &mut statement,
-                    &prepared.parameters,
-                    values,
-                    &arguments.bytes,
-                )?;
+                convert::bind(&mut statement, prepared, arguments, &request.arguments)?;
                 let (mut rows, mut columns) = (0, None);
                 while statement.step(interrupt)? {
                     rows += 1;

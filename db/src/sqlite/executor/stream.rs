@@ -103,17 +103,11 @@ impl Executor {
 
 impl Reading {
     fn start(&mut self, handle: &mut Handle, request: Request) -> Result<Option<Row>> {
-        let (prepared, arguments) = (&self.prepared, request.arguments);
-        let values = &arguments.values[request.statements[0].arguments.clone()];
-        check_count(prepared.arity(), values.len())?;
+        let (prepared, range) = (&self.prepared, &request.statements[0].arguments);
+        check_count(prepared.arity(), range.len())?;
         let mut statement = handle.statement(&prepared.slot);
         statement.reset();
-        convert::bind(
-            &mut statement,
-            &prepared.parameters,
-            values,
-            &arguments.bytes,
-        )?;
+        convert::bind(&mut statement, prepared, request.arguments, range)?;
         self.next(handle)
     }
 
