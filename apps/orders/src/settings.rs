@@ -1,10 +1,6 @@
 //! The service's own settings. `selvage::service` adds the addresses, limits, logs and TLS.
 
-use std::{
-    collections::BTreeMap,
-    num::{NonZeroU32, NonZeroUsize},
-    time::Duration,
-};
+use std::{collections::BTreeMap, num::NonZero, time::Duration};
 
 use anyhow::{Result, ensure};
 use selvage::{
@@ -12,20 +8,26 @@ use selvage::{
     service::settings::{Secret, duration},
 };
 use serde::Deserialize;
+use smart_default::SmartDefault;
 
 use crate::domain::{Currency, Role};
 
-#[derive(Deserialize)]
+#[derive(Deserialize, SmartDefault)]
 #[serde(default)]
 pub(crate) struct App {
+    #[default("sqlite://orders.db")]
     pub(crate) database_url: Secret,
-    pub(crate) pool_size: NonZeroUsize,
+    #[default(NonZero::new(16).unwrap())]
+    pub(crate) pool_size: NonZero<usize>,
     /// How long a request may wait for a connection before it is answered with 503.
     #[serde(deserialize_with = "duration")]
+    #[default(Duration::from_secs(5))]
     pub(crate) pool_wait: Duration,
     /// How many may wait for a connection. Any more are answered with 503 at once.
+    #[default(2000)]
     pub(crate) pool_queue: usize,
     /// Prepared statements kept on each connection.
+    #[default(256)]
     pub(crate) statement_cache: usize,
     pub(crate) currency: Currency,
     /// The bearer key that `orders submit` sends.
@@ -43,112 +45,61 @@ pub(crate) struct Key {
     pub(crate) role: Role,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, SmartDefault)]
 #[serde(default)]
 pub(crate) struct Approval {
     pub(crate) url: String,
-    pub(crate) concurrency: NonZeroUsize,
+    #[default(NonZero::new(100).unwrap())]
+    pub(crate) concurrency: NonZero<usize>,
     #[serde(deserialize_with = "duration")]
+    #[default(Duration::from_secs(5))]
     pub(crate) timeout: Duration,
 }
 
-#[derive(Clone, Deserialize)]
+#[derive(Clone, Deserialize, SmartDefault)]
 #[serde(default)]
 pub(crate) struct Payments {
     /// Payments are off without it.
     pub(crate) stripe_key: Option<Secret>,
+    #[default("https://api.stripe.com")]
     pub(crate) stripe_url: String,
-    pub(crate) concurrency: NonZeroUsize,
+    #[default(NonZero::new(100).unwrap())]
+    pub(crate) concurrency: NonZero<usize>,
     #[serde(deserialize_with = "duration")]
+    #[default(Duration::from_secs(10))]
     pub(crate) timeout: Duration,
     #[serde(deserialize_with = "duration")]
+    #[default(Duration::from_secs(1))]
     pub(crate) backoff: Duration,
     #[serde(deserialize_with = "duration")]
+    #[default(Duration::from_mins(15))]
     pub(crate) expire_after: Duration,
 }
 
-#[derive(Clone, Deserialize)]
+#[derive(Clone, Deserialize, SmartDefault)]
 #[serde(default)]
 pub(crate) struct Webhook {
     pub(crate) url: String,
     pub(crate) secret: Secret,
-    pub(crate) concurrency: NonZeroUsize,
-    pub(crate) attempts: NonZeroU32,
+    #[default(NonZero::new(20).unwrap())]
+    pub(crate) concurrency: NonZero<usize>,
+    #[default(NonZero::new(20).unwrap())]
+    pub(crate) attempts: NonZero<u32>,
     #[serde(deserialize_with = "duration")]
+    #[default(Duration::from_secs(15))]
     pub(crate) timeout: Duration,
     #[serde(deserialize_with = "duration")]
+    #[default(Duration::from_secs(5))]
     pub(crate) backoff: Duration,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, SmartDefault)]
 #[serde(default)]
 pub(crate) struct Outbox {
     /// How long a delivered event is kept.
     #[serde(deserialize_with = "duration")]
+    #[default(Duration::from_hours(7 * 24))]
     pub(crate) retention: Duration,
-}
-
-impl Default for App {
-    fn default() -> Self {
-        Self {
-            database_url: "sqlite://orders.db".into(),
-            pool_size: const { NonZeroUsize::new(16).unwrap() },
-            pool_wait: Duration::from_secs(5),
-            pool_queue: 2000,
-            statement_cache: 256,
-            currency: Currency::default(),
-            api_key: None,
-            keys: BTreeMap::new(),
-            approvals: BTreeMap::new(),
-            payments: Payments::default(),
-            webhooks: BTreeMap::new(),
-            outbox: Outbox::default(),
-        }
-    }
-}
-
-impl Default for Approval {
-    fn default() -> Self {
-        Self {
-            url: String::new(),
-            concurrency: const { NonZeroUsize::new(100).unwrap() },
-            timeout: Duration::from_secs(5),
-        }
-    }
-}
-
-impl Default for Payments {
-    fn default() -> Self {
-        Self {
-            stripe_key: None,
-            stripe_url: "https://api.stripe.com".into(),
-            concurrency: const { NonZeroUsize::new(100).unwrap() },
-            timeout: Duration::from_secs(10),
-            backoff: Duration::from_secs(1),
-            expire_after: Duration::from_mins(15),
-        }
-    }
-}
-
-impl Default for Webhook {
-    fn default() -> Self {
-        Self {
-            url: String::new(),
-            secret: Secret::default(),
-            concurrency: const { NonZeroUsize::new(20).unwrap() },
-            attempts: const { NonZeroU32::new(20).unwrap() },
-            timeout: Duration::from_secs(15),
-            backoff: Duration::from_secs(5),
-        }
-    }
-}
-
-impl Default for Outbox {
-    fn default() -> Self {
-        Self {
-            retention: Duration::from_hours(7 * 24),
-        }
-    }
 }
 
 impl App {

@@ -6,7 +6,6 @@ mod link;
 mod reply;
 mod request;
 
-use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -56,7 +55,8 @@ use verbs;
 /// assert_eq!(reply.error_for_status()?.json::<u32>()?, 5);
 /// # anyhow::Ok(())
 /// ```
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("Client {{ timeout: {timeout:?}, .. }}")]
 pub struct Client {
     agent: ureq::Agent,
     timeout: Duration,
@@ -86,14 +86,6 @@ impl Client {
 impl Default for Client {
     fn default() -> Self {
         Self::new()
-    }
-}
-
-impl fmt::Debug for Client {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Client")
-            .field("timeout", &self.timeout)
-            .finish_non_exhaustive()
     }
 }
 

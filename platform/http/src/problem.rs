@@ -3,7 +3,7 @@
 mod unavailable;
 
 use std::borrow::Cow;
-use std::fmt::{self, Display};
+use std::fmt::Display;
 use std::io;
 use std::time::Duration;
 
@@ -30,7 +30,8 @@ use crate::headers::Headers;
 ///     br#"{"type":"/problems/out-of-stock","title":"Conflict","status":409,"skus":["A1"]}"#
 /// );
 /// ```
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{} {}: {}", self.status().as_u16(), self.kind(), self.detail().unwrap_or(&self.0.title))]
 pub struct Problem(Box<Parts>);
 
 #[derive(Clone, Debug)]
@@ -178,35 +179,19 @@ impl From<Cancelled> for Problem {
 
 impl Serialize for Problem {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let Parts {
-            status,
-            kind,
-            title,
-            detail,
-            members,
-            ..
-        } = &*self.0;
+        let (parts, kind) = (&self.0, self.kind());
         let is_reference = kind.contains(':') || kind.starts_with('/');
         let prefix = if is_reference { "" } else { "/problems/" };
         let mut map = serializer.serialize_map(None)?;
         map.serialize_entry("type", &format_args!("{prefix}{kind}"))?;
-        map.serialize_entry("title", title)?;
-        map.serialize_entry("status", &status.as_u16())?;
-        if let Some(detail) = detail {
+        map.serialize_entry("title", &parts.title)?;
+        map.serialize_entry("status", &parts.status.as_u16())?;
+        if let Some(detail) = &parts.detail {
             map.serialize_entry("detail", detail)?;
         }
-        for (name, value) in members {
+        for (name, value) in &parts.members {
             map.serialize_entry(name, value)?;
         }
         map.end()
     }
 }
-
-impl Display for Problem {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let text = self.detail().unwrap_or(&self.0.title);
-        write!(f, "{} {}: {text}", self.0.status.as_u16(), self.0.kind)
-    }
-}
-
-impl std::error::Error for Problem {}

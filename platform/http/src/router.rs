@@ -253,27 +253,20 @@ impl<'a> Router<'a> {
     /// If a route clashes with an earlier one.
     #[track_caller]
     pub fn merge(mut self, other: Self) -> Self {
-        let Self {
-            paths,
-            fallback,
-            layers,
-            mut wrapped,
-            ..
-        } = other;
         let only_wraps = self.paths.is_empty();
         let adopt = |mut route: Route<'a>| {
-            route.layers.put_inside(&layers);
+            route.layers.put_inside(&other.layers);
             route
         };
-        for Path { pattern, routes } in paths {
+        for Path { pattern, routes } in other.paths {
             for (method, route) in routes {
                 self.insert(method, pattern, adopt(route));
             }
         }
-        self.fallback = self.fallback.or(fallback.map(adopt));
+        self.fallback = self.fallback.or(other.fallback.map(adopt));
         if only_wraps {
-            wrapped.put_inside(&layers);
-            self.wrapped = wrapped;
+            self.wrapped = other.wrapped;
+            self.wrapped.put_inside(&other.layers);
         }
         self.last = None;
         self

@@ -8,11 +8,11 @@ mod rate;
 mod turn;
 mod watch;
 
+use std::io;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
-use std::{fmt, io};
 
 use selvage_io::net::{TcpListener, ToSocketAddrs};
 use selvage_runtime::cancel::{self, Reason, Token};
@@ -74,7 +74,8 @@ pub fn serve(address: impl ToSocketAddrs, router: &Router<'_>) -> io::Result<()>
 /// })?;
 /// # anyhow::Ok(())
 /// ```
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("Server {{ limits: {:?}, stats: {:?}, .. }}", _0.limits, self.stats())]
 pub struct Server(pub(crate) Arc<Shared>);
 
 pub(crate) struct Shared {
@@ -215,14 +216,5 @@ impl Server {
 impl Default for Server {
     fn default() -> Self {
         Self::new()
-    }
-}
-
-impl fmt::Debug for Server {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Server")
-            .field("limits", &self.0.limits)
-            .field("stats", &self.stats())
-            .finish_non_exhaustive()
     }
 }

@@ -2,7 +2,6 @@
 
 mod events;
 
-use std::fmt;
 use std::io::{self, Read, Write};
 
 use anyhow::{bail, ensure};
@@ -168,6 +167,8 @@ impl<'r> Request<'r> {
 ///
 /// Writes are gathered into batches of 16 KiB, and `flush` sends what is there. Both may park,
 /// and both fail once the request is cancelled. Reading from it reads the request's body.
+#[derive(derive_more::Debug)]
+#[debug("BodyWriter {{ .. }}")]
 pub struct BodyWriter<'w, 'r> {
     request: &'w mut Request<'r>,
     /// Held back until there is something to send, so that an early error can replace it.
@@ -258,11 +259,5 @@ impl Write for BodyWriter<'_, '_> {
 impl Read for BodyWriter<'_, '_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         self.request.read(buffer)
-    }
-}
-
-impl fmt::Debug for BodyWriter<'_, '_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("BodyWriter").finish_non_exhaustive()
     }
 }

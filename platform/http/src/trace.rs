@@ -1,6 +1,6 @@
 //! W3C trace context, from the request that came in to the requests that go out.
 
-use std::fmt::{self, Display};
+use std::fmt::Display;
 use std::str::FromStr;
 
 use selvage_scoped::ScopedValue;
@@ -34,7 +34,8 @@ static TRACESTATE: ScopedValue<(u128, String)> = ScopedValue::new();
 const SAMPLED: u8 = 1;
 
 /// The value of a `traceparent` header; see [`TRACEPARENT`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, derive_more::Display)]
+#[display("00-{trace_id:032x}-{parent_id:016x}-{flags:02x}")]
 pub struct TraceParent {
     trace_id: u128,
     parent_id: u64,
@@ -98,16 +99,6 @@ impl FromStr for TraceParent {
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         Self::parse(text).ok_or(InvalidTraceParent)
-    }
-}
-
-impl Display for TraceParent {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "00-{:032x}-{:016x}-{:02x}",
-            self.trace_id, self.parent_id, self.flags
-        )
     }
 }
 

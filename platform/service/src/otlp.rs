@@ -1,6 +1,6 @@
 //! Exports `tracing` spans over OTLP/HTTP, through Selvage's own client.
 
-use std::{collections::HashMap, fmt};
+use std::collections::HashMap;
 
 use anyhow::Context as _;
 use opentelemetry::{
@@ -167,13 +167,8 @@ pub(crate) fn trace(
     response
 }
 
+#[derive(Debug)]
 struct Transport(Client);
-
-impl fmt::Debug for Transport {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("Transport")
-    }
-}
 
 /// The exporter polls this on an OS thread of its own, where the client simply blocks.
 #[async_trait::async_trait]

@@ -1,7 +1,8 @@
 //! What surrounds each request: its id, its span, its line in the log and its place in the metrics.
 
-use std::fmt;
+use std::fmt::Write;
 
+use arrayvec::ArrayString;
 use selvage_http::{Next, Request, Response};
 use selvage_runtime::time;
 use selvage_scoped::ScopedValue;
@@ -31,51 +32,26 @@ pub fn request_id() -> Option<RequestId> {
 ///
 /// It is the client's own `X-Request-Id`, if that is at most 64 ASCII letters, digits and `-_.:`.
 /// Otherwise it is 16 random hex digits. Since a client may choose it, it proves nothing.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct RequestId {
-    bytes: [u8; LONGEST],
-    len: u8,
-}
+#[derive(Clone, Copy, derive_more::Debug, derive_more::Display, PartialEq, Eq, Hash)]
+#[debug("{_0:?}")]
+pub struct RequestId(ArrayString<LONGEST>);
 
 impl RequestId {
     /// The id as text.
     pub fn as_str(&self) -> &str {
-        str::from_utf8(&self.bytes[..usize::from(self.len)]).expect("an id is ASCII")
+        &self.0
     }
 
     fn random() -> Self {
-        let bits = fastrand::u64(..);
-        let mut bytes = [0; LONGEST];
-        for (index, byte) in bytes[..16].iter_mut().enumerate() {
-            *byte = b"0123456789abcdef"[(bits >> (4 * index)) as usize & 15];
-        }
-        Self { bytes, len: 16 }
+        let mut id = ArrayString::new();
+        write!(id, "{:016x}", fastrand::u64(..)).expect("16 digits fit");
+        Self(id)
     }
 
     fn given(text: &str) -> Option<Self> {
-        let mut bytes = [0; LONGEST];
-        bytes
-            .get_mut(..text.len())?
-            .copy_from_slice(text.as_bytes());
-        let plain = text
-            .bytes()
-            .all(|byte| byte.is_ascii_alphanumeric() || b"-_.:".contains(&byte));
-        (plain && !text.is_empty()).then_some(Self {
-            bytes,
-            len: text.len() as u8,
-        })
-    }
-}
-
-impl fmt::Display for RequestId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.as_str())
-    }
-}
-
-impl fmt::Debug for RequestId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Debug::fmt(self.as_str(), f)
+        let id = ArrayString::from(text).ok()?;
+        let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.:".contains(&byte);
+        (!id.is_empty() && id.bytes().all(is_plain)).then_some(Self(id))
     }
 }
 

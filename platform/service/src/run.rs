@@ -3,14 +3,13 @@
 use std::{
     sync::{Arc, mpsc},
     thread,
-    time::Duration,
 };
 
 use anyhow::Context;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::process::{Resource, getrlimit, setrlimit};
 use selvage_http::Server;
 use selvage_io::tls;
-use selvage_runtime::{Cancelled, cancel::Token, lowlevel::lock};
+use selvage_runtime::{Cancelled, Runtime, cancel::Token, lowlevel::lock};
 
 use crate::{
     Service, Settings,
@@ -73,26 +72,8 @@ pub fn run<A>(
     raise_descriptor_limit();
 
     let server = server(settings)?;
-    let shutdown_timeout = settings
-        .runtime
-        .shutdown_timeout
-        .unwrap_or(settings.drain.grace);
-    let runtime = settings
-        .runtime
-        .builder()
-        .name(settings.name.clone())
-        .shutdown_timeout(shutdown_timeout);
-    let runtime = runtime.build().context("cannot start the runtime")?;
-    let stuck_after = settings
-        .runtime
-        .stuck_after
-        .unwrap_or(Duration::from_secs(2));
-    let state = Arc::new(State::new(
-        &settings.name,
-        stuck_after,
-        runtime.handle(),
-        server,
-    ));
+    let runtime = runtime(settings).context("cannot start the runtime")?;
+    let state = Arc::new(State::new(settings, runtime.handle(), server));
     let admin = settings
         .admin_listen
         .map(|address| Admin::start(address, &state))
@@ -162,6 +143,13 @@ impl Drop for Finished {
     }
 }
 
+fn runtime<A>(settings: &Settings<A>) -> anyhow::Result<Runtime> {
+    let timeout = settings.runtime.shutdown_timeout;
+    let builder = settings.runtime.builder().name(settings.name.clone());
+    let builder = builder.shutdown_timeout(timeout.unwrap_or(settings.drain.grace));
+    Ok(builder.build()?)
+}
+
 fn server<A>(settings: &Settings<A>) -> anyhow::Result<Server> {
     let mut builder = settings.http.builder();
     if let Some(files) = &settings.tls {
@@ -174,15 +162,10 @@ fn server<A>(settings: &Settings<A>) -> anyhow::Result<Server> {
 
 /// The usual soft limit of 1,024 is there for `select`, which nothing here calls.
 fn raise_descriptor_limit() {
-    let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
-    if current != maximum
-        && let Err(error) = setrlimit(
-            Resource::Nofile,
-            Rlimit {
-                current: maximum,
-                maximum,
-            },
-        )
+    let mut limit = getrlimit(Resource::Nofile);
+    let current = std::mem::replace(&mut limit.current, limit.maximum);
+    if current != limit.maximum
+        && let Err(error) = setrlimit(Resource::Nofile, limit)
     {
         tracing::warn!(target: "selvage::service", %error, limit = current, "cannot raise the descriptor limit");
     }

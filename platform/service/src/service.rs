@@ -1,8 +1,7 @@
 //! The builder that an application's `main` is given, and serving itself.
 
 use std::{
-    fmt,
-    net::{Ipv4Addr, SocketAddr},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
     sync::{Arc, mpsc::Sender},
 };
 
@@ -56,6 +55,8 @@ use crate::{
 /// })?;
 /// # anyhow::Ok(())
 /// ```
+#[derive(derive_more::Debug)]
+#[debug("Service {{ name: {:?}, .. }}", shell.state.name)]
 #[must_use = "nothing runs until `serve` is called"]
 pub struct Service<'a> {
     shell: Shell,
@@ -105,12 +106,7 @@ impl<'a> Service<'a> {
         name: impl Into<String>,
         work: impl Fn() -> anyhow::Result<()> + Send + Sync + 'a,
     ) -> Self {
-        let name = unique(
-            "worker",
-            name.into(),
-            self.workers.iter().map(|task| &task.name),
-        );
-        self.workers.push(Task::new(name, work));
+        add(&mut self.workers, "worker", Task::new(name.into(), work));
         self
     }
 
@@ -126,12 +122,7 @@ impl<'a> Service<'a> {
         name: impl Into<String>,
         check: impl Fn() -> anyhow::Result<()> + Send + Sync + 'a,
     ) -> Self {
-        let name = unique(
-            "check",
-            name.into(),
-            self.checks.iter().map(|task| &task.name),
-        );
-        self.checks.push(Task::new(name, check));
+        add(&mut self.checks, "check", Task::new(name.into(), check));
         self
     }
 
@@ -148,8 +139,8 @@ impl<'a> Service<'a> {
         name: impl Into<String>,
         usage: impl Fn() -> PoolUsage + Send + Sync + 'static,
     ) -> Self {
-        let mut pools = lock(&self.shell.state.pools);
-        let name = unique("pool", name.into(), pools.iter().map(|(name, _)| name));
+        let (name, mut pools) = (name.into(), lock(&self.shell.state.pools));
+        assert_unique("pool", &name, pools.iter().map(|(name, _)| name));
         pools.push((name, Arc::new(usage)));
         drop(pools);
         self
@@ -186,13 +177,7 @@ impl<'a> Service<'a> {
     ///
     /// It waits up to a second for a port that is in use, as a killed predecessor's briefly is.
     pub fn serve(self, router: Router<'a>) -> anyhow::Result<()> {
-        let Self {
-            shell,
-            workers,
-            checks,
-            hooks,
-            error_maps,
-        } = self;
+        let (shell, workers, checks) = (&self.shell, &self.workers, &self.checks);
         let state = &*shell.state;
         let listener = crate::listen::bind(shell.listen, "listen")?;
         let bound = &Bound {
@@ -207,7 +192,7 @@ impl<'a> Service<'a> {
         };
         let router = Router::new()
             .middleware(move |request, next| Ok(observer.observe(request, next)))
-            .map_error(move |error| error_maps.iter().rev().find_map(|map| map(error)))
+            .map_error(move |error| self.error_maps.iter().rev().find_map(|map| map(error)))
             .merge(router);
 
         *lock(&state.workers) = workers.iter().map(WorkerReport::new).collect();
@@ -253,7 +238,7 @@ impl<'a> Service<'a> {
                         check::poll(&state.checks, index, check)
                     })?;
                 }
-                for hook in hooks {
+                for hook in self.hooks {
                     shell.fork(scope, "on_listening".to_owned(), move || hook(bound))?;
                 }
                 state
@@ -287,22 +272,17 @@ impl Shell {
     }
 }
 
-impl fmt::Debug for Service<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Service")
-            .field("name", &self.shell.state.name)
-            .finish_non_exhaustive()
-    }
+#[track_caller]
+fn add<'a>(tasks: &mut Vec<Task<'a>>, kind: &str, task: Task<'a>) {
+    assert_unique(kind, &task.name, tasks.iter().map(|task| &task.name));
+    tasks.push(task);
 }
 
 /// Names label metrics, and a scrape that repeats a series is refused whole.
 #[track_caller]
-fn unique<'a>(kind: &str, name: String, mut taken: impl Iterator<Item = &'a String>) -> String {
-    assert!(
-        !taken.any(|other| *other == name),
-        "the service already has a {kind} named {name:?}"
-    );
-    name
+fn assert_unique<'a>(kind: &str, name: &str, mut taken: impl Iterator<Item = &'a String>) {
+    let is_taken = taken.any(|other| other == name);
+    assert!(!is_taken, "the service already has a {kind} named {name:?}");
 }
 
 /// The addresses that a service is listening on, with any port 0 replaced by the real one.
@@ -327,12 +307,10 @@ impl Bound {
     /// A URL that reaches the service from this host, with no final slash: `http://127.0.0.1:8080`.
     pub fn url(&self) -> String {
         let mut addr = self.addr;
-        if addr.ip().is_unspecified() {
-            addr.set_ip(if addr.is_ipv4() {
-                Ipv4Addr::LOCALHOST.into()
-            } else {
-                std::net::Ipv6Addr::LOCALHOST.into()
-            });
+        match addr.ip() {
+            IpAddr::V4(Ipv4Addr::UNSPECIFIED) => addr.set_ip(Ipv4Addr::LOCALHOST.into()),
+            IpAddr::V6(Ipv6Addr::UNSPECIFIED) => addr.set_ip(Ipv6Addr::LOCALHOST.into()),
+            _ => {}
         }
         format!("{}://{addr}", if self.tls { "https" } else { "http" })
     }

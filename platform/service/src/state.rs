@@ -15,6 +15,7 @@ use serde::Serialize;
 use crate::{
     check::CheckReport,
     metrics::{Metrics, PoolUsage, Routes},
+    settings::Settings,
     worker::WorkerReport,
 };
 
@@ -44,12 +45,13 @@ pub(crate) struct State {
 }
 
 impl State {
-    pub(crate) fn new(name: &str, stuck_after: Duration, runtime: Handle, server: Server) -> Self {
+    pub(crate) fn new<A>(settings: &Settings<A>, runtime: Handle, server: Server) -> Self {
+        let stuck_after = settings.runtime.stuck_after;
         Self {
-            name: name.to_owned(),
+            name: settings.name.clone(),
             started: Instant::now(),
             started_at: SystemTime::now(),
-            stuck_after,
+            stuck_after: stuck_after.unwrap_or(Duration::from_secs(2)),
             runtime,
             server,
             routes: Routes::new(),

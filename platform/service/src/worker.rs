@@ -126,21 +126,10 @@ mod tests {
             max_delay: Duration::from_secs(5),
         };
         let mut failures = 0;
-        for (ran, expected) in [
-            (0, 1.0),
-            (0, 2.0),
-            (4, 4.0),
-            (0, 5.0),
-            (0, 5.0),
-            (5, 1.0),
-            (0, 2.0),
-        ] {
-            let delay =
-                restart_delay(&limits, &mut failures, Duration::from_secs(ran)).as_secs_f64();
-            assert!(
-                (0.75 * expected..=expected).contains(&delay),
-                "{delay} is not about {expected}"
-            );
+        let (runs, delays) = ([0, 0, 4, 0, 0, 5, 0], [1, 2, 4, 5, 5, 1, 2]);
+        for (ran, most) in runs.into_iter().zip(delays.map(Duration::from_secs)) {
+            let delay = restart_delay(&limits, &mut failures, Duration::from_secs(ran));
+            assert!((most * 3 / 4..=most).contains(&delay), "{delay:?} {most:?}");
         }
     }
 }

@@ -58,21 +58,15 @@ impl Access {
     pub(super) fn guard_host(&self, request: &mut Request<'_>, next: Next) -> Result<Response> {
         if self.is_open() {
             let host = request.host();
-            ensure!(
-                is_loopback(host),
-                forbidden(
-                    "host-not-allowed",
-                    "with no keys, only a loopback Host is served"
-                )
-            );
+            if !is_loopback(host) {
+                let why = "with no keys, only a loopback Host is served";
+                bail!(forbidden("host-not-allowed", why));
+            }
             let ours = |origin: &str| origin.split_once("://").is_some_and(|(_, at)| at == host);
-            ensure!(
-                request.header("origin").is_none_or(ours),
-                forbidden(
-                    "origin-not-allowed",
-                    "with no keys, other sites are not served"
-                )
-            );
+            if !request.header("origin").is_none_or(ours) {
+                let why = "with no keys, other sites are not served";
+                bail!(forbidden("origin-not-allowed", why));
+            }
         }
         Ok(next.run(request))
     }

@@ -6,33 +6,25 @@ use utoipa::ToSchema;
 
 use crate::{domain::Currency, shop::Shop};
 
+const HTML: &str = include_str!("../../page/index.html");
+const CSS: &str = include_str!("../../page/shop.css");
+const SCRIPT: &str = include_str!("../../page/shop.js");
+
 pub(super) fn router<'a>() -> Router<'a> {
-    let asset = |content_type, text: &'static str| {
-        let policy = "default-src 'self'; img-src data:; base-uri 'none'; frame-ancestors 'none'";
-        Ok(Response::bytes(content_type, text.as_bytes())
-            .with_header("content-security-policy", policy)
-            .with_header("x-content-type-options", "nosniff")
-            .with_header("cache-control", "no-cache"))
-    };
     Router::new()
-        .get("/", move |_| {
-            asset(
-                "text/html; charset=utf-8",
-                include_str!("../../page/index.html"),
-            )
+        .get("/", |_| Ok(asset("text/html; charset=utf-8", HTML)))
+        .get("/shop.css", |_| Ok(asset("text/css; charset=utf-8", CSS)))
+        .get("/shop.js", |_| {
+            Ok(asset("text/javascript; charset=utf-8", SCRIPT))
         })
-        .get("/shop.css", move |_| {
-            asset(
-                "text/css; charset=utf-8",
-                include_str!("../../page/shop.css"),
-            )
-        })
-        .get("/shop.js", move |_| {
-            asset(
-                "text/javascript; charset=utf-8",
-                include_str!("../../page/shop.js"),
-            )
-        })
+}
+
+fn asset(content_type: &'static str, text: &'static str) -> Response {
+    let policy = "default-src 'self'; img-src data:; base-uri 'none'; frame-ancestors 'none'";
+    Response::bytes(content_type, text.as_bytes())
+        .with_header("content-security-policy", policy)
+        .with_header("x-content-type-options", "nosniff")
+        .with_header("cache-control", "no-cache")
 }
 
 /// How this shop is set up.

@@ -23,10 +23,8 @@ const GENEROUS_LIMIT: Duration = Duration::from_mins(10);
 
 #[test]
 fn a_thousand_buyers_get_a_hundred_units_while_a_heartbeat_keeps_time() {
-    let (folder, database) = (
-        tempfile::tempdir().unwrap(),
-        selvage_testkit::Database::new(),
-    );
+    let folder = tempfile::tempdir().unwrap();
+    let database = selvage_testkit::Database::new();
     let sqlite = format!("sqlite://{}/shop.db", folder.path().display());
     for url in [&sqlite, database.url()] {
         let runtime = Runtime::builder().carriers(1).build().unwrap();
@@ -35,13 +33,9 @@ fn a_thousand_buyers_get_a_hundred_units_while_a_heartbeat_keeps_time() {
 }
 
 fn flash_sale(url: &str) -> anyhow::Result<()> {
-    let (app, pool) = (
-        App::default(),
-        Pool::builder()
-            .acquire_timeout(GENEROUS_LIMIT)
-            .connect(url)?,
-    );
-    let shop = Shop::open(pool.clone(), &app)?;
+    let app = App::default();
+    let pool = Pool::builder().acquire_timeout(GENEROUS_LIMIT);
+    let shop = Shop::open(pool.connect(url)?, &app)?;
     let access = Access::new(&app.keys, "127.0.0.1:0".parse()?)?;
     let server = Server::builder().request_timeout(GENEROUS_LIMIT).build();
     let client = TestClient::with_server(server, router(&shop, &access, None));

@@ -58,7 +58,6 @@ impl<R: Read> Catalogue<R> {
         Ok(Self {
             rows,
             header,
-
             currency,
             mark,
         })

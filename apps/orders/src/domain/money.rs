@@ -1,13 +1,16 @@
 //! Amounts are whole minor units (`i64`) of the shop's one currency.
 
-use std::{fmt, str::FromStr};
+use std::str::FromStr;
 
+use derive_more::Display;
 use serde::{Deserialize, Serialize, Serializer};
+use smart_default::SmartDefault;
 
 /// An ISO 4217 currency.
-#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Deserialize, Display, PartialEq, Eq, SmartDefault)]
+#[display("{}", self.code())]
 #[serde(try_from = "String")]
-pub(crate) struct Currency(iso_currency::Currency);
+pub(crate) struct Currency(#[default(iso_currency::Currency::GBP)] iso_currency::Currency);
 
 impl Currency {
     pub(crate) fn code(self) -> &'static str {
@@ -21,12 +24,6 @@ impl Currency {
     /// How many digits follow the decimal mark: 2 for GBP, 0 for JPY.
     pub(crate) fn decimals(self) -> usize {
         self.0.exponent().unwrap_or(0).into()
-    }
-}
-
-impl Default for Currency {
-    fn default() -> Self {
-        Self(iso_currency::Currency::GBP)
     }
 }
 
@@ -46,12 +43,6 @@ impl TryFrom<String> for Currency {
 
     fn try_from(code: String) -> anyhow::Result<Self> {
         code.parse()
-    }
-}
-
-impl fmt::Display for Currency {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.code())
     }
 }
 

@@ -12,13 +12,15 @@
 //!
 //! No status is entered twice, so an order and a status together name one event.
 
-use std::{fmt, str::FromStr};
+use std::str::FromStr;
 
+use derive_more::Display;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 /// Where an order is in its life.
-#[derive(Clone, Copy, Debug, Deserialize, Serialize, ToSchema, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Deserialize, Display, Serialize, ToSchema, PartialEq, Eq)]
+#[display("{}", self.as_str())]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Status {
     PendingPayment,
@@ -72,11 +74,5 @@ impl FromStr for Status {
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         Self::deserialize(serde::de::value::StrDeserializer::new(text))
-    }
-}
-
-impl fmt::Display for Status {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.as_str())
     }
 }

@@ -30,12 +30,8 @@ impl Store {
         limit: u32,
         bytes: usize,
     ) -> Result<Listed<Order>> {
-        let (sql, key) = query(
-            self.pool.engine(),
-            filter,
-            limit + 1,
-            bytes / limit as usize,
-        );
+        let share = bytes / limit as usize;
+        let (sql, key) = query(self.pool.engine(), filter, limit + 1, share);
         let mut arguments = Arguments::new();
         arguments.push(before);
         if let Some(key) = key {

@@ -124,7 +124,11 @@ impl Store {
     }
 
     pub(super) fn order_on(&self, connection: &mut Connection, id: Uuid) -> Result<Option<Order>> {
-        let sql = format!("SELECT {COLUMNS} FROM orders WHERE id = $1");
+        self.read(connection, id, "")
+    }
+
+    fn read(&self, connection: &mut Connection, id: Uuid, lock: &str) -> Result<Option<Order>> {
+        let sql = format!("SELECT {COLUMNS} FROM orders WHERE id = $1 {lock}");
         let row = connection.fetch_optional(&sql, (id,))?;
         row.map(|row| self.decode(row)).transpose()
     }
@@ -163,12 +167,7 @@ impl Store {
 
     /// Reads an order so that the commit of `tx` waits until what was read is durable.
     pub(super) fn durable_order(&self, tx: &mut Connection, id: Uuid) -> Result<Option<Order>> {
-        let sql = format!(
-            "SELECT {COLUMNS} FROM orders WHERE id = $1 {}",
-            self.durably()
-        );
-        let row = tx.fetch_optional(&sql, (id,))?;
-        row.map(|row| self.decode(row)).transpose()
+        self.read(tx, id, self.durably())
     }
 
     /// Of all who race to move an order, one gets a row back. Only that one writes the event,

@@ -98,13 +98,8 @@ impl Destination {
         cancel::check()?;
 
         let (destination, attempt) = (self.name.as_str(), delivery.attempts);
-        let retry_at = (attempt < self.settings.attempts.get()).then(|| {
-            after(jobs::backoff(
-                self.settings.backoff,
-                attempt,
-                LONGEST_BACKOFF,
-            ))
-        });
+        let wait = jobs::backoff(self.settings.backoff, attempt, LONGEST_BACKOFF);
+        let retry_at = (attempt < self.settings.attempts.get()).then(|| after(wait));
         match retry_at {
             Some(_) => tracing::warn!(destination, id, attempt, "webhook failed: {error:#}"),
             None => tracing::error!(destination, id, attempt, "dead letter: {error:#}"),

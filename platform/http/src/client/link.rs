@@ -2,10 +2,10 @@
 //!
 //! ureq's pool holds a lock across `is_open` and drops, so neither may park.
 
+use std::io;
 use std::io::ErrorKind::{BrokenPipe, ConnectionAborted, ConnectionReset, UnexpectedEof};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::{fmt, io};
 
 use http::Uri;
 use selvage_runtime::cancel;
@@ -51,6 +51,8 @@ impl Call {
     }
 }
 
+#[derive(derive_more::Debug)]
+#[debug("Link {{ .. }}")]
 pub(super) struct Link {
     connector: Arc<Connector>,
     uri: Uri,
@@ -203,11 +205,5 @@ impl transport::Transport for Link {
 
     fn is_tls(&self) -> bool {
         self.transport.is_tls()
-    }
-}
-
-impl fmt::Debug for Link {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Link").finish_non_exhaustive()
     }
 }

@@ -1,7 +1,6 @@
 //! What a call comes back with.
 
 use std::borrow::Cow;
-use std::fmt;
 use std::io::{self, Read};
 use std::time::Duration;
 
@@ -109,7 +108,8 @@ macro_rules! head_accessors {
 }
 
 /// A response, read whole; see [`RequestBuilder::send`](super::RequestBuilder::send).
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("Reply {{ status: {status:?}, body: {:.500}, .. }}", self.text())]
 pub struct Reply {
     status: StatusCode,
     headers: HeaderMap,
@@ -143,20 +143,13 @@ impl Reply {
     }
 }
 
-impl fmt::Debug for Reply {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Reply")
-            .field("status", &self.status)
-            .field("body", &format_args!("{:.500}", self.text()))
-            .finish_non_exhaustive()
-    }
-}
-
 /// A response whose body is read through [`Read`]; see
 /// [`RequestBuilder::stream`](super::RequestBuilder::stream).
 ///
 /// Each read parks for at most the call's timeout, and is cancellable. The connection is reused
 /// if the body is read to its end.
+#[derive(derive_more::Debug)]
+#[debug("StreamingReply {{ status: {status:?}, .. }}")]
 pub struct StreamingReply {
     pub(super) status: StatusCode,
     pub(super) headers: HeaderMap,
@@ -206,13 +199,5 @@ impl Read for StreamingReply {
                 error
             }
         })
-    }
-}
-
-impl fmt::Debug for StreamingReply {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("StreamingReply")
-            .field("status", &self.status)
-            .finish_non_exhaustive()
     }
 }

@@ -1,6 +1,6 @@
 //! A request being put together.
 
-use std::fmt::{self, Display};
+use std::fmt::Display;
 use std::io::Read;
 use std::time::Duration;
 
@@ -37,6 +37,8 @@ pub(super) enum Body<'c> {
 /// assert_eq!(reply.text(), "q=a%26b");
 /// # anyhow::Ok(())
 /// ```
+#[derive(derive_more::Debug)]
+#[debug("RequestBuilder {{ method: {method:?}, .. }}")]
 #[must_use = "nothing is sent until `send` or `stream`"]
 pub struct RequestBuilder<'c> {
     target: Target<'c>,
@@ -234,13 +236,5 @@ impl<'c> RequestBuilder<'c> {
             }
         }
         Ok(uri)
-    }
-}
-
-impl fmt::Debug for RequestBuilder<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("RequestBuilder")
-            .field("method", &self.method)
-            .finish_non_exhaustive()
     }
 }

@@ -1,6 +1,5 @@
 //! Runs middleware and a handler, and turns their errors and panics into responses.
 
-use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use http::StatusCode;
@@ -19,6 +18,8 @@ pub(super) enum End<'n> {
 }
 
 /// The rest of the middleware and the handler; see [`Router::middleware`](super::Router::middleware).
+#[derive(derive_more::Debug)]
+#[debug("Next {{ .. }}")]
 pub struct Next<'n> {
     pub(super) outer: &'n Layers<'n>,
     pub(super) inner: &'n Layers<'n>,
@@ -117,11 +118,5 @@ impl Next<'_> {
                 Problem::internal()
             }
         }
-    }
-}
-
-impl fmt::Debug for Next<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Next").finish_non_exhaustive()
     }
 }

@@ -16,7 +16,6 @@ use super::rate;
 use super::turn::Turn;
 use crate::capacity::{Peer, Usage};
 use crate::request::Streamed;
-use crate::router::Found;
 use crate::transport::Transport;
 #[cfg(feature = "tls")]
 use crate::transport::{TLS_BUFFERS, Timed};
@@ -113,8 +112,7 @@ impl<'s> Connection<'s> {
         let mut head = Head::default();
         let mut now = time::now();
         if self.wire.usage.end_wait() {
-            self.wire.close();
-            return Pause::Closed;
+            return self.close();
         }
         loop {
             if let Err(pause) = self.await_request(&mut now) {
@@ -179,10 +177,7 @@ impl<'s> Connection<'s> {
                 read = self.wire.fill_idle(self.idle_since, by);
             }
             match read {
-                _ if self.wire.usage.is_evicted() => {
-                    self.wire.close();
-                    return Err(Pause::Closed);
-                }
+                _ if self.wire.usage.is_evicted() => return Err(self.close()),
                 Ok(1..) => *now = time::now(),
                 Err(error) if may_suspend && error.kind() == io::ErrorKind::TimedOut => {
                     self.wire.release_buffers();
@@ -191,34 +186,30 @@ impl<'s> Connection<'s> {
                     return Err(Pause::Idle);
                 }
                 Ok(0) if !self.wire.transport.is_tls() => return Err(Pause::Closed),
-                _ => {
-                    self.wire.close();
-                    return Err(Pause::Closed);
-                }
+                _ => return Err(self.close()),
             }
         }
         Ok(())
     }
 
+    fn close(&mut self) -> Pause {
+        self.wire.close();
+        Pause::Closed
+    }
+
     fn answer(&mut self, head: &Head, now: &mut Instant) -> After {
         let limits = &self.server.limits;
-        let Found {
-            next,
-            pattern,
-            params,
-            timeout,
-            max_body,
-        } = self.router.find(&head.method, head.path());
+        let found = self.router.find(&head.method, head.path());
         self.wire
-            .start_body(head, max_body.unwrap_or(limits.max_body));
+            .start_body(head, found.max_body.unwrap_or(limits.max_body));
         let admission = self.admit(*now);
         let mut request = Request {
             head,
             wire: &mut self.wire,
             peer: &self.peer,
             draining: &self.server.draining,
-            route: pattern,
-            params,
+            route: found.pattern,
+            params: found.params,
             received_at: *now,
             streamed: Streamed::No,
         };
@@ -226,11 +217,12 @@ impl<'s> Connection<'s> {
             Err(problem) => problem.into(),
             Ok(()) => {
                 let turn = Turn::take();
+                let timeout = found.timeout.unwrap_or(limits.request_timeout);
                 let scope = ScopeBuilder::new()
-                    .name(pattern.unwrap_or("request"))
-                    .deadline(later(*now, timeout.unwrap_or(limits.request_timeout)));
+                    .name(found.pattern.unwrap_or("request"))
+                    .deadline(later(*now, timeout));
                 // A loop that was cut short is no concern of the next request, or of the server.
-                let handle = || cancel::track(|| next.run(&mut request)).0;
+                let handle = || cancel::track(|| found.next.run(&mut request)).0;
                 let response =
                     trace::continue_from(head, || self.peer.gone.run(|| scope.run(|_| handle())));
                 request.wire.usage.finish();
@@ -281,10 +273,8 @@ fn respond(request: &mut Request<'_>, mut response: Response, now: &mut Instant)
             let persistence =
                 request.persistence(!response.headers.close && request.wire.can_finish_body());
             let is_head = request.head.method == Method::HEAD;
-            (
-                request.wire.respond(&response, is_head, persistence, *now),
-                persistence,
-            )
+            let sent = request.wire.respond(&response, is_head, persistence, *now);
+            (sent, persistence)
         }
         Streamed::Partly => return After::Reset,
         Streamed::Wholly { persistence, .. } => {

@@ -1,7 +1,6 @@
 //! Rate limits by key or by address, with a token bucket for each.
 
 use std::collections::HashMap;
-use std::fmt;
 use std::hash::{BuildHasher, Hash, RandomState};
 use std::net::IpAddr;
 use std::sync::{Arc, Mutex};
@@ -81,6 +80,8 @@ impl RateLimit {
 /// assert_eq!(logins.check("ada").unwrap_err().status(), 429);
 /// assert!(logins.check("grace").is_ok());
 /// ```
+#[derive(derive_more::Debug)]
+#[debug("KeyedRateLimiter {{ limit: {limit:?}, .. }}")]
 pub struct KeyedRateLimiter {
     limit: RateLimit,
     hasher: RandomState,
@@ -149,14 +150,6 @@ pub(super) fn take(bucket: &TokenBucket, now: Instant) -> Result<(), Problem> {
     bucket.try_take(now).map_err(|wait| {
         Problem::new(StatusCode::TOO_MANY_REQUESTS, "rate-limited").with_retry_after(wait)
     })
-}
-
-impl fmt::Debug for KeyedRateLimiter {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("KeyedRateLimiter")
-            .field("limit", &self.limit)
-            .finish_non_exhaustive()
-    }
 }
 
 #[cfg(test)]

@@ -1,10 +1,12 @@
 //! The wire format of server-sent events.
 
-use std::fmt::{self, Display};
+use std::fmt::Display;
 use std::io::{self, Write};
 use std::time::Duration;
 
 /// A stream of server-sent events; see [`Request::events`](crate::Request::events).
+#[derive(derive_more::Debug)]
+#[debug("Events {{ .. }}")]
 pub struct Events<'w>(pub(super) &'w mut (dyn Write + Send));
 
 impl Events<'_> {
@@ -52,12 +54,6 @@ impl Events<'_> {
         self.field(name, text)?;
         self.0.write_all(b"\n")?;
         self.0.flush()
-    }
-}
-
-impl fmt::Debug for Events<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Events").finish_non_exhaustive()
     }
 }
 

@@ -7,7 +7,7 @@ use std::{
 };
 
 use tracing::{
-    Event, Level, Subscriber,
+    Event, Level, Metadata, Subscriber,
     field::{Field, Visit},
     span,
 };
@@ -35,17 +35,20 @@ impl Lines {
         }
     }
 
+    /// Appends the fields that `record` visits.
+    fn write_fields(&self, line: &mut String, of: Owner, record: impl FnOnce(&mut dyn Visit)) {
+        let format = self.format;
+        record(&mut Fields { line, format, of });
+    }
+
     fn span_fields(&self, record: impl FnOnce(&mut dyn Visit)) -> String {
         let mut text = String::with_capacity(48);
-        record(&mut Fields {
-            line: &mut text,
-            format: self.format,
-            of: Owner::Span,
-        });
+        self.write_fields(&mut text, Owner::Span, record);
         text
     }
 
-    fn start_line(&self, line: &mut String, level: Level, target: &str) {
+    fn start_line(&self, line: &mut String, event: &Metadata<'_>) {
+        let (level, target) = (*event.level(), event.target());
         let json = self.format == LogFormat::Json;
         line.push_str(if json { "{\"time\":\"" } else { "" });
         let printer = const { jiff::fmt::temporal::DateTimePrinter::new().precision(Some(3)) };
@@ -99,23 +102,12 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for Lines {
     fn on_event(&self, event: &Event<'_>, context: Context<'_, S>) {
         let json = self.format == LogFormat::Json;
         let mut line = String::with_capacity(256);
-        self.start_line(
-            &mut line,
-            *event.metadata().level(),
-            event.metadata().target(),
-        );
-        event.record(&mut Fields {
-            line: &mut line,
-            format: self.format,
-            of: Owner::Event,
-        });
+        self.start_line(&mut line, event.metadata());
+        self.write_fields(&mut line, Owner::Event, |visitor| event.record(visitor));
         for span in context.event_scope(event).into_iter().flatten() {
             let extensions = span.extensions();
-            for field in extensions
-                .get()
-                .iter()
-                .flat_map(|SpanFields(fields)| fields.lines())
-            {
+            let fields = extensions.get().map_or("", |SpanFields(fields)| fields);
+            for field in fields.lines() {
                 // An object has each key once; the innermost value wins. A label cannot occur
                 // inside a JSON string, where its quotes would be escaped.
                 if !(json && line.contains(label(field))) {
@@ -192,11 +184,8 @@ impl Fields<'_> {
             if unusual || quoted {
                 let text = line.split_off(start);
                 line.push_str(if quoted { "\"" } else { "" });
-                escape(
-                    line,
-                    &text,
-                    if prose { Quotes::Keep } else { Quotes::Escape },
-                );
+                let quotes = if prose { Quotes::Keep } else { Quotes::Escape };
+                escape(line, &text, quotes);
             }
             line.push_str(if json || quoted { "\"" } else { "" });
         });

@@ -1,6 +1,7 @@
 //! The application's own metrics.
 
 use std::{
+    any::Any,
     collections::BTreeMap,
     fmt,
     sync::{Arc, Mutex, atomic::AtomicU64},
@@ -8,7 +9,7 @@ use std::{
 
 use prometheus_client::{
     encoding::{DescriptorEncoder, EncodeMetric},
-    metrics::{counter, gauge, histogram},
+    metrics::{MetricType, counter, gauge, histogram},
 };
 use selvage_runtime::lowlevel::lock;
 
@@ -45,15 +46,13 @@ pub struct Metrics(Arc<Mutex<BTreeMap<String, Family>>>);
 #[derive(Clone, Debug)]
 struct Family {
     help: String,
-    series: BTreeMap<Vec<(String, String)>, Instrument>,
+    kind: MetricType,
+    series: BTreeMap<Vec<(String, String)>, Arc<dyn Instrument>>,
 }
 
-#[derive(Clone, Debug)]
-enum Instrument {
-    Counter(Counter),
-    Gauge(Gauge),
-    Histogram(Histogram),
-}
+/// A counter, a gauge or a histogram.
+trait Instrument: EncodeMetric + Any + fmt::Debug + Send + Sync {}
+impl<T: EncodeMetric + Any + fmt::Debug + Send + Sync> Instrument for T {}
 
 impl Metrics {
     pub(crate) fn new() -> Self {
@@ -64,29 +63,13 @@ impl Metrics {
     #[track_caller]
     pub fn counter(&self, name: &str, help: &str, labels: &[(&str, &str)]) -> Counter {
         let name = name.strip_suffix("_total").unwrap_or(name);
-        match self.register(
-            name,
-            help,
-            labels,
-            Instrument::Counter(Counter(Default::default())),
-        ) {
-            Instrument::Counter(counter) => counter,
-            _ => unreachable!("a family has one kind"),
-        }
+        Counter(self.register(name, help, labels, Default::default()))
     }
 
     /// A value that goes up and down.
     #[track_caller]
     pub fn gauge(&self, name: &str, help: &str, labels: &[(&str, &str)]) -> Gauge {
-        match self.register(
-            name,
-            help,
-            labels,
-            Instrument::Gauge(Gauge(Default::default())),
-        ) {
-            Instrument::Gauge(gauge) => gauge,
-            _ => unreachable!("a family has one kind"),
-        }
+        Gauge(self.register(name, help, labels, Default::default()))
     }
 
     /// A distribution, counted in buckets with these upper `bounds`, which must be finite and ascending.
@@ -108,21 +91,18 @@ impl Metrics {
             labels.iter().all(|(label, _)| *label != "le"),
             "a histogram's buckets use the label \"le\""
         );
-        let fresh = Histogram(histogram::Histogram::new(bounds.iter().copied()));
-        match self.register(name, help, labels, Instrument::Histogram(fresh)) {
-            Instrument::Histogram(histogram) => histogram,
-            _ => unreachable!("a family has one kind"),
-        }
+        let fresh = histogram::Histogram::new(bounds.iter().copied());
+        Histogram(self.register(name, help, labels, fresh))
     }
 
     #[track_caller]
-    fn register(
+    fn register<I: Instrument + Clone>(
         &self,
         name: &str,
         help: &str,
         labels: &[(&str, &str)],
-        fresh: Instrument,
-    ) -> Instrument {
+        fresh: I,
+    ) -> I {
         for word in labels.iter().map(|(label, _)| *label).chain([name]) {
             let valid = word.starts_with(|first: char| !first.is_ascii_digit())
                 && word
@@ -148,50 +128,27 @@ impl Metrics {
             .replace('\\', "\\\\")
             .replace('\n', "\\n")
             .replace('"', "\\\"");
-        let family = families.entry(name.to_owned()).or_insert(Family {
-            help,
-            series: BTreeMap::new(),
-        });
-        let same_kind = family
-            .series
-            .values()
-            .take(1)
-            .all(|old| std::mem::discriminant(old) == std::mem::discriminant(&fresh));
-        assert!(same_kind, "metric {name:?} already exists as another kind");
-        family
-            .series
-            .entry(labels.into_iter().collect())
-            .or_insert(fresh)
-            .clone()
+        let (kind, series) = (fresh.metric_type(), BTreeMap::new());
+        let family = families.entry(name.to_owned());
+        let family = family.or_insert(Family { help, kind, series });
+        assert!(
+            family.kind == kind,
+            "metric {name:?} already exists as another kind"
+        );
+        let entry = family.series.entry(labels.into_iter().collect());
+        let known: &dyn Any = &**entry.or_insert_with(|| Arc::new(fresh));
+        I::clone(known.downcast_ref().expect("a family has one kind"))
     }
 
     pub(crate) fn encode(&self, encoder: &mut DescriptorEncoder) -> fmt::Result {
         let families = lock(&self.0).clone();
-        for (name, family) in families {
-            let Some(first) = family.series.values().next() else {
-                continue;
-            };
-            let mut encoder = encoder.encode_descriptor(
-                &name,
-                &family.help,
-                None,
-                first.metric().metric_type(),
-            )?;
-            for (labels, instrument) in &family.series {
-                instrument.metric().encode(encoder.encode_family(labels)?)?;
+        for (name, Family { help, kind, series }) in families {
+            let mut family = encoder.encode_descriptor(&name, &help, None, kind)?;
+            for (labels, instrument) in &series {
+                instrument.encode(family.encode_family(labels)?)?;
             }
         }
         Ok(())
-    }
-}
-
-impl Instrument {
-    fn metric(&self) -> &dyn EncodeMetric {
-        match self {
-            Self::Counter(Counter(metric)) => metric,
-            Self::Gauge(Gauge(metric)) => metric,
-            Self::Histogram(Histogram(metric)) => metric,
-        }
     }
 }
 

@@ -126,19 +126,12 @@ impl Routes {
 
 impl Series {
     fn latencies(&self) -> Latencies {
-        Latencies {
-            micros: self
-                .shards
-                .iter()
-                .map(|shard| shard.micros.load(Relaxed))
-                .sum(),
-            counts: array::from_fn(|bucket| {
-                self.shards
-                    .iter()
-                    .map(|shard| shard.counts[bucket].load(Relaxed))
-                    .sum()
-            }),
-        }
+        let read = |shard: &Shard| Latencies {
+            micros: shard.micros.load(Relaxed),
+            counts: shard.counts.each_ref().map(|count| count.load(Relaxed)),
+        };
+        let shards = self.shards.iter().map(read);
+        shards.fold(Latencies::default(), |sum, shard| sum.plus(&shard))
     }
 }
 

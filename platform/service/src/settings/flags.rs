@@ -15,7 +15,7 @@ use super::{
 /// Each flag's name and value, in order. Given `--help`, it prints the flags and exits the process.
 pub(super) fn parse(
     service: &str,
-    schema: &Schema,
+    schema: Schema,
     args: &[String],
 ) -> Result<Vec<(String, String)>, Error> {
     let keys = schema.leaves(&[]).into_iter();
@@ -59,7 +59,7 @@ pub(super) fn parse(
     Ok(matches.ids().filter_map(|id| value(id.as_str())).collect())
 }
 
-fn flag(schema: &Schema, name: &str, args: &[String]) -> Arg {
+fn flag(schema: Schema, name: &str, args: &[String]) -> Arg {
     // A value may start with one hyphen. Two start the next flag.
     let lacks_value = |pair: &[String]| pair[0] == format!("--{name}") && pair[1].starts_with("--");
     let flag = Arg::new(name.to_owned())

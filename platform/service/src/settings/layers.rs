@@ -11,42 +11,30 @@ use super::{
     sections::Shell,
 };
 
-/// The file, variable or flag that gave a value.
-#[derive(Clone)]
-pub(super) struct Origin {
-    pub(super) name: String,
-    /// Whether it is a `*_FILE` variable. A type's own complaint might quote the value, so is not shown.
-    pub(super) secret: bool,
-}
-
-impl From<String> for Origin {
-    fn from(name: String) -> Self {
-        let secret = false;
-        Self { name, secret }
-    }
-}
-
-pub(super) struct Layers<'a> {
-    schema: &'a Schema,
+pub(super) struct Layers {
+    schema: Schema,
     config: ConfigBuilder<DefaultState>,
-    /// The strongest source of each key, by its dotted name.
-    origins: BTreeMap<String, Origin>,
+    /// The strongest file, variable or flag that gave each key, by its dotted name.
+    origins: BTreeMap<String, String>,
+    /// The `*_FILE` variables. A type's own complaint might quote such a value, so is not shown.
+    pub(super) secret_origins: Vec<String>,
 }
 
-impl<'a> Layers<'a> {
-    pub(super) fn new(schema: &'a Schema) -> Self {
+impl Layers {
+    pub(super) fn new(schema: Schema) -> Self {
         Self {
             schema,
             config: Config::builder(),
             origins: BTreeMap::new(),
+            secret_origins: Vec::new(),
         }
     }
 
     /// Lays `value` over whatever `path` held.
-    pub(super) fn set(&mut self, path: &[String], value: Value, from: Origin) -> Result<(), Error> {
+    pub(super) fn set(&mut self, path: &[String], value: Value, from: &str) -> Result<(), Error> {
         let nest = |inner, key: &String| Map::from([(key.clone(), inner)]).into();
         let mut layer = Config::default();
-        layer.cache = path.iter().rfold(self.check(path, value, &from)?, nest);
+        layer.cache = path.iter().rfold(self.check(path, value, from)?, nest);
         self.config = mem::take(&mut self.config).add_source(layer);
         Ok(())
     }
@@ -69,9 +57,9 @@ impl<'a> Layers<'a> {
     }
 
     /// Respells keys as the schema has them, and refuses what `config` would round or coerce.
-    fn check(&mut self, path: &[String], value: Value, from: &Origin) -> Result<Value, Error> {
+    fn check(&mut self, path: &[String], value: Value, from: &str) -> Result<Value, Error> {
         use ValueKind::{Array, Boolean, Float, I64, String as Text, Table};
-        self.origins.insert(dotted(path), from.clone());
+        self.origins.insert(dotted(path), from.to_owned());
         let kind = match (self.schema.shape(path), value.kind) {
             (Shape::Table(_) | Shape::Map | Shape::Any, Table(table)) => {
                 Table(self.check_table(path, table, from)?)
@@ -101,7 +89,7 @@ impl<'a> Layers<'a> {
             // As text, the TOML number 1.10 would silently become "1.1".
             | (Shape::Text, kind @ (Text(_) | I64(_) | Boolean(_)))
             | (Shape::Any, kind) => kind,
-            (shape, _) => return Err(Error::at(dotted(path), &from.name, shape.expected())),
+            (shape, _) => return Err(Error::at(dotted(path), from, format!("expected {shape}"))),
         };
         Ok(Value::new(None, kind))
     }
@@ -110,7 +98,7 @@ impl<'a> Layers<'a> {
         &mut self,
         parent: &[String],
         table: Map<String, Value>,
-        from: &Origin,
+        from: &str,
     ) -> Result<Map<String, Value>, Error> {
         let keys = self.schema.keys(parent);
         let mut checked = Map::new();
@@ -119,7 +107,7 @@ impl<'a> Layers<'a> {
             let known = spelling(&keys, &given);
             let key = known.unwrap_or(&given);
             let path = child(parent, key);
-            let fault = |problem: String| Err(Error::at(dotted(&path), &from.name, problem));
+            let fault = |problem: String| Err(Error::at(dotted(&path), from, problem));
             if known.is_none() && !self.schema.is_open(parent) {
                 return fault(match self.schema.nearest(&dotted(&path)) {
                     Some(near) => format!("no such setting; did you mean `{near}`?"),
@@ -135,7 +123,7 @@ impl<'a> Layers<'a> {
     }
 
     fn explain(&self, error: ConfigError, service: &str) -> Error {
-        let (key, problem) = match error {
+        let (key, mut problem) = match error {
             ConfigError::NotFound(key) if key.contains('[') => {
                 (Some(key), "missing from the settings file".to_owned())
             }
@@ -151,13 +139,13 @@ impl<'a> Layers<'a> {
         // `config` leaves out the dot after an index.
         let key = key.map(|key| dotted(&Vec::from_iter(key.split_inclusive(']').map(Into::into))));
         let origin = key.as_ref().and_then(|key| self.origins.get(key));
+        if origin.is_some_and(|origin| self.secret_origins.contains(origin)) {
+            problem = "the file does not hold a valid value".to_owned();
+        }
         Error {
-            problem: match origin {
-                Some(origin) if origin.secret => "the file does not hold a valid value".to_owned(),
-                _ => problem,
-            },
-            origin: origin.map(|origin| origin.name.clone()),
             key,
+            origin: origin.cloned(),
+            problem,
         }
     }
 }

@@ -3,7 +3,6 @@
 use std::{
     collections::BTreeMap,
     ffi::OsString,
-    fmt,
     fs::File,
     io::{self, Read},
     path::{Path, PathBuf},
@@ -14,7 +13,7 @@ use serde::de::DeserializeOwned;
 
 use super::{
     Error, Settings, flags,
-    layers::{Layers, Origin},
+    layers::Layers,
     schema::{Schema, dotted, flag_name, normalise, variable_name},
 };
 
@@ -25,6 +24,9 @@ const RESERVED: [&str; 2] = ["config", "selvage"];
 /// Gathers [`Settings`]. Flags beat `NAME_*` variables, which beat `name.toml`, which beats the defaults.
 ///
 /// The [module's page](super) has an example, and describes the corner cases.
+// Flags and variables may hold secrets.
+#[derive(derive_more::Debug)]
+#[debug("Loader {{ name: {name:?}, file: {file:?}, .. }}")]
 #[must_use]
 pub struct Loader {
     name: String,
@@ -89,7 +91,7 @@ impl Loader {
             let problem = "the service shell uses that name; choose another";
             return Err(Error::at(*key, std::any::type_name::<A>(), problem));
         }
-        for (name, value) in flags::parse(&self.name, &schema, &self.args)? {
+        for (name, value) in flags::parse(&self.name, schema, &self.args)? {
             match &*name {
                 "config" => self.file = Some(value.into()),
                 _ => self.flags.push((name, value)),
@@ -98,13 +100,13 @@ impl Loader {
         let mut variables = self.variables()?;
         let named = variables.remove(&variable_name(&self.name, "config"));
 
-        let mut layers = Layers::new(&schema);
+        let mut layers = Layers::new(schema);
         self.add_file(&mut layers, self.file.clone().or(named.map(PathBuf::from)))?;
-        self.add_variables(&mut layers, &schema, variables)?;
+        self.add_variables(&mut layers, schema, variables)?;
         for (name, value) in self.flags {
             let path = schema.resolve(&[], &normalise(&name));
-            let path = path.ok_or_else(|| unknown(&schema, &name, &flag_name(&name), flag_name))?;
-            layers.set(&path, value.into(), flag_name(&name).into())?;
+            let path = path.ok_or_else(|| unknown(schema, &name, &flag_name(&name), flag_name))?;
+            layers.set(&path, value.into(), &flag_name(&name))?;
         }
         let (shell, app) = layers.finish(&self.name)?;
         Ok(Settings::from_parts(self.name, app, shell))
@@ -141,13 +143,13 @@ impl Loader {
             let report = Vec::from_iter(error.to_string().lines().filter(framing)).join(": ");
             Error::within(&origin, report)
         })?;
-        layers.set(&[], table.into(), origin.into())
+        layers.set(&[], table.into(), &origin)
     }
 
     fn add_variables(
         &self,
         layers: &mut Layers,
-        schema: &Schema,
+        schema: Schema,
         variables: BTreeMap<String, String>,
     ) -> Result<(), Error> {
         let spell = |key: &str| variable_name(&self.name, key);
@@ -164,32 +166,23 @@ impl Loader {
                 .strip_suffix("_file")
                 .filter(|_| !direct.as_deref().is_some_and(declared))
                 .and_then(|key| schema.resolve(&[], key));
-            let secret = indirect.is_some();
+            let is_secret = indirect.is_some();
             let path = (indirect.or(direct)).ok_or_else(|| unknown(schema, &key, &name, spell))?;
             let fault = |problem| Error::at(dotted(&path), &name, problem);
-            if secret {
+            if is_secret {
                 value = read_secret(&value).map_err(fault)?;
+                layers.secret_origins.push(name.clone());
             }
             if let Some(other) = setters.insert(path.clone(), name.clone()) {
                 return Err(fault(format!("{other} sets it too; keep one")));
             }
-            layers.set(&path, value.into(), Origin { name, secret })?;
+            layers.set(&path, value.into(), &name)?;
         }
         Ok(())
     }
 }
 
-impl fmt::Debug for Loader {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        // Flags and variables may hold secrets.
-        f.debug_struct("Loader")
-            .field("name", &self.name)
-            .field("file", &self.file)
-            .finish_non_exhaustive()
-    }
-}
-
-fn unknown(schema: &Schema, key: &str, origin: &str, spell: impl Fn(&str) -> String) -> Error {
+fn unknown(schema: Schema, key: &str, origin: &str, spell: impl Fn(&str) -> String) -> Error {
     let problem = match schema.nearest(key) {
         Some(near) => format!("no such setting; did you mean {}?", spell(&near)),
         None => "no such setting".to_owned(),

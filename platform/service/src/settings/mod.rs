@@ -41,7 +41,7 @@ mod schema;
 mod sections;
 mod values;
 
-use std::{fmt, net::SocketAddr};
+use std::net::SocketAddr;
 
 pub use loader::Loader;
 pub use sections::{Drain, Http, Log, LogFormat, Otlp, RequestLog, Restart, Runtime, Tls};
@@ -99,7 +99,8 @@ impl<A> Settings<A> {
 }
 
 /// Why settings could not be loaded. It names the key and its source, and never quotes a secret.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{}: {problem}", self.place())]
 pub struct Error {
     key: Option<String>,
     origin: Option<String>,
@@ -131,20 +132,11 @@ impl Error {
             problem: problem.into(),
         }
     }
-}
-
-impl fmt::Display for Error {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match (&self.key, &self.origin) {
-            (Some(key), Some(origin)) => {
-                write!(f, "setting `{}` from {origin}: ", key.escape_debug())?
-            }
-            (Some(key), None) => write!(f, "setting `{}`: ", key.escape_debug())?,
-            (None, Some(origin)) => write!(f, "{origin}: ")?,
-            (None, None) => f.write_str("settings: ")?,
+    fn place(&self) -> String {
+        match (self.key().map(str::escape_debug), self.origin()) {
+            (Some(key), Some(origin)) => format!("setting `{key}` from {origin}"),
+            (Some(key), None) => format!("setting `{key}`"),
+            (None, origin) => origin.unwrap_or("settings").to_owned(),
         }
-        f.write_str(&self.problem)
     }
 }
-
-impl std::error::Error for Error {}

@@ -12,37 +12,31 @@ use serde::de::{
 
 use super::sections::Shell;
 
-/// What a type expects at some path.
-#[derive(Clone, Copy, Debug, PartialEq)]
+/// What a type expects at some path. It is displayed after the word "expected".
+#[derive(Clone, Copy, Debug, derive_more::Display, PartialEq)]
 pub(super) enum Shape {
+    #[display("a table, whose keys are {}", _0.join(", "))]
     Table(&'static [&'static str]),
+    #[display("one of {}", _0.join(", "))]
     Enum(&'static [&'static str]),
+    #[display("a table")]
     Map,
+    #[display("a list")]
     List,
+    #[display("a whole number")]
     Integer,
+    #[display("a number")]
     Number,
+    #[display("true or false")]
     Bool,
+    #[display("text in quotes")]
     Text,
     /// The type decides once it sees the value.
     Any,
 }
 
-impl Shape {
-    pub(super) fn expected(self) -> String {
-        match self {
-            Self::Table(keys) => format!("expected a table, whose keys are {}", keys.join(", ")),
-            Self::Enum(names) => format!("expected one of {}", names.join(", ")),
-            Self::Map => "expected a table".to_owned(),
-            Self::List => "expected a list".to_owned(),
-            Self::Integer => "expected a whole number".to_owned(),
-            Self::Number => "expected a number".to_owned(),
-            Self::Bool => "expected true or false".to_owned(),
-            Self::Text | Self::Any => "expected text in quotes".to_owned(),
-        }
-    }
-}
-
 /// The shell's keys together with the application's.
+#[derive(Clone, Copy)]
 pub(super) struct Schema {
     app: fn(&[String]) -> Shape,
 }

@@ -10,18 +10,21 @@ use std::{
 use selvage_http::{RateLimit, Server, ServerBuilder};
 use selvage_runtime::runtime::{self, Driver, PinningReport};
 use serde::Deserialize;
+use smart_default::SmartDefault;
 
 use super::values::{
     LogLevel, Secret, address, address_or_off, driver, duration, log_level, optional_duration,
     period, pinning_report, ratio, some_count, some_size, url,
 };
 
-#[derive(Deserialize)]
+#[derive(Deserialize, SmartDefault)]
 #[serde(default)]
 pub(super) struct Shell {
     #[serde(deserialize_with = "address")]
+    #[default((Ipv4Addr::LOCALHOST, 8080).into())]
     pub(super) listen: SocketAddr,
     #[serde(deserialize_with = "address_or_off")]
+    #[default(Some((Ipv4Addr::LOCALHOST, 9090).into()))]
     pub(super) admin_listen: Option<SocketAddr>,
     pub(super) http: Http,
     pub(super) tls: Option<Tls>,
@@ -30,22 +33,6 @@ pub(super) struct Shell {
     pub(super) drain: Drain,
     pub(super) restart: Restart,
     pub(super) otlp: Otlp,
-}
-
-impl Default for Shell {
-    fn default() -> Self {
-        Self {
-            listen: (Ipv4Addr::LOCALHOST, 8080).into(),
-            admin_listen: Some((Ipv4Addr::LOCALHOST, 9090).into()),
-            http: Http::default(),
-            tls: None,
-            runtime: Runtime::default(),
-            log: Log::default(),
-            drain: Drain::default(),
-            restart: Restart::default(),
-            otlp: Otlp::default(),
-        }
-    }
 }
 
 /// Calls the builder's method of the same name for each field that is set.
@@ -113,15 +100,15 @@ impl Http {
         apply!(self to builder: max_head, max_body, max_connections, max_in_flight, max_in_flight_bytes,
             max_waiting_bytes, head_timeout, body_timeout, idle_timeout, write_timeout, request_timeout, half_close_grace);
         let rate = self.rate_limit.unwrap_or(1000);
-        builder.rate_limit((rate > 0).then(|| {
-            let limit = RateLimit::per_second(rate)
-                .burst(self.rate_burst.unwrap_or(rate.saturating_mul(2)));
-            if self.rate_limit_local {
-                limit
-            } else {
-                limit.exempt_local()
-            }
-        }))
+        if rate == 0 {
+            return builder.rate_limit(None);
+        }
+        let burst = self.rate_burst.unwrap_or(rate.saturating_mul(2));
+        let mut limit = RateLimit::per_second(rate).burst(burst);
+        if !self.rate_limit_local {
+            limit = limit.exempt_local();
+        }
+        builder.rate_limit(limit)
     }
 }
 
@@ -242,7 +229,7 @@ pub enum RequestLog {
 }
 
 /// `[drain]`: the three waits between SIGTERM and exit.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, SmartDefault)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct Drain {
@@ -252,47 +239,32 @@ pub struct Drain {
     /// How long requests may then take before they are cancelled. The default is 5 s,
     /// which leaves them time to end within the 10 s that `docker stop` allows.
     #[serde(deserialize_with = "duration")]
+    #[default(Duration::from_secs(5))]
     pub timeout: Duration,
     /// How long cancelled threads may then take before the process exits without them. A shield, such
     /// as a commit's, is waited for on top of this. The default is 3 s.
     #[serde(deserialize_with = "period")]
+    #[default(Duration::from_secs(3))]
     pub grace: Duration,
 }
 
-impl Default for Drain {
-    fn default() -> Self {
-        Self {
-            delay: Duration::ZERO,
-            timeout: Duration::from_secs(5),
-            grace: Duration::from_secs(3),
-        }
-    }
-}
-
 /// `[restart]`: the wait before a failed worker runs again, which doubles with each failure in a row.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, SmartDefault)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct Restart {
     /// The first wait. The default is 100 ms.
     #[serde(deserialize_with = "period")]
+    #[default(Duration::from_millis(100))]
     pub min_delay: Duration,
     /// The longest wait. A run that lasts this long starts the doubling afresh. The default is 30 s.
     #[serde(deserialize_with = "period")]
+    #[default(Duration::from_secs(30))]
     pub max_delay: Duration,
 }
 
-impl Default for Restart {
-    fn default() -> Self {
-        Self {
-            min_delay: Duration::from_millis(100),
-            max_delay: Duration::from_secs(30),
-        }
-    }
-}
-
 /// `[otlp]`: trace export over OTLP/HTTP. It needs the `otlp` feature.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, SmartDefault)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct Otlp {
@@ -303,19 +275,10 @@ pub struct Otlp {
     pub headers: BTreeMap<String, Secret>,
     /// The share of new traces that is kept; a caller's `traceparent` decides for its own. The default is 1.
     #[serde(deserialize_with = "ratio")]
+    #[default(1.0)]
     pub sample_ratio: f64,
     /// How long one export may take, and so the last one at exit. The default is 3 s.
     #[serde(deserialize_with = "period")]
+    #[default(Duration::from_secs(3))]
     pub timeout: Duration,
-}
-
-impl Default for Otlp {
-    fn default() -> Self {
-        Self {
-            endpoint: None,
-            headers: BTreeMap::new(),
-            sample_ratio: 1.0,
-            timeout: Duration::from_secs(3),
-        }
-    }
 }

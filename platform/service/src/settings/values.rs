@@ -1,15 +1,16 @@
 //! Kinds of value that settings are written in.
 
 use std::{
-    fmt,
     net::{SocketAddr, ToSocketAddrs},
     str::FromStr,
     time::Duration,
 };
 
 use bytesize::ByteSize;
+use derive_more::{Display, From};
 use selvage_runtime::runtime::{Driver, PinningReport};
 use serde::{Deserialize, Deserializer, de::Error as _};
+use smart_default::SmartDefault;
 use tracing_subscriber::filter::{LevelFilter, Targets};
 
 /// Text that must not be printed: `Debug` and `Display` both give `[secret]`.
@@ -20,7 +21,10 @@ use tracing_subscriber::filter::{LevelFilter, Targets};
 /// assert_eq!(format!("{password} {password:?}"), "[secret] [secret]");
 /// assert_eq!(password.expose(), "hunter2");
 /// ```
-#[derive(Clone, Default, Deserialize)]
+#[derive(Clone, derive_more::Debug, Default, Deserialize, Display, From)]
+#[debug("[secret]")]
+#[display("[secret]")]
+#[from(String, &str)]
 #[serde(transparent)]
 pub struct Secret(String);
 
@@ -31,39 +35,9 @@ impl Secret {
     }
 }
 
-impl From<String> for Secret {
-    fn from(text: String) -> Self {
-        Self(text)
-    }
-}
-
-impl From<&str> for Secret {
-    fn from(text: &str) -> Self {
-        Self(text.to_owned())
-    }
-}
-
-impl fmt::Display for Secret {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("[secret]")
-    }
-}
-
-impl fmt::Debug for Secret {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(self, f)
-    }
-}
-
 /// A level, with optional exceptions by module: `warn` or `info,shop::payments=debug`.
-#[derive(Clone, Debug)]
-pub struct LogLevel(pub(crate) Targets);
-
-impl Default for LogLevel {
-    fn default() -> Self {
-        Self(Targets::new().with_default(LevelFilter::INFO))
-    }
-}
+#[derive(Clone, Debug, SmartDefault)]
+pub struct LogLevel(#[default(Targets::new().with_default(LevelFilter::INFO))] pub(crate) Targets);
 
 impl FromStr for LogLevel {
     type Err = anyhow::Error;

@@ -54,7 +54,7 @@ fn parse(line: u64, bytes: &[u8]) -> Result<Entry> {
     }
 
     /// Exports often write invoice, customer and product numbers without quotes.
-    #[derive(Deserialize)]
+    #[derive(Deserialize, derive_more::Display)]
     #[serde(
         untagged,
         expecting = "key, customer and sku must be text or whole numbers"
@@ -64,10 +64,6 @@ fn parse(line: u64, bytes: &[u8]) -> Result<Entry> {
         Number(u64),
     }
 
-    let text = |id| match id {
-        Id::Text(text) => text,
-        Id::Number(number) => number.to_string(),
-    };
     ensure!(
         bytes.trim_ascii().starts_with(b"{"),
         "line {line}: expected JSON Lines, which has one {{…}} object on each line"
@@ -82,17 +78,17 @@ fn parse(line: u64, bytes: &[u8]) -> Result<Entry> {
         };
         anyhow!("line {line}, column {column}: {cause}{hint}")
     })?;
-    let key = text(fields.key);
+    let key = fields.key.to_string();
     ensure!(
         (1..=255).contains(&key.len()) && key == key.trim() && !key.contains(char::is_control),
         "line {line}: key must be 1 to 255 bytes, with no control characters or outer spaces"
     );
     let item = |ItemFields { sku, quantity }| Item {
-        sku: text(sku),
+        sku: sku.to_string(),
         quantity,
     };
     let order = OrderRequest {
-        customer: text(fields.customer),
+        customer: fields.customer.to_string(),
         items: fields.items.into_iter().map(item).collect(),
         payment_method: fields.payment_method,
     };
@@ -120,21 +116,12 @@ mod tests {
             parse(1, line.as_bytes()).map(|entry| entry.order.items)
         };
         for six in ["6", "6.0", "6.00", r#""6""#] {
-            assert_eq!(
-                read(six).unwrap(),
-                [Item {
-                    sku: "3".into(),
-                    quantity: 6
-                }]
-            );
+            let (sku, quantity) = ("3".into(), 6);
+            assert_eq!(read(six).unwrap(), [Item { sku, quantity }]);
         }
         for wrong in ["6.5", "null", r#""6.000""#, r#""n/a""#] {
-            assert!(
-                read(wrong)
-                    .unwrap_err()
-                    .to_string()
-                    .contains("whole number")
-            );
+            let error = read(wrong).unwrap_err().to_string();
+            assert!(error.contains("whole number"), "{error}");
         }
     }
 }

@@ -7,7 +7,7 @@ use std::{num::NonZeroUsize, path::PathBuf, time::Duration};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use selvage::{
     fs::File,
-    http::{Client, StatusCode},
+    http::Client,
     service::settings::Loader,
     structured::{Retry, parallel_map},
 };
@@ -48,10 +48,8 @@ impl Submit {
                 .and_then(|file| read(decode(file, None)))
                 .with_context(|| format!("no order in {} was sent", self.file.display()))?;
 
-            let (client, bar) = (
-                Client::new(),
-                progress_bar(entries.len() as u64, "{pos}/{len}")?,
-            );
+            let client = Client::new();
+            let bar = progress_bar(entries.len() as u64, "{pos}/{len}")?;
             // A refusal concerns one order. An error stops them all.
             let answers = parallel_map(&entries, self.concurrency.get(), |entry| {
                 let complain = |why: &str| {
@@ -102,9 +100,7 @@ impl Submit {
                 Answer::Refused
             }
             (408 | 429 | 500.., _) => bail!("{url} answered {}", why()),
-            _ if status == StatusCode::UNAUTHORIZED => {
-                return Ok(Err(anyhow!("{url} needs a valid key in ORDERS_API_KEY")));
-            }
+            (401, _) => return Ok(Err(anyhow!("{url} needs a valid key in ORDERS_API_KEY"))),
             _ => return Ok(Err(anyhow!("{url} answered {}", why()))),
         }))
     }
