@@ -7,8 +7,6 @@ use rustix::process::Signal;
 
 use crate::process::{Process, eventually, rest};
 
-const FOREVER: &str = "GET /forever HTTP/1.1\r\nHost: localhost\r\n\r\n";
-
 #[test]
 fn sigterm_closes_silent_and_idle_connections_and_answers_the_order_in_flight() {
     let mut service = Process::start(&[
@@ -34,35 +32,23 @@ fn sigterm_closes_silent_and_idle_connections_and_answers_the_order_in_flight() 
     assert_eq!(service.probe("/readyz"), (503, "draining".into()));
     assert_eq!(service.probe("/livez"), (200, "live".into()));
     eventually("connections are refused", || {
-        TcpStream::connect(service.addr).err()
+        TcpStream::connect(service.addr).is_err()
     });
-    assert_eq!(
-        service.metric("selvage_worker_running{worker=\"steady\"}"),
-        1.0
-    );
+    let running = r#"selvage_worker_running{worker="steady"}"#;
+    assert_eq!(service.metric(running), 1.0);
     service.signal(Signal::TERM); // a repeat changes nothing
 
     order.write_all(b"mugs").unwrap();
     let answer = rest(order);
-    assert!(
-        answer.starts_with("HTTP/1.1 200") && answer.ends_with("placed two mugs"),
-        "{answer}"
-    );
-    assert!(
-        answer.to_lowercase().contains("connection: close"),
-        "{answer}"
-    );
+    assert!(answer.starts_with("HTTP/1.1 200"), "{answer}");
+    assert!(answer.ends_with("placed two mugs"), "{answer}");
+    assert!(answer.contains("connection: close"), "{answer}");
     assert_eq!(service.exit(), Some(0));
     assert_eq!(service.events("worker cancelled").len(), 1);
-    assert_eq!(
-        service.events("worker failed").len() + service.events("cancelling what is left").len(),
-        0
-    );
-    assert!(
-        service.log.last().unwrap().contains("\"stopped\""),
-        "{:#?}",
-        service.log
-    );
+    assert!(service.events("worker failed").is_empty());
+    assert!(service.events("cancelling what is left").is_empty());
+    let last = service.log.last().unwrap();
+    assert!(last.contains("\"stopped\""), "{:#?}", service.log);
 }
 
 #[test]
@@ -84,7 +70,7 @@ fn what_is_left_at_the_deadline_is_cancelled_and_the_status_is_still_zero() {
         ("DRAIN_TIMEOUT", "100ms"),
         ("DRAIN_GRACE", "50s"),
     ]);
-    let waiting = service.send(FOREVER);
+    let waiting = service.begin("GET /forever");
     service.logged("waiting");
     service.stop();
     assert_eq!(service.events("wait ended")[0]["reason"], "Shutdown");
@@ -94,7 +80,7 @@ fn what_is_left_at_the_deadline_is_cancelled_and_the_status_is_still_zero() {
 #[test]
 fn a_second_interrupt_cancels_at_once() {
     let mut service = Process::start(&[("DRAIN_TIMEOUT", "10m"), ("HTTP_REQUEST_TIMEOUT", "10m")]);
-    let _waiting = service.send(FOREVER);
+    let _waiting = service.begin("GET /forever");
     service.logged("waiting");
     service.signal(Signal::INT);
     assert_eq!(service.logged("draining")["in_flight"], 1);
@@ -106,12 +92,9 @@ fn a_second_interrupt_cancels_at_once() {
 #[test]
 fn a_stop_during_start_up_cancels_it_cleanly() {
     let mut service = Process::spawn(&[("SLOW_START", "true")]);
-    let console = service.logged("starting")["console"]
-        .as_str()
-        .unwrap()
-        .to_owned();
-    service.admin = console
-        .trim_start_matches("http://")
+    let starting = service.logged("starting");
+    let url = starting["console"].as_str().unwrap();
+    service.admin = url["http://".len()..]
         .trim_end_matches('/')
         .parse()
         .unwrap();
@@ -129,17 +112,14 @@ fn threads_that_ignore_cancellation_are_named_and_left_behind() {
         ("DRAIN_GRACE", "50ms"),
         ("RUNTIME_STUCK_AFTER", "200ms"),
     ]);
-    let _stuck = service.send("POST /stick HTTP/1.1\r\nHost: localhost\r\n\r\n");
+    let _stuck = service.begin("POST /stick");
     eventually("every carrier is stuck", || {
-        (service.probe("/livez").0 == 503).then_some(())
+        service.probe("/livez").0 == 503
     });
     service.signal(Signal::TERM);
     assert_eq!(service.exit(), Some(1));
     let event = &service.events("exiting without the threads that ignored cancellation")[0];
-    assert!(
-        event["threads"].as_str().unwrap().contains("blocker"),
-        "{event}"
-    );
+    assert!(event["threads"].to_string().contains("blocker"), "{event}");
 }
 
 const SHIELDED: &str = "waiting for shielded work, such as a commit";
@@ -147,7 +127,7 @@ const SHIELDED: &str = "waiting for shielded work, such as a commit";
 /// A service that is stopping, and the request whose shield holds it up.
 fn stopping_under_a_shield(grace: &str) -> (Process, TcpStream) {
     let mut service = Process::start(&[("DRAIN_TIMEOUT", "50ms"), ("DRAIN_GRACE", grace)]);
-    let request = service.send("POST /commit HTTP/1.1\r\nHost: localhost\r\n\r\n");
+    let request = service.begin("POST /commit");
     service.logged("committing");
     service.signal(Signal::TERM);
     service.logged(SHIELDED);
@@ -174,7 +154,7 @@ fn an_interrupt_gives_up_on_a_shield() {
 #[test]
 fn a_loop_of_shields_does_not_hold_off_the_exit() {
     let mut service = Process::start(&[("DRAIN_TIMEOUT", "50ms"), ("DRAIN_GRACE", "50ms")]);
-    let _request = service.send("POST /shields HTTP/1.1\r\nHost: localhost\r\n\r\n");
+    let _request = service.begin("POST /shields");
     service.logged("shielding");
     service.signal(Signal::TERM);
     assert_eq!(service.exit(), Some(1));

@@ -41,19 +41,13 @@ fn service() -> anyhow::Result<()> {
 
 fn serve(service: Service, app: &App) -> anyhow::Result<()> {
     let (healthy, attempts) = (AtomicBool::new(true), AtomicU32::new(0));
-    let pings = service.metrics().counter(
-        "pings_total",
-        "Pings \\ so\nfar",
-        &[("from", "a \"friend\"")],
-    );
-    service
-        .metrics()
-        .gauge("temperature", "How warm it is", &[])
-        .set(-1.5);
-    service
-        .metrics()
-        .histogram("weight", "How heavy", &[], &[1.0, 10.0])
-        .observe(3.0);
+    let metrics = service.metrics();
+    let labels = [("from", "a \"friend\"")];
+    let pings = metrics.counter("pings_total", "Pings \\ so\nfar", &labels);
+    let temperature = metrics.gauge("temperature", "How warm it is", &[]);
+    let weight = metrics.histogram("weight", "How heavy", &[], &[1.0, 10.0]);
+    temperature.set(-1.5);
+    weight.observe(3.0);
     let router = Router::new()
         .get("/ping", |_| {
             pings.inc();
@@ -84,11 +78,8 @@ fn serve(service: Service, app: &App) -> anyhow::Result<()> {
         })
         .get("/forks/{text}", forks)
         .get("/call", |request| {
-            Ok(Client::new()
-                .get(request.header("x-url").unwrap())
-                .send()?
-                .text()
-                .into_owned())
+            let url = request.header("x-url").unwrap();
+            Ok(Client::new().get(url).send()?.into_body())
         })
         .get("/panic", |_| -> anyhow::Result<()> { panic!("two\nlines") })
         .get("/flood", |_| {

@@ -8,7 +8,7 @@ use opentelemetry_proto::tonic::{
     trace::v1::{Span, span::SpanKind, status::StatusCode},
 };
 use prost::Message;
-use selvage_http::{Client, Router, Server};
+use selvage_http::{Router, Server};
 
 use crate::process::Process;
 
@@ -31,20 +31,14 @@ fn collect(settings: &[(&str, &str)], test: impl FnOnce(&mut Process, &str)) -> 
             Ok(request.header("traceparent").unwrap_or("").to_owned())
         })
         .post("/v1/traces", |request| {
-            assert_eq!(
-                request.header("content-type"),
-                Some("application/x-protobuf")
-            );
+            let content_type = request.header("content-type");
+            assert_eq!(content_type, Some("application/x-protobuf"));
             assert_eq!(request.header("authorization"), Some("Bearer letmein"));
             for batch in ExportTraceServiceRequest::decode(&*request.bytes()?)?.resource_spans {
-                assert_eq!(
-                    attribute(&batch.resource.unwrap().attributes, "service.name"),
-                    "fixture"
-                );
-                spans
-                    .lock()
-                    .unwrap()
-                    .extend(batch.scope_spans.into_iter().flat_map(|scope| scope.spans));
+                let resource = batch.resource.unwrap();
+                assert_eq!(attribute(&resource.attributes, "service.name"), "fixture");
+                let sent = batch.scope_spans.into_iter().flat_map(|scope| scope.spans);
+                spans.lock().unwrap().extend(sent);
             }
             Ok("")
         });
@@ -66,11 +60,8 @@ fn collect(settings: &[(&str, &str)], test: impl FnOnce(&mut Process, &str)) -> 
 }
 
 fn attribute(attributes: &[KeyValue], key: &str) -> String {
-    match attributes
-        .iter()
-        .find(|pair| pair.key == key)
-        .and_then(|pair| pair.value.clone()?.value)
-    {
+    let pair = attributes.iter().find(|pair| pair.key == key);
+    match pair.and_then(|pair| pair.value.clone()?.value) {
         Some(Value::StringValue(text)) => text,
         Some(Value::IntValue(number)) => number.to_string(),
         other => panic!("{key} is {other:?}"),
@@ -85,58 +76,33 @@ fn hex(bytes: &[u8]) -> String {
 fn spans_continue_the_callers_trace_reach_forks_and_are_flushed_at_exit() {
     let mut passed_on = String::new();
     let spans = collect(&[("LOG_LEVEL", "warn")], |service, mock| {
-        let client = Client::new();
-        let traced = |path| {
-            client
-                .get(service.url(path))
-                .header("traceparent", format!("00-{TRACE}-{CALLER}-01"))
-        };
-        traced("/forks/a")
-            .header("x-request-id", "r1")
-            .send()
-            .unwrap();
-        passed_on = traced("/call")
-            .header("x-url", format!("{mock}/echo"))
-            .send()
-            .unwrap()
-            .text()
-            .into_owned();
+        let parent = ("traceparent", &*format!("00-{TRACE}-{CALLER}-01"));
+        service.get_with("/forks/a", &[parent, ("x-request-id", "r1")]);
+        let echoed = service.get_with("/call", &[parent, ("x-url", &format!("{mock}/echo"))]);
+        passed_on = echoed.text().into_owned();
         service.get("/panic");
         service.stop();
         let logged = &service.events("in a fork")[0];
-        assert!(
-            logged["trace_id"] == TRACE && logged["request_id"] == "r1",
-            "{logged}"
-        );
+        assert_eq!([&logged["trace_id"], &logged["request_id"]], [TRACE, "r1"]);
     });
     let named = |name| {
-        spans
-            .iter()
-            .find(|span| span.name == name)
-            .unwrap_or_else(|| panic!("no {name} in {spans:#?}"))
+        let span = spans.iter().find(|span| span.name == name);
+        span.unwrap_or_else(|| panic!("no {name} in {spans:#?}"))
     };
     assert_eq!(spans.len(), 4);
 
     let request = named("GET /forks/{text}");
-    assert_eq!(
-        (hex(&request.trace_id), hex(&request.parent_span_id)),
-        (TRACE.into(), CALLER.into())
-    );
+    assert_eq!(hex(&request.trace_id), TRACE);
+    assert_eq!(hex(&request.parent_span_id), CALLER);
     assert_eq!(request.kind(), SpanKind::Server);
-    assert_eq!(
-        attribute(&request.attributes, "http.response.status_code"),
-        "200"
-    );
+    let status = attribute(&request.attributes, "http.response.status_code");
+    assert_eq!(status, "200");
     assert_eq!(attribute(&request.attributes, "request_id"), "r1");
     let fork = named("pricing");
-    assert_eq!(
-        (&fork.trace_id, &fork.parent_span_id),
-        (&request.trace_id, &request.span_id)
-    );
-    assert_eq!(
-        passed_on,
-        format!("00-{TRACE}-{}-01", hex(&named("GET /call").span_id))
-    );
+    assert_eq!(fork.trace_id, request.trace_id);
+    assert_eq!(fork.parent_span_id, request.span_id);
+    let call = hex(&named("GET /call").span_id);
+    assert_eq!(passed_on, format!("00-{TRACE}-{call}-01"));
 
     let failed = named("GET /panic");
     assert!(failed.parent_span_id.is_empty() && hex(&failed.trace_id) != TRACE);
@@ -148,20 +114,15 @@ fn the_ratio_samples_new_traces_and_a_caller_decides_for_its_own() {
     let spans = collect(&[("OTLP_SAMPLE_RATIO", "0")], |service, _| {
         service.get("/ping");
         for (path, flags) in [("/forks/unsampled", "00"), ("/ping", "01")] {
-            Client::new()
-                .get(service.url(path))
-                .header("traceparent", format!("00-{TRACE}-{CALLER}-{flags}"))
-                .send()
-                .unwrap();
+            let parent = format!("00-{TRACE}-{CALLER}-{flags}");
+            service.get_with(path, &[("traceparent", &parent)]);
         }
         service.stop();
     });
+    assert_eq!(spans.len(), 1, "{spans:#?}");
     assert_eq!(
-        spans
-            .iter()
-            .map(|span| (&*span.name, hex(&span.trace_id)))
-            .collect::<Vec<_>>(),
-        [("GET /ping", TRACE.into())]
+        [&spans[0].name, &hex(&spans[0].trace_id)],
+        ["GET /ping", TRACE]
     );
 }
 
@@ -172,9 +133,6 @@ fn a_silent_collector_holds_up_neither_requests_nor_exit() {
     let mut service = Process::start(&[("OTLP_ENDPOINT", &url), ("OTLP_TIMEOUT", "200ms")]);
     assert_eq!(service.get("/ping").text(), "pong");
     service.stop();
-    assert!(
-        service.log.concat().contains("selvage::otlp"),
-        "{:#?}",
-        service.log
-    );
+    let log = service.log.join("\n");
+    assert!(log.contains("selvage::otlp"), "{log}");
 }

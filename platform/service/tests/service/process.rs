@@ -1,7 +1,7 @@
 //! Starts the fixture and watches it from outside.
 
 use std::{
-    io::{BufRead, BufReader, Read, Write},
+    io::{self, BufRead, BufReader, Read, Write},
     net::{SocketAddr, TcpStream},
     process::{Child, Command, Stdio},
     sync::mpsc::{self, Receiver},
@@ -10,13 +10,15 @@ use std::{
 };
 
 use rustix::process::{Pid, Signal, kill_process};
-use selvage_http::{Client, Reply};
+use selvage_http::{Client, Method, Reply, RequestBuilder};
 use serde_json::Value;
 
-pub(crate) const PATIENCE: Duration = Duration::from_secs(60);
+const TIME_LIMIT: Duration = Duration::from_secs(60);
 
 pub(crate) struct Process {
     pub(crate) child: Child,
+    /// It keeps no connection, so each request shows that the service still accepts them.
+    client: Client,
     stdout: Receiver<String>,
     stderr: Option<Receiver<String>>,
     /// The lines of standard error that have been read so far.
@@ -32,27 +34,20 @@ impl Process {
     }
 
     pub(crate) fn spawn(settings: &[(&str, &str)]) -> Self {
-        // The shell lowers the soft limit on descriptors, as most init systems do.
-        let mut command = Command::new("sh");
-        command
-            .args(["-c", "ulimit -S -n 256 && exec \"$@\"", "sh"])
-            .arg(std::env::current_exe().unwrap());
-        command
-            .args(["--exact", "fixture::service", "--ignored", "--nocapture"])
-            .env_remove("RUST_BACKTRACE");
         let defaults = [
             ("LISTEN", "127.0.0.1:0"),
             ("ADMIN_LISTEN", "127.0.0.1:0"),
             ("LOG_FORMAT", "json"),
             ("RUNTIME_CARRIERS", "2"),
         ];
-        command.envs(
-            defaults
-                .iter()
-                .chain(settings)
-                .map(|(name, value)| (format!("FIXTURE_{name}"), value)),
-        );
-        let mut child = command
+        let settings = defaults.iter().chain(settings);
+        // The shell lowers the soft limit on descriptors, as most init systems do.
+        let mut child = Command::new("sh")
+            .args(["-c", "ulimit -S -n 256 && exec \"$@\"", "sh"])
+            .arg(std::env::current_exe().unwrap())
+            .args(["--exact", "fixture::service", "--ignored", "--nocapture"])
+            .env_remove("RUST_BACKTRACE")
+            .envs(settings.map(|(name, value)| (format!("FIXTURE_{name}"), value)))
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .stderr(Stdio::piped())
@@ -62,6 +57,7 @@ impl Process {
         let unknown = SocketAddr::from(([127, 0, 0, 1], 0));
         Self {
             child,
+            client: Client::builder().max_idle_per_host(0).build(),
             stdout,
             stderr: None,
             log: Vec::new(),
@@ -72,7 +68,7 @@ impl Process {
 
     fn listening(mut self) -> Self {
         loop {
-            let Ok(line) = self.stdout.recv_timeout(PATIENCE) else {
+            let Ok(line) = self.stdout.recv_timeout(TIME_LIMIT) else {
                 let _ = self.child.kill();
                 panic!("the service did not start: {:#?}", (self.exit(), &self.log));
             };
@@ -88,7 +84,7 @@ impl Process {
         let stderr = self
             .stderr
             .get_or_insert_with(|| lines(self.child.stderr.take().unwrap()));
-        let line = stderr.recv_timeout(PATIENCE).ok()?;
+        let line = stderr.recv_timeout(TIME_LIMIT).ok()?;
         self.log.push(line.clone());
         Some(line)
     }
@@ -96,22 +92,17 @@ impl Process {
     /// Reads on until a JSON line has this message.
     pub(crate) fn logged(&mut self, message: &str) -> Value {
         while let Some(line) = self.next_line() {
-            let event: Value =
-                serde_json::from_str(&line).unwrap_or_else(|_| panic!("not JSON: {line}"));
+            let event = parse(&line);
             if event["message"] == message {
                 return event;
             }
         }
-        panic!(
-            "{message:?} was not logged: {:#?}",
-            &self.log[self.log.len().saturating_sub(50)..]
-        );
+        let last = &self.log[self.log.len().saturating_sub(50)..];
+        panic!("{message:?} was not logged: {last:#?}");
     }
 
     pub(crate) fn events(&self, message: &str) -> Vec<Value> {
-        let all = self.log.iter().map(|line| {
-            serde_json::from_str::<Value>(line).unwrap_or_else(|_| panic!("not JSON: {line}"))
-        });
+        let all = self.log.iter().map(|line| parse(line));
         all.filter(|event| event["message"] == message).collect()
     }
 
@@ -122,7 +113,7 @@ impl Process {
     /// Waits for the exit status, and reads the rest of the log.
     pub(crate) fn exit(&mut self) -> Option<i32> {
         while self.next_line().is_some() {}
-        eventually("the process exits", || self.child.try_wait().unwrap()).code()
+        until("the process exits", || self.child.try_wait().unwrap()).code()
     }
 
     pub(crate) fn stop(&mut self) {
@@ -130,31 +121,38 @@ impl Process {
         assert_eq!(self.exit(), Some(0), "{:#?}", self.log);
     }
 
-    pub(crate) fn url(&self, path: &str) -> String {
-        format!("http://{}{path}", self.addr)
+    pub(crate) fn request(&self, method: Method, path: &str) -> RequestBuilder<'_> {
+        let url = format!("http://{}{path}", self.addr);
+        self.client.request(method, url)
     }
 
     pub(crate) fn get(&self, path: &str) -> Reply {
-        Client::new().get(self.url(path)).send().unwrap()
+        self.get_with(path, &[])
+    }
+
+    pub(crate) fn get_with(&self, path: &str, headers: &[(&str, &str)]) -> Reply {
+        let mut request = self.request(Method::GET, path);
+        for (name, value) in headers {
+            request = request.header(name, value);
+        }
+        request.send().unwrap()
     }
 
     pub(crate) fn admin(&self, path: &str) -> Reply {
-        Client::new()
-            .get(format!("http://{}{path}", self.admin))
-            .send()
-            .unwrap()
+        let url = format!("http://{}{path}", self.admin);
+        self.client.get(url).send().unwrap()
+    }
+
+    pub(crate) fn admin_json(&self, path: &str) -> Value {
+        self.admin(path).json().unwrap()
     }
 
     /// The HTTP status of a probe, and the word in its body.
     pub(crate) fn probe(&self, path: &str) -> (u16, String) {
         let reply = self.admin(path);
-        (
-            reply.status().as_u16(),
-            reply.json::<Value>().unwrap()["status"]
-                .as_str()
-                .unwrap()
-                .to_owned(),
-        )
+        let body: Value = reply.json().unwrap();
+        let word = body["status"].as_str().unwrap();
+        (reply.status().as_u16(), word.to_owned())
     }
 
     /// The value of one series, written as `/metrics` writes it.
@@ -163,15 +161,18 @@ impl Process {
         let value = page
             .lines()
             .find_map(|line| line.strip_prefix(series)?.strip_prefix(' '));
-        value
-            .unwrap_or_else(|| panic!("no {series} in\n{page}"))
-            .parse()
-            .unwrap()
+        let value = value.unwrap_or_else(|| panic!("no {series} in\n{page}"));
+        value.parse().unwrap()
     }
 
     /// Opens a connection and sends these bytes.
     pub(crate) fn send(&self, bytes: &str) -> TcpStream {
         send(self.addr, bytes)
+    }
+
+    /// Sends a request with no body, such as `GET /ping`, and leaves its answer unread.
+    pub(crate) fn begin(&self, line: &str) -> TcpStream {
+        self.send(&head(line, "localhost"))
     }
 }
 
@@ -182,38 +183,44 @@ impl Drop for Process {
     }
 }
 
+fn parse(line: &str) -> Value {
+    serde_json::from_str(line).unwrap_or_else(|_| panic!("not JSON: {line}"))
+}
+
+pub(crate) fn head(line: &str, host: &str) -> String {
+    format!("{line} HTTP/1.1\r\nHost: {host}\r\nConnection: close\r\n\r\n")
+}
+
 pub(crate) fn send(addr: SocketAddr, bytes: &str) -> TcpStream {
     let mut stream = TcpStream::connect(addr).unwrap();
-    stream.set_read_timeout(Some(PATIENCE)).unwrap();
+    stream.set_read_timeout(Some(TIME_LIMIT)).unwrap();
     stream.write_all(bytes.as_bytes()).unwrap();
     stream
 }
 
 /// All that arrives before the server closes the connection.
-pub(crate) fn rest(mut stream: TcpStream) -> String {
-    let mut text = String::new();
-    stream.read_to_string(&mut text).unwrap();
-    text
+pub(crate) fn rest(stream: TcpStream) -> String {
+    io::read_to_string(stream).unwrap()
 }
 
-pub(crate) fn eventually<T>(what: &str, mut attempt: impl FnMut() -> Option<T>) -> T {
+pub(crate) fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+    until(what, || holds().then_some(()));
+}
+
+pub(crate) fn until<T>(what: &str, mut attempt: impl FnMut() -> Option<T>) -> T {
     let start = Instant::now();
     loop {
         if let Some(value) = attempt() {
             return value;
         }
-        assert!(start.elapsed() < PATIENCE, "gave up waiting until {what}");
+        assert!(start.elapsed() < TIME_LIMIT, "gave up waiting until {what}");
         thread::sleep(Duration::from_millis(20));
     }
 }
 
 fn lines(output: impl Read + Send + 'static) -> Receiver<String> {
     let (sender, lines) = mpsc::channel();
-    thread::spawn(move || {
-        BufReader::new(output)
-            .lines()
-            .map_while(Result::ok)
-            .try_for_each(|line| sender.send(line))
-    });
+    let mut read = BufReader::new(output).lines().map_while(Result::ok);
+    thread::spawn(move || read.try_for_each(|line| sender.send(line)));
     lines
 }

@@ -39,17 +39,15 @@ impl TryFrom<String> for Quoting {
     }
 }
 
+/// `args` are separated by spaces.
 /// `{secret}` in a variable's value becomes the path of a file that holds `hunter2`.
 fn load(
     toml: impl AsRef<[u8]>,
     variables: &[(&str, &str)],
-    args: &[&str],
+    args: &str,
 ) -> Result<Settings<Shop>, Error> {
     let folder = tempfile::tempdir().unwrap();
-    let (file, secret) = (
-        folder.path().join("shop.toml"),
-        folder.path().join("secret"),
-    );
+    let [file, secret] = ["shop.toml", "secret"].map(|name| folder.path().join(name));
     fs::write(&file, toml).unwrap();
     fs::write(&secret, "hunter2\r\n").unwrap();
     let variables = variables
@@ -58,17 +56,15 @@ fn load(
     Loader::new("shop")
         .file(Some(file))
         .env(variables)
-        .args(args.iter().copied())
+        .args(args.split_whitespace())
         .load()
 }
 
-fn refusal(toml: impl AsRef<[u8]>, variables: &[(&str, &str)], args: &[&str]) -> String {
+fn refusal(toml: impl AsRef<[u8]>, variables: &[(&str, &str)], args: &str) -> String {
     let error = load(toml, variables, args).unwrap_err();
     assert!(!format!("{error} {error:?}").contains("hunter2"), "{error}");
-    let folder = error
-        .origin()
-        .and_then(|origin| origin.strip_suffix("shop.toml"))
-        .unwrap_or("\0");
+    let origin = error.origin().unwrap_or_default();
+    let folder = origin.strip_suffix("shop.toml").unwrap_or("\0");
     error.to_string().replace(folder, "")
 }
 
@@ -81,47 +77,17 @@ fn flags_beat_variables_which_beat_the_file_which_beats_the_defaults() {
         ("SHOP_HTTP_MAX_BODY", "2 KiB"),
         ("SHOP_PORT", ""),
     ];
-    let settings = load(
-        toml,
-        &variables,
-        &[
-            "--currency",
-            "flag",
-            "--http.idle-timeout=1.5s",
-            "--demo",
-            "--admin-listen",
-            "off",
-        ],
-    )
-    .unwrap();
-    let Shop {
-        currency,
-        pool_size,
-        port,
-        demo,
-        payment,
-        ..
-    } = settings.app;
-    assert_eq!(
-        (&*currency, pool_size, port, demo, payment),
-        ("flag", 2, 1, true, None)
-    );
-    assert_eq!(
-        (settings.http.max_body, settings.http.max_head),
-        (Some(2048), Some(512))
-    );
-    assert_eq!(
-        settings.http.idle_timeout,
-        Some(Duration::from_millis(1500))
-    );
-    assert_eq!(
-        (settings.listen.to_string(), settings.admin_listen),
-        ("127.0.0.1:8080".into(), None)
-    );
-    assert_eq!(
-        Settings::new("shop", ()).admin_listen.unwrap().to_string(),
-        "127.0.0.1:9090"
-    );
+    let args = "--currency flag --http.idle-timeout=1.5s --demo --admin-listen off";
+    let settings = load(toml, &variables, args).unwrap();
+    let (shop, http) = (settings.app, settings.http);
+    assert_eq!((&*shop.currency, shop.pool_size, shop.port), ("flag", 2, 1));
+    assert_eq!((shop.demo, shop.payment), (true, None));
+    assert_eq!((http.max_body, http.max_head), (Some(2048), Some(512)));
+    assert_eq!(http.idle_timeout, Some(Duration::from_millis(1500)));
+    assert_eq!(settings.listen.to_string(), "127.0.0.1:8080");
+    assert_eq!(settings.admin_listen, None);
+    let default = Settings::new("shop", ()).admin_listen;
+    assert_eq!(default.unwrap().to_string(), "127.0.0.1:9090");
 }
 
 #[test]
@@ -134,29 +100,13 @@ fn variables_find_nested_keys_lists_and_maps() {
         ("SHOP_CURRENCY", "007"),
         ("SHOPPING_LIST", "not ours"),
     ];
-    let shop = load(
-        "payment_methods = ['a', 'b', 'c']\n[labels]\n'Team.Name' = 'x'",
-        &variables,
-        &[],
-    )
-    .unwrap()
-    .app;
-    assert_eq!(
-        shop.payment,
-        Some(Payment {
-            url: "http://pay".into(),
-            max_tries: Some(3)
-        })
-    );
+    let toml = "payment_methods = ['a', 'b', 'c']\n[labels]\n'Team.Name' = 'x'";
+    let shop = load(toml, &variables, "").unwrap().app;
+    let payment = shop.payment.unwrap();
+    assert_eq!((&*payment.url, payment.max_tries), ("http://pay", Some(3)));
     assert_eq!(shop.payment_methods, ["card", "cash"]);
-    assert_eq!(
-        shop.labels,
-        [
-            ("Team.Name".into(), "x".into()),
-            ("cost_centre".into(), "7".into())
-        ]
-        .into()
-    );
+    assert!(shop.labels.keys().eq(["Team.Name", "cost_centre"]));
+    assert!(shop.labels.values().eq(["x", "7"]));
     assert_eq!(shop.currency, "007");
 }
 
@@ -164,10 +114,8 @@ fn variables_find_nested_keys_lists_and_maps() {
 fn flags_take_every_spelling_and_the_last_one_wins() {
     let args = "--Pool_Size 1 --pool-size 2 --Pool_Size 3 --payment.url=--a=b --payment__max-tries 4 \
         --labels-cost-centre -x --payment-methods a,b --demo no --currency=";
-    let args: Vec<_> = args.split(' ').collect();
-    let shop = load("demo = true\ncurrency = 'EUR'", &[], &args)
-        .unwrap()
-        .app;
+    let toml = "demo = true\ncurrency = 'EUR'";
+    let shop = load(toml, &[], args).unwrap().app;
     assert_eq!((shop.pool_size, shop.demo, &*shop.currency), (3, false, ""));
     let payment = shop.payment.unwrap();
     assert_eq!((&*payment.url, payment.max_tries), ("--a=b", Some(4)));
@@ -183,14 +131,9 @@ fn a_file_variable_reads_a_secret_unless_it_is_a_key_itself() {
         ("SHOP_OTLP_HEADERS_AUTHORIZATION_FILE", "{secret}"),
         ("SHOP_CATALOGUE_FILE", "mugs.csv"),
     ];
-    let settings = load("", &variables, &[]).unwrap();
-    assert_eq!(
-        [
-            settings.app.database_url.expose(),
-            settings.app.admin_keys[0].expose()
-        ],
-        ["hunter2"; 2]
-    );
+    let settings = load("", &variables, "").unwrap();
+    assert_eq!(settings.app.database_url.expose(), "hunter2");
+    assert_eq!(settings.app.admin_keys[0].expose(), "hunter2");
     assert_eq!(settings.otlp.headers["authorization"].expose(), "hunter2");
     assert_eq!(settings.app.catalogue_file, Some("mugs.csv".into()));
     assert!(!format!("{settings:?}").contains("hunter2"));
@@ -198,15 +141,10 @@ fn a_file_variable_reads_a_secret_unless_it_is_a_key_itself() {
 
 #[test]
 fn a_file_is_read_as_people_save_it() {
-    let settings = load("\u{feff}# ours\r\nCurrency = \"€\"\r\n\r\n[LOG]\r\nformat = \"JSON\"\r\n[Http]\r\nmax-body = \"1 mib\"", &[], &[]).unwrap();
-    assert_eq!(
-        (
-            &*settings.app.currency,
-            settings.log.format,
-            settings.http.max_body
-        ),
-        ("€", LogFormat::Json, Some(1 << 20))
-    );
+    let settings = load("\u{feff}# ours\r\nCurrency = \"€\"\r\n\r\n[LOG]\r\nformat = \"JSON\"\r\n[Http]\r\nmax-body = \"1 mib\"", &[], "").unwrap();
+    assert_eq!(settings.app.currency, "€");
+    assert_eq!(settings.log.format, LogFormat::Json);
+    assert_eq!(settings.http.max_body, Some(1 << 20));
 }
 
 #[test]
@@ -218,217 +156,159 @@ fn kubernetes_service_links_are_not_settings() {
         ("SHOP_DB_SERVICE_PORT_SQL", "5432"),
         ("SHOP_DB_PORT", "tcp://10.0.0.2:5432"),
     ];
-    assert_eq!(load("port = 9", &links, &[]).unwrap().app.port, 9);
+    assert_eq!(load("port = 9", &links, "").unwrap().app.port, 9);
 }
 
 #[test]
-fn a_fault_in_the_file_is_named() {
-    for (toml, expected) in [
+fn a_wrong_value_in_the_file_is_named() {
+    for (line, problem) in [
+        ("pool_size = 2.5", "expected a whole number"),
+        ("pool_size = true", "expected a whole number"),
+        ("currency = 1.10", "expected text in quotes"),
+        ("demo = 'hunter2'", "expected a boolean"),
+        ("demo = true\nDemo = false", "given twice, in two spellings"),
+        ("listen = 8080", "expected an address and port"),
+        (
+            "log = 'debug'",
+            "expected a table, whose keys are level, format, requests",
+        ),
+        ("log.level = 'verbose'", "expected off, error, warn"),
+        ("log.format = 'xml'", "expected one of text, json"),
+        ("drain.timeout = 30", "expected a duration with its unit"),
+        ("drain.timeout = '1,500ms'", "expected a duration"),
+        ("drain.timeout = '-1s'", "expected a duration"),
+        (
+            "http.max_body = '99999999999GiB'",
+            "expected a whole number of B",
+        ),
+        ("http.max_body = '1.024'", "expected a whole number of B"),
+        ("runtime.carriers = 0", "must be more than zero"),
+        ("otlp.sample_ratio = 50", "expected a number from 0 to 1"),
         (
             "curency = 'hunter2'",
-            "setting `curency` from shop.toml: no such setting; did you mean `currency`?",
+            "no such setting; did you mean `currency`?",
         ),
         (
-            "[log]\ncarriers = 2",
-            "setting `log.carriers` from shop.toml: no such setting; did you mean `runtime.carriers`?",
+            "log.carriers = 2",
+            "no such setting; did you mean `runtime.carriers`?",
         ),
         (
-            "[drain]\nwait = 1",
-            "setting `drain.wait` from shop.toml: no such setting; the keys here are delay, timeout, grace",
+            "drain.wait = 1",
+            "no such setting; the keys here are delay, timeout, grace",
         ),
+    ] {
+        let (key, _) = line.split_once(" = ").unwrap();
+        let message = refusal(line, &[], "");
+        let expected = format!("setting `{key}` from shop.toml: {problem}");
+        assert!(message.starts_with(&expected), "{line}\n  gave {message}");
+    }
+}
+
+#[test]
+fn any_other_fault_in_the_file_is_named() {
+    for (toml, expected) in [
         (
-            "[[checks]]\nurl = 'a'\n[[checks]]\nuri = 'b'",
+            &b"[[checks]]\nurl = 'a'\n[[checks]]\nuri = 'b'"[..],
             "setting `checks[1].uri` from shop.toml: no such setting",
         ),
         (
-            "[[checks]]\nurl = 'a'\nmax_tries = 256",
+            b"[[checks]]\nurl = 'a'\nmax_tries = 256",
             "setting `checks[0].max_tries` from shop.toml: expected an unsigned 8",
         ),
         (
-            "[payment]\nmax_tries = 1",
+            b"[payment]\nmax_tries = 1",
             "setting `payment.url`: missing; give it in the settings file or as SHOP_PAYMENT_URL",
         ),
         (
-            "pool_size = 2.5",
-            "setting `pool_size` from shop.toml: expected a whole number",
-        ),
-        (
-            "pool_size = true",
-            "setting `pool_size` from shop.toml: expected a whole number",
-        ),
-        (
-            "currency = 1.10",
-            "setting `currency` from shop.toml: expected text in quotes",
-        ),
-        (
-            "demo = 'hunter2'",
-            "setting `demo` from shop.toml: expected a boolean",
-        ),
-        (
-            "demo = true\nDemo = false",
-            "setting `demo` from shop.toml: given twice, in two spellings",
-        ),
-        (
-            "listen = 8080",
-            "setting `listen` from shop.toml: expected an address and port",
-        ),
-        (
-            "log = 'debug'",
-            "setting `log` from shop.toml: expected a table, whose keys are level, format, requests",
-        ),
-        (
-            "log.level = 'verbose'",
-            "setting `log.level` from shop.toml: expected off, error, warn",
-        ),
-        (
-            "log.format = 'xml'",
-            "setting `log.format` from shop.toml: expected one of text, json",
-        ),
-        (
-            "drain.timeout = 30",
-            "setting `drain.timeout` from shop.toml: expected a duration with its unit",
-        ),
-        (
-            "drain.timeout = '1,500ms'",
-            "setting `drain.timeout` from shop.toml: expected a duration",
-        ),
-        (
-            "drain.timeout = '-1s'",
-            "setting `drain.timeout` from shop.toml: expected a duration",
-        ),
-        (
-            "http.max_body = '99999999999GiB'",
-            "setting `http.max_body` from shop.toml: expected a whole number of B",
-        ),
-        (
-            "http.max_body = '1.024'",
-            "setting `http.max_body` from shop.toml: expected a whole number of B",
-        ),
-        (
-            "runtime.carriers = 0",
-            "setting `runtime.carriers` from shop.toml: must be more than zero",
-        ),
-        (
-            "otlp.sample_ratio = 50",
-            "setting `otlp.sample_ratio` from shop.toml: expected a number from 0 to 1",
-        ),
-        (
-            "\ndatabase_url = hunter2",
+            b"\ndatabase_url = hunter2",
             "shop.toml: TOML parse error at line 2, column 16: ",
         ),
         (
-            "database_url = \"hunter2\nport = 1",
+            b"database_url = \"hunter2\nport = 1",
             "shop.toml: TOML parse error at line 1, ",
         ),
+        (
+            b"\xff\xfea\0",
+            "shop.toml: cannot be read: stream did not contain valid UTF-8",
+        ),
+        (
+            &vec![b'#'; 2 << 20],
+            "shop.toml: cannot be read: it is larger than 1 MiB",
+        ),
     ] {
-        let message = refusal(toml, &[], &[]);
-        assert!(message.starts_with(expected), "{toml}\n  gave {message}");
+        let message = refusal(toml, &[], "");
+        assert!(message.starts_with(expected), "{message}");
     }
-    assert_eq!(
-        refusal(b"\xff\xfea\0", &[], &[]),
-        "shop.toml: cannot be read: stream did not contain valid UTF-8"
-    );
-    assert_eq!(
-        refusal("#".repeat(2 << 20), &[], &[]),
-        "shop.toml: cannot be read: it is larger than 1 MiB"
-    );
 }
 
 #[test]
 fn a_fault_in_a_variable_or_flag_is_named() {
-    let variable = |name, value| refusal("pool_size = 1", &[(name, value)], &[]);
+    let problem = |name, value, key| {
+        let message = refusal("pool_size = 1", &[(name, value)], "");
+        let problem = message.strip_prefix(&format!("setting `{key}` from {name}: "));
+        problem.expect(&message).to_owned()
+    };
+    let pool_size = |value| problem("SHOP_POOL_SIZE", value, "pool_size");
+    assert_eq!(pool_size("70000"), "expected an unsigned 16 bit integer");
+    assert_eq!(pool_size("yes"), "expected a whole number");
+    let misspelt = problem("SHOP_DATABSE_URL", "hunter2", "databse_url");
+    assert_eq!(misspelt, "no such setting; did you mean SHOP_DATABASE_URL?");
+    assert_eq!(problem("SHOP_MIRROR", "x", "mirror"), "cannot use x");
+    let unquoted = problem("SHOP_MIRROR_FILE", "{secret}", "mirror");
+    assert_eq!(unquoted, "the file does not hold a valid value");
+    let secret = |path| problem("SHOP_DATABASE_URL_FILE", path, "database_url");
+    assert!(secret("hunter2").starts_with("the file it names cannot be read"));
+    assert_eq!(secret("/dev/null"), "the file it names is empty");
+    let both = [("SHOP_CURRENCY", "EUR"), ("SHOP_CURRENCY_FILE", "{secret}")];
     assert_eq!(
-        variable("SHOP_POOL_SIZE", "70000"),
-        "setting `pool_size` from SHOP_POOL_SIZE: expected an unsigned 16 bit integer"
-    );
-    assert_eq!(
-        variable("SHOP_POOL_SIZE", "yes"),
-        "setting `pool_size` from SHOP_POOL_SIZE: expected a whole number"
-    );
-    assert_eq!(
-        variable("SHOP_DATABSE_URL", "hunter2"),
-        "setting `databse_url` from SHOP_DATABSE_URL: no such setting; did you mean SHOP_DATABASE_URL?"
-    );
-    assert_eq!(
-        variable("SHOP_MIRROR", "x"),
-        "setting `mirror` from SHOP_MIRROR: cannot use x"
-    );
-    assert_eq!(
-        variable("SHOP_MIRROR_FILE", "{secret}"),
-        "setting `mirror` from SHOP_MIRROR_FILE: the file does not hold a valid value"
-    );
-    assert!(
-        variable("SHOP_DATABASE_URL_FILE", "hunter2").contains("the file it names cannot be read")
-    );
-    assert!(
-        variable("SHOP_DATABASE_URL_FILE", "/dev/null").ends_with("the file it names is empty")
-    );
-    let both = refusal(
-        "",
-        &[("SHOP_CURRENCY", "EUR"), ("SHOP_CURRENCY_FILE", "{secret}")],
-        &[],
-    );
-    assert_eq!(
-        both,
+        refusal("", &both, ""),
         "setting `currency` from SHOP_CURRENCY_FILE: SHOP_CURRENCY sets it too; keep one"
     );
 
-    let flags = |args| refusal("", &[], args);
+    let flags = |args: &str| refusal("", &[], args);
     assert_eq!(
-        flags(&["--lisen=hunter2"]),
+        flags("--lisen=hunter2"),
         "setting `lisen` from --lisen: no such setting; did you mean --listen?"
     );
+    assert_eq!(flags("--currency --demo"), "--currency: needs a value");
     assert_eq!(
-        flags(&["--currency", "--demo"]),
-        "--currency: needs a value"
-    );
-    assert_eq!(
-        flags(&["--currency", "EUR", "hunter2"]),
+        flags("--currency EUR hunter2"),
         "argument 3: expected --key VALUE or --key=VALUE; see --help"
     );
     for odd in ["-phunter2", "---hunter2", "--=hunter2"] {
-        assert!(
-            refusal("", &[], &[odd, "--demo"]).starts_with("argument 1: "),
-            "{odd:?}"
-        );
+        let message = flags(&format!("{odd} --demo"));
+        assert!(message.starts_with("argument 1: "), "{odd:?}");
     }
 }
 
 #[test]
 fn only_a_chosen_file_must_exist() {
-    let loader =
-        |variables: &[(&str, &str)]| Loader::new("no-such-shop").env(variables.iter().copied());
-    assert_eq!(loader(&[]).load::<()>().unwrap().name, "no-such-shop");
-    let error = loader(&[("NO_SUCH_SHOP_CONFIG", "elsewhere.toml")])
-        .load::<()>()
-        .unwrap_err();
-    assert_eq!(
-        (error.key(), error.origin()),
-        (None, Some("elsewhere.toml"))
-    );
+    let load = |file| {
+        Loader::new("no-such-shop")
+            .env([("NO_SUCH_SHOP_CONFIG", file)])
+            .load::<()>()
+    };
+    assert_eq!(load("").unwrap().name, "no-such-shop");
+    let error = load("elsewhere.toml").unwrap_err();
+    assert_eq!(error.key(), None);
+    assert_eq!(error.origin(), Some("elsewhere.toml"));
 }
 
 #[test]
-fn an_application_cannot_take_a_key_of_the_shells() {
+fn an_application_cannot_take_a_key_of_the_shells_or_the_table_kept_for_it() {
     #[derive(Debug, Deserialize)]
-    struct Clash {
+    struct Key {
         #[serde(rename = "log")]
-        _log: bool,
+        _taken: bool,
     }
-    assert_eq!(
-        Loader::new("clash").load::<Clash>().unwrap_err().key(),
-        Some("log")
-    );
-}
-
-#[test]
-fn an_application_cannot_take_the_table_kept_for_the_shell() {
-    #[derive(Debug, serde::Deserialize)]
-    struct Clash {
+    #[derive(Debug, Deserialize)]
+    struct Table {
         #[serde(rename = "selvage")]
         _taken: Option<u8>,
     }
-    let error = Loader::new("shop").load::<Clash>().unwrap_err().to_string();
+    let error = Loader::new("shop").load::<Key>().unwrap_err();
+    assert_eq!(error.key(), Some("log"));
+    let error = Loader::new("shop").load::<Table>().unwrap_err().to_string();
     assert!(
         error.contains("the service shell uses that name"),
         "{error}"

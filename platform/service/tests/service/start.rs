@@ -1,7 +1,7 @@
 use std::{fs, net::TcpListener, sync::Arc};
 
 use rustix::process::{Resource, getrlimit};
-use selvage_http::Client;
+use selvage_http::{Client, Method};
 use selvage_io::tls;
 
 use crate::process::{Process, eventually, rest};
@@ -23,20 +23,13 @@ fn the_soft_descriptor_limit_is_raised_to_the_hard_one() {
 fn a_failure_to_start_names_the_setting() {
     let taken = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = taken.local_addr().unwrap().to_string();
-    assert!(
-        refusal(&[("LISTEN", &address)])
-            .contains(&format!("cannot listen on {address} (setting `listen`)"))
-    );
+    let expected = format!("cannot listen on {address} (setting `listen`)");
+    assert!(refusal(&[("LISTEN", &address)]).contains(&expected));
     assert!(refusal(&[("ADMIN_LISTEN", &address)]).contains("(setting `admin_listen`)"));
     assert!(refusal(&[("HTTP_MAX_BODDY", "1")]).contains("did you mean FIXTURE_HTTP_MAX_BODY?"));
-    let missing = refusal(&[
-        ("TLS_CERTIFICATE", "missing.pem"),
-        ("TLS_KEY", "missing.key"),
-    ]);
-    assert!(
-        missing.contains("`tls.certificate`") && missing.contains("missing.pem"),
-        "{missing}"
-    );
+    let missing = refusal(&[("TLS_CERTIFICATE", "no.pem"), ("TLS_KEY", "no.key")]);
+    assert!(missing.contains("`tls.certificate`"), "{missing}");
+    assert!(missing.contains("no.pem"), "{missing}");
     #[cfg(not(feature = "otlp"))]
     assert!(refusal(&[("OTLP_ENDPOINT", &format!("http://{address}"))]).contains("`otlp` feature"));
 }
@@ -51,53 +44,34 @@ fn limits_reach_the_server_and_the_runtime() {
         ("RUNTIME_DRIVER", "epoll"),
     ]);
     let listening = service.logged("listening");
-    assert!(
-        listening["carriers"] == 3 && listening["driver"] == "epoll",
-        "{listening}"
-    );
-    assert_eq!(
-        Client::new()
-            .post(service.url("/order"))
-            .body("12345")
-            .send()
-            .unwrap()
-            .status(),
-        413
-    );
-    assert_eq!(
-        Client::new()
-            .get(service.url("/ping"))
-            .header("x", "y".repeat(2000))
-            .send()
-            .unwrap()
-            .status(),
-        431
-    );
+    assert_eq!(listening["carriers"], 3);
+    assert_eq!(listening["driver"], "epoll");
+    let long_body = service.request(Method::POST, "/order").body("12345").send();
+    assert_eq!(long_body.unwrap().status(), 413);
+    let long_head = service.get_with("/ping", &[("x", &"y".repeat(2000))]);
+    assert_eq!(long_head.status(), 431);
     eventually("nothing is in flight", || {
-        (service.metric("http_server_requests_in_flight") == 0.0).then_some(())
+        service.metric("http_server_requests_in_flight") == 0.0
     });
-    let _waiting = service.send("GET /forever HTTP/1.1\r\nHost: localhost\r\n\r\n");
+    let _waiting = service.begin("GET /forever");
     service.logged("waiting");
     assert_eq!(service.get("/ping").status(), 503);
-    assert_eq!(
-        service.metric("http_server_requests_rejected_total{reason=\"shed\"}"),
-        1.0
-    );
+    let shed = r#"http_server_requests_rejected_total{reason="shed"}"#;
+    assert_eq!(service.metric(shed), 1.0);
 }
 
 #[test]
 fn the_rate_limit_and_the_deadline_are_settable() {
-    let limited = [
+    let service = Process::start(&[
         ("HTTP_RATE_LIMIT", "1"),
         ("HTTP_RATE_BURST", "1"),
         ("HTTP_RATE_LIMIT_LOCAL", "true"),
-    ];
-    let service = Process::start(&[&limited[..], &[("HTTP_REQUEST_TIMEOUT", "20ms")]].concat());
-    let late =
-        service.send("GET /forever HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n");
+        ("HTTP_REQUEST_TIMEOUT", "20ms"),
+    ]);
+    let late = service.begin("GET /forever");
     assert!(rest(late).starts_with("HTTP/1.1 503"));
     eventually("a request is limited", || {
-        (service.get("/ping").status() == 429).then_some(())
+        service.get("/ping").status() == 429
     });
 }
 
@@ -112,14 +86,8 @@ fn a_certificate_turns_tls_on() {
     let mut service = Process::start(&[("TLS_CERTIFICATE", &certificate), ("TLS_KEY", &key)]);
     let trusting = tls::client_config(tls::roots_from_pem_file(&certificate).unwrap());
     let client = Client::builder().tls(Arc::new(trusting)).build();
-    assert_eq!(
-        client
-            .get(format!("https://{}/ping", service.addr))
-            .send()
-            .unwrap()
-            .text(),
-        "pong"
-    );
+    let reply = client.get(format!("https://{}/ping", service.addr)).send();
+    assert_eq!(reply.unwrap().text(), "pong");
     service.stop();
 }
 
@@ -147,6 +115,6 @@ fn the_memory_budgets_reach_the_server_and_the_metrics() {
     let _stalled = [(); 20].map(|()| service.send("GET /ping HTTP/1.1\r\n"));
     eventually("some are cut off and the rest wait", || {
         let evicted = service.metric("http_server_connections_evicted_total");
-        (evicted > 0.0 && service.metric("http_server_waiting_bytes") > 0.0).then_some(())
+        evicted > 0.0 && service.metric("http_server_waiting_bytes") > 0.0
     });
 }
