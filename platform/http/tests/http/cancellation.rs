@@ -4,11 +4,11 @@ use std::net::Shutdown;
 use std::sync::mpsc;
 use std::time::Duration;
 
-use selvage_http::{Event, Request, Router, TestClient};
+use selvage_http::{Event, Request, Router, ServerBuilder, TestClient};
 use selvage_runtime::cancel::Reason;
 use selvage_runtime::{testing, thread, time};
 
-use crate::support::{BRIEF, HOUR, PATIENCE, eventually, patient, serving, threads};
+use crate::support::{BRIEF, HOUR, PATIENCE, Running, basics, eventually, patient, serving};
 
 /// Forks a grandchild that sleeps, and reports why it woke.
 fn tree(woke: &mpsc::Sender<Reason>) -> anyhow::Result<()> {
@@ -17,27 +17,22 @@ fn tree(woke: &mpsc::Sender<Reason>) -> anyhow::Result<()> {
     thread::scope(|scope| scope.spawn(child)?.join()?)
 }
 
-/// Serves a tree at `/`, and tells `test` when it has started and why it woke.
-fn with_tree(
-    builder: selvage_http::ServerBuilder,
-    test: impl FnOnce(&crate::support::Running, &dyn Fn(), &dyn Fn() -> Reason),
-) {
+/// Serves a tree at `/tree`, and tells `test` when it has started and why it woke.
+fn with_tree(builder: ServerBuilder, test: impl FnOnce(&Running, &dyn Fn(), &dyn Fn() -> Reason)) {
     let (woke, reasons) = mpsc::channel();
-    let router = Router::new()
-        .get("/", |_| tree(&woke))
+    let router = basics()
+        .get("/tree", |_| tree(&woke))
         .get("/events", |request: &mut Request| {
             request.events(|events| {
                 events.send(Event::new("first"))?;
                 tree(&woke)
             })
-        })
-        .get("/threads", threads);
+        });
     serving(builder, router, |running| {
         // Three for the server and this question, and three for the tree.
         let started = || eventually(|| running.ask("/threads").answer().body == "6");
-        test(running, &started, &|| {
-            reasons.recv_timeout(PATIENCE).unwrap()
-        });
+        let reason = || reasons.recv_timeout(PATIENCE).unwrap();
+        test(running, &started, &reason);
     });
 }
 
@@ -54,25 +49,20 @@ fn the_deadline_cancels_the_tree() {
             let start = time::now();
             let reply = client.get(path).send()?;
             assert_eq!((time::now() - start).as_secs(), seconds);
-            assert_eq!(
-                (reply.status().as_u16(), reply.header("retry-after")),
-                (503, Some("1"))
-            );
+            assert_eq!(reply.status(), 503);
+            assert_eq!(reply.header("retry-after"), Some("1"));
             assert!(reply.text().contains("deadline-exceeded"));
         }
         Ok(())
     })
     .unwrap();
-    assert_eq!(
-        reasons.try_iter().collect::<Vec<_>>(),
-        [Reason::Deadline; 2]
-    );
+    assert_eq!(Vec::from_iter(reasons.try_iter()), [Reason::Deadline; 2]);
 }
 
 #[test]
 fn shutdown_cancels_the_tree_once_the_grace_is_over() {
     with_tree(patient(), |running, started, reason| {
-        let mut raw = running.ask("/");
+        let mut raw = running.ask("/tree");
         started();
         running.server.shutdown(HOUR);
         running.server.shutdown(BRIEF);
@@ -85,7 +75,7 @@ fn shutdown_cancels_the_tree_once_the_grace_is_over() {
 #[test]
 fn a_client_that_leaves_cancels_the_tree() {
     with_tree(patient(), |running, started, reason| {
-        for path in ["/", "/events"] {
+        for path in ["/tree", "/events"] {
             let mut raw = running.connect();
             // The watch must outlast a suspension.
             running.await_suspension();
@@ -100,7 +90,7 @@ fn a_client_that_leaves_cancels_the_tree() {
 #[test]
 fn a_half_close_cancels_after_the_grace() {
     with_tree(patient(), |running, started, reason| {
-        let mut raw = running.ask("/");
+        let mut raw = running.ask("/tree");
         started();
         raw.0.get_ref().shutdown(Shutdown::Write).unwrap();
         assert_eq!((reason(), raw.answer().status), (Reason::Explicit, 499));
@@ -109,14 +99,12 @@ fn a_half_close_cancels_after_the_grace() {
 
 #[test]
 fn a_reset_needs_no_grace() {
-    with_tree(
-        patient().half_close_grace(Duration::MAX),
-        |running, started, reason| {
-            let raw = running.ask("/");
-            started();
-            rustix::net::sockopt::set_socket_linger(raw.0.get_ref(), Some(Duration::ZERO)).unwrap();
-            drop(raw);
-            assert_eq!(reason(), Reason::Explicit);
-        },
-    );
+    let builder = patient().half_close_grace(Duration::MAX);
+    with_tree(builder, |running, started, reason| {
+        let raw = running.ask("/tree");
+        started();
+        rustix::net::sockopt::set_socket_linger(raw.0.get_ref(), Some(Duration::ZERO)).unwrap();
+        drop(raw);
+        assert_eq!(reason(), Reason::Explicit);
+    });
 }

@@ -1,6 +1,7 @@
 //! The client, against our server and against scripted ones.
 
-use std::io::{BufRead, BufReader, ErrorKind, Read, Write};
+use std::io::{ErrorKind, Read, Write};
+use std::net::SocketAddr;
 use std::sync::mpsc;
 use std::time::Duration;
 
@@ -8,27 +9,21 @@ use selvage_http::{Client, ClientError, Event, Reply, Response, StatusCode, Trac
 use selvage_runtime::cancel::{self, Reason, Token};
 use selvage_runtime::{run, thread, time};
 
-use crate::support::{BRIEF, HOUR, PATIENCE, basics, eventually, patient, serving};
+use crate::support::{
+    BRIEF, HOUR, PATIENCE, basics, eventually, listen, patient, read_request, serving, socket, text,
+};
 
 #[test]
 fn a_connection_is_reused_until_the_server_closes_it() {
     serving(patient(), basics(), |running| {
         let client = Client::new();
-        let port = || client.get(running.url("/port")).send().unwrap().into_body();
+        let port = || text(client.get(running.url("/port")));
         assert_eq!(port(), run(|| Ok(port())).unwrap());
     });
     serving(patient().idle_timeout(BRIEF), basics(), |running| {
         let client = Client::new();
         for _ in 0..2 {
-            assert_eq!(
-                client
-                    .post(running.url("/echo"))
-                    .body("a")
-                    .send()
-                    .unwrap()
-                    .text(),
-                "a"
-            );
+            assert_eq!(text(client.post(running.url("/echo")).body("a")), "a");
             eventually(|| running.server.stats().connections == 0);
         }
     });
@@ -63,16 +58,9 @@ fn large_bodies_cross_intact_and_the_limit_holds() {
         assert!(client.post(&url).body(&*body).send().unwrap().body() == body);
         assert!(client.post(&url).body_reader(&*body).send().unwrap().body() == body);
         assert_eq!(client.post(&url).send().unwrap().body(), b"");
-        let over = Client::builder()
-            .max_body(body.len() - 1)
-            .build()
-            .post(&url)
-            .body(&*body)
-            .send();
-        assert!(
-            matches!(over, Err(ClientError::TooLarge { .. })),
-            "{over:?}"
-        );
+        let smaller = Client::builder().max_body(body.len() - 1).build();
+        let over = smaller.post(&url).body(&*body).send().unwrap_err();
+        assert!(matches!(over, ClientError::TooLarge { .. }), "{over:?}");
     });
 }
 
@@ -86,28 +74,19 @@ fn a_call_ends_at_its_timeout_the_callers_deadline_or_cancellation() {
         Ok(time::sleep(HOUR).inspect_err(|_| arrived.send(()).unwrap())?)
     });
     serving(patient(), router, |running| {
-        let (client, url) = (
-            Client::builder().timeout(HOUR).build(),
-            running.url("/slow"),
-        );
+        let client = Client::builder().timeout(HOUR).build();
+        let (home, url) = (running.url("/"), running.url("/slow"));
         let reason = |result| match result {
             Err(ClientError::Cancelled(cancelled)) => cancelled.reason(),
             other => panic!("{other:?}"),
         };
-        let home = running.url("/");
         run(|| {
-            assert_eq!(
-                reason(token.run(|| client.get(format!("{url}?cancel")).send())),
-                Reason::Explicit
-            );
-            assert_eq!(
-                reason(cancel::with_timeout(BRIEF, || client.get(&url).send())),
-                Reason::Deadline
-            );
-            assert!(matches!(
-                client.get(&url).timeout(BRIEF).send(),
-                Err(ClientError::TimedOut)
-            ));
+            let cancelled = token.run(|| client.get(format!("{url}?cancel")).send());
+            assert_eq!(reason(cancelled), Reason::Explicit);
+            let late = cancel::with_timeout(BRIEF, || client.get(&url).send());
+            assert_eq!(reason(late), Reason::Deadline);
+            let timed_out = client.get(&url).timeout(BRIEF).send();
+            assert!(matches!(timed_out, Err(ClientError::TimedOut)));
             assert_eq!(client.get(home).send()?.text(), "home");
             Ok(())
         })
@@ -140,30 +119,20 @@ fn trace_context_passes_through_a_handler_and_its_forks() {
     let client = Client::new();
     let router = basics()
         .get("/seen", |r| {
-            Ok(format!(
-                "{:?} {:?}",
-                r.header("traceparent"),
-                r.header("tracestate")
-            ))
+            let (parent, state) = (r.header("traceparent"), r.header("tracestate"));
+            Ok(format!("{parent:?} {state:?}"))
         })
         .get("/hop", |request| {
             let call = client.get(format!("http://{}/seen", request.host()));
-            Ok(
-                thread::scope(|scope| anyhow::Ok(scope.spawn(|| call.send())?.join()??))?
-                    .into_body(),
-            )
+            thread::scope(|scope| Ok(scope.spawn(|| text(call))?.join()?))
         });
     serving(patient(), router, |running| {
         let hop = |parent: &str| {
-            let call = client
-                .get(running.url("/hop"))
-                .header("traceparent", parent);
-            call.header("tracestate", "a=1")
-                .header("tracestate", "b=2")
-                .send()
-                .unwrap()
-                .text()
-                .into_owned()
+            let call = client.get(running.url("/hop")).header("tracestate", "a=1");
+            text(
+                call.header("traceparent", parent)
+                    .header("tracestate", "b=2"),
+            )
         };
         let parent = TraceParent::new(u128::MAX - 1, 7, true).to_string();
         let passed = format!("Some({parent:?}) Some(\"a=1,b=2\")");
@@ -189,30 +158,17 @@ fn redirects_are_followed_only_when_asked() {
     serving(patient(), router, |running| {
         let url = format!("http://localhost:{}/old", running.address.port());
         assert_eq!(Client::new().get(&url).send().unwrap().status(), 302);
-        assert_eq!(
-            Client::builder()
-                .max_redirects(1)
-                .build()
-                .get(&url)
-                .send()
-                .unwrap()
-                .text(),
-            "home"
-        );
+        let following = Client::builder().max_redirects(1).build();
+        assert_eq!(text(following.get(&url)), "home");
     });
 }
 
 #[test]
 fn what_cannot_be_sent_says_so() {
     // Bound and not listening: the port is ours, and it refuses.
-    use rustix::net::{AddressFamily, SocketType, bind, getsockname, socket};
-    let closed = socket(AddressFamily::INET, SocketType::STREAM, None).unwrap();
-    bind(
-        &closed,
-        &"127.0.0.1:0".parse::<std::net::SocketAddr>().unwrap(),
-    )
-    .unwrap();
-    let address = std::net::SocketAddr::try_from(getsockname(&closed).unwrap()).unwrap();
+    let closed = socket();
+    rustix::net::bind(&closed, &SocketAddr::from(([127, 0, 0, 1], 0))).unwrap();
+    let address = SocketAddr::try_from(rustix::net::getsockname(&closed).unwrap()).unwrap();
 
     let (client, url) = (Client::new(), format!("http://{address}/"));
     for call in [
@@ -234,14 +190,11 @@ fn what_cannot_be_sent_says_so() {
 
 /// Calls a server that writes `reply` and closes.
 fn scripted(reply: &str) -> Result<Reply, ClientError> {
-    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
-    let url = format!("http://{}/", listener.local_addr().unwrap());
+    let (listener, url) = listen();
     std::thread::scope(|scope| {
         scope.spawn(|| {
             let (socket, _) = listener.accept().unwrap();
-            BufReader::new(&socket)
-                .lines()
-                .find(|line| line.as_ref().unwrap().is_empty());
+            read_request(&socket);
             // The client may hang up on a bad reply before it has all been written.
             let _ = (&socket).write_all(reply.as_bytes());
         });
@@ -259,11 +212,8 @@ fn a_broken_reply_is_an_error_and_an_unusual_one_is_not() {
         "HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n3\r\nabc\r\n",
         &format!("HTTP/1.1 200 OK\r\nX: {}\r\n\r\n", "a".repeat(100_000)),
     ] {
-        let result = scripted(broken);
-        assert!(
-            matches!(result, Err(ClientError::Io(_))),
-            "{broken:.60} gave {result:?}"
-        );
+        let error = scripted(broken).expect_err(broken);
+        assert!(matches!(error, ClientError::Io(_)), "{broken:.60}: {error}");
     }
     for unusual in [
         "HTTP/1.0 200 OK\r\n\r\nabc",
@@ -275,8 +225,7 @@ fn a_broken_reply_is_an_error_and_an_unusual_one_is_not() {
 
 #[test]
 fn interim_replies_have_a_limit() {
-    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
-    let url = format!("http://{}/", listener.local_addr().unwrap());
+    let (listener, url) = listen();
     let server = std::thread::spawn(move || {
         let (mut socket, _) = listener.accept()?;
         // Paced, so that no one read finds a buffer full of them.
@@ -308,26 +257,20 @@ fn one_reply_can_be_the_body_of_another_call() {
 fn a_body_shorter_than_its_length_fails_at_once() {
     serving(patient(), basics(), |running| {
         let client = Client::builder().timeout(PATIENCE).build();
-        let call = client
-            .post(running.url("/echo"))
-            .header("content-length", 9);
-        let result = call.body_reader(&b"abc"[..]).send();
-        assert!(
-            matches!(&result, Err(ClientError::Io(why)) if why.to_string().contains("Content-Length")),
-            "{result:?}"
-        );
+        let call = client.post(running.url("/echo")).body_reader(&b"abc"[..]);
+        match call.header("content-length", 9).send() {
+            Err(ClientError::Io(why)) if why.to_string().contains("Content-Length") => {}
+            other => panic!("{other:?}"),
+        }
     });
 }
 
 #[test]
 fn a_reply_that_broke_off_does_not_end_in_order_on_the_next_read() {
-    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
-    let url = format!("http://{}/", listener.local_addr().unwrap());
+    let (listener, url) = listen();
     let server = std::thread::spawn(move || {
         let (mut socket, _) = listener.accept().unwrap();
-        BufReader::new(&socket)
-            .lines()
-            .find(|line| line.as_ref().unwrap().is_empty());
+        read_request(&socket);
         socket.write_all(b"HTTP/1.1 200 OK\r\nContent-Length: 5\r\n\r\nabc")
     });
     let mut reply = Client::new().get(url).stream().unwrap();

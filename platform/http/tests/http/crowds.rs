@@ -6,16 +6,15 @@ use std::io::{ErrorKind, Write};
 use selvage_runtime::sync::Semaphore;
 
 use crate::support::{
-    Answer, BRIEF, Raw, Running, basics, eventually, limit_descriptors, patient,
-    ran_in_own_process, serving,
+    Answer, BRIEF, Raw, Running, basics, eventually, get, limit_descriptors, patient, post,
+    ran_in_own_process, serving, socket,
 };
 
 const KIB: usize = 1024;
 const MIB: usize = KIB * KIB;
 
 fn upload(path: &str, length: usize, sent: usize) -> String {
-    let body = "a".repeat(sent);
-    format!("POST {path} HTTP/1.1\r\nHost: a\r\nContent-Length: {length}\r\n\r\n{body}")
+    post(path, length, &"a".repeat(sent))
 }
 
 /// A connection that has sent `bytes`, unless the server closed it first.
@@ -26,7 +25,7 @@ fn stalled(running: &Running, bytes: &str) -> Raw {
 }
 
 fn is_served(running: &Running) -> bool {
-    let mut raw = stalled(running, "GET / HTTP/1.1\r\nHost: a\r\n\r\n");
+    let mut raw = stalled(running, &get("/"));
     Answer::read(&mut raw.0).is_ok_and(|answer| answer.status == 200)
 }
 
@@ -169,16 +168,15 @@ fn whole_bodies_count_until_their_handlers_return() {
 
 #[test]
 fn at_the_cap_any_stalled_connection_makes_way() {
-    let router = || basics().get("/large", |_| Ok(vec![0; 32 * MIB]));
     for start in [
         "",
         "\r\n",
         "GET / HT",
         &upload("/echo", 9, 1),
         &upload("/ignore", 9, 1),
-        "GET /large HTTP/1.1\r\nHost: a\r\n\r\n",
+        &get("/huge"),
     ] {
-        serving(patient().max_connections(1), router(), |running| {
+        serving(patient().max_connections(1), basics(), |running| {
             let _stalled = stalled(running, start);
             eventually(|| running.server.stats().connections == 1);
             eventually(|| is_served(running));
@@ -194,12 +192,8 @@ fn clients_leave_descriptors_for_the_program_and_for_a_second_server() {
     }
     const LIMIT: usize = 256;
     // The clients' own ends sit above the limit, as if they were another process's.
-    let socket = |_| {
-        use rustix::net::{AddressFamily, SocketType, socket};
-        let low = socket(AddressFamily::INET, SocketType::STREAM, None).unwrap();
-        rustix::io::fcntl_dupfd_cloexec(low, LIMIT as i32).unwrap()
-    };
-    let sockets: Vec<_> = (0..2 * LIMIT).map(socket).collect();
+    let high = |_| rustix::io::fcntl_dupfd_cloexec(socket(), LIMIT as i32).unwrap();
+    let sockets: Vec<_> = (0..2 * LIMIT).map(high).collect();
     limit_descriptors(LIMIT as u64);
     serving(patient(), basics(), |public| {
         serving(patient(), basics(), |admin| {

@@ -7,7 +7,7 @@ use selvage_http::{ClientError, Event, Reply, Request, Response, Router, TestCli
 use selvage_runtime::sync::{Receiver, unbounded};
 use selvage_runtime::{cancel, testing, time};
 
-use crate::support::HOUR;
+use crate::support::{BRIEF, HOUR, basics, patient, serving};
 
 /// Runs `handler` under virtual time with two rows, after which their producer stalls or ends.
 fn call(
@@ -27,10 +27,8 @@ fn call(
 #[track_caller]
 fn assert_timed_out(reply: Result<Reply, ClientError>) {
     let reply = reply.unwrap();
-    assert!(
-        reply.status() == 503 && reply.text().contains("deadline-exceeded"),
-        "{reply:?}"
-    );
+    assert_eq!(reply.status(), 503, "{reply:?}");
+    assert!(reply.text().contains("deadline-exceeded"), "{reply:?}");
     assert_eq!(reply.header("x-outer"), Some("1"));
 }
 
@@ -124,9 +122,8 @@ fn a_handler_may_gather_for_a_time_of_its_own_and_events_end_in_order() {
 
     let reply = call(true, |request, rows| {
         request.events(|events| {
-            Ok(rows
-                .iter()
-                .try_for_each(|row| events.send(Event::new(row)))?)
+            rows.iter()
+                .try_for_each(|row| Ok(events.send(Event::new(row))?))
         })
     });
     assert_eq!(reply.unwrap().text(), "data: 97\n\ndata: 98\n\n");
@@ -137,24 +134,18 @@ fn a_request_body_that_was_cut_short_is_not_delivered() {
     struct Rows(Receiver<u8>);
     impl std::io::Read for Rows {
         fn read(&mut self, buffer: &mut [u8]) -> std::io::Result<usize> {
-            Ok(self
-                .0
-                .iter()
-                .next()
-                .map(|row| buffer[0] = row)
-                .map_or(0, |()| 1))
+            Vec::from_iter(self.0.iter().take(1))
+                .as_slice()
+                .read(buffer)
         }
     }
-    let router = || crate::support::basics();
-    crate::support::serving(crate::support::patient(), router(), |running| {
-        let (real, test) = (selvage_http::Client::new(), TestClient::new(router()));
+
+    serving(patient(), basics(), |running| {
+        let (real, test) = (selvage_http::Client::new(), TestClient::new(basics()));
         for call in [real.post(running.url("/echo")), test.post("/echo")] {
             let (sender, rows) = unbounded();
             sender.send(b'a').unwrap();
-            let sent = call
-                .body_reader(Rows(rows))
-                .timeout(crate::support::BRIEF)
-                .send();
+            let sent = call.body_reader(Rows(rows)).timeout(BRIEF).send();
             assert!(matches!(sent, Err(ClientError::TimedOut)), "{sent:?}");
         }
     });

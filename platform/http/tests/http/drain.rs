@@ -8,12 +8,12 @@ use selvage_io::net::TcpListener;
 use selvage_runtime::cancel;
 use selvage_runtime::sync::Semaphore;
 
-use crate::support::{BRIEF, HOUR, basics, eventually, patient, serving, threads};
+use crate::support::{BRIEF, HOUR, basics, eventually, get, patient, post, serving};
 
 #[test]
 fn a_drain_closes_silent_and_idle_connections_and_answers_the_rest() {
     let gate = Semaphore::new(0);
-    let router = basics().get("/threads", threads).get("/order", |_| {
+    let router = basics().get("/order", |_| {
         gate.acquire()?.forget();
         Ok("placed")
     });
@@ -22,8 +22,7 @@ fn a_drain_closes_silent_and_idle_connections_and_answers_the_rest() {
         suspended.answer();
         running.await_suspension();
         let silent = running.connect();
-        let mut begun = running.connect();
-        begun.send("GET / HTTP/1.1\r\n");
+        let mut begun = running.send("GET / HTTP/1.1\r\n");
         let mut order = running.ask("/order");
         let mut idle = running.ask("/");
         idle.answer();
@@ -48,20 +47,15 @@ fn a_drain_closes_silent_and_idle_connections_and_answers_the_rest() {
 
 #[test]
 fn a_client_that_will_not_read_or_finish_cannot_outstay_the_grace() {
-    serving(
-        patient(),
-        basics().get("/large", |_| Ok(vec![0; 32 << 20])),
-        |running| {
-            let mut deaf = running.ask("/large");
-            deaf.until("\r\n\r\n");
-            let mut slow = running.connect();
-            slow.send("POST /echo HTTP/1.1\r\nHost: a\r\nContent-Length: 9\r\n\r\n");
-            eventually(|| running.server.stats().in_flight == 1);
-            running.server.shutdown(BRIEF);
-            assert_eq!(slow.answer().status, 503);
-            eventually(|| running.has_stopped());
-        },
-    );
+    serving(patient(), basics(), |running| {
+        let mut deaf = running.ask("/huge");
+        deaf.until("\r\n\r\n");
+        let mut slow = running.send(post("/echo", 9, ""));
+        eventually(|| running.server.stats().in_flight == 1);
+        running.server.shutdown(BRIEF);
+        assert_eq!(slow.answer().status, 503);
+        eventually(|| running.has_stopped());
+    });
 }
 
 #[test]
@@ -75,7 +69,7 @@ fn serving_ends_after_an_early_shutdown_or_with_its_caller() -> anyhow::Result<(
         let listener = TcpListener::bind("127.0.0.1:0")?;
         let address = listener.local_addr()?;
         let mut queued = selvage_io::net::TcpStream::connect(address)?;
-        queued.write_all(b"GET / HTTP/1.1\r\nHost: a\r\n\r\n")?;
+        queued.write_all(get("/").as_bytes())?;
         server.shutdown(HOUR);
         server.serve(listener, &basics())?;
         assert!(std::io::read_to_string(queued)?.ends_with("home"));

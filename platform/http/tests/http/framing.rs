@@ -1,17 +1,21 @@
 //! RFC 9112, case by case.
 
-use std::io::Write;
 use std::net::Shutdown;
 
 use selvage_http::{Response, Router, Server, StatusCode, TestClient};
 
-use crate::support::{Answer, basics, patient, serving};
+use crate::support::{Answer, HOUR, basics, field, patient, post, serving};
 
 const NEXT: &str = "GET / HTTP/1.1\r\nHost: a\r\n\r\n";
 const CHUNKED: &str = "POST /echo HTTP/1.1\r\nHost: a\r\nTransfer-Encoding: chunked\r\n\r\n";
 
 fn play(input: &str) -> Vec<Answer> {
     Answer::all(&TestClient::new(basics()).exchange([input]))
+}
+
+/// A GET with these header lines.
+fn with_fields(fields: &str) -> String {
+    format!("GET / HTTP/1.1\r\n{fields}\r\n\r\n")
 }
 
 /// The request is refused, and the one behind it is never taken for a request.
@@ -22,10 +26,8 @@ fn assert_refused(request: &str, status: u16) {
         panic!("{request:?} got {answers:?}")
     };
     assert_eq!(answer.status, status, "{request:?} got {answer:?}");
-    assert!(
-        answer.closes() && answer.head.contains("application/problem+json"),
-        "{answer:?}"
-    );
+    assert!(answer.closes(), "{answer:?}");
+    assert!(answer.head.contains("application/problem+json"));
 }
 
 #[test]
@@ -56,15 +58,11 @@ fn ambiguous_lengths_are_refused() {
         "X: a\0",
         ": empty",
     ] {
-        assert_refused(
-            &format!("POST /echo HTTP/1.1\r\nHost: a\r\n{fields}\r\n\r\n0\r\n\r\n"),
-            400,
-        );
+        let request = format!("POST /echo HTTP/1.1\r\nHost: a\r\n{fields}\r\n\r\n0\r\n\r\n");
+        assert_refused(&request, 400);
     }
-    assert_refused(
-        "POST /echo HTTP/1.0\r\nTransfer-Encoding: chunked\r\n\r\n0\r\n\r\n",
-        400,
-    );
+    let old = "POST /echo HTTP/1.0\r\nTransfer-Encoding: chunked\r\n\r\n0\r\n\r\n";
+    assert_refused(old, 400);
     assert_refused(&CHUNKED.replace("chunked", "gzip, chunked"), 501);
 }
 
@@ -85,7 +83,7 @@ fn ambiguous_hosts_are_refused() {
         ":80",
         "é",
     ] {
-        assert_refused(&format!("GET / HTTP/1.1\r\nHost: {host}\r\n\r\n"), 400);
+        assert_refused(&with_fields(&format!("Host: {host}")), 400);
     }
     for host in [
         "a",
@@ -97,11 +95,8 @@ fn ambiguous_hosts_are_refused() {
         "[::1]:80",
         "my_host",
     ] {
-        assert_eq!(
-            play(&format!("GET / HTTP/1.1\r\nHost: {host}\r\n\r\n"))[0].status,
-            200,
-            "{host}"
-        );
+        let answers = play(&with_fields(&format!("Host: {host}")));
+        assert_eq!(answers[0].status, 200, "{host}");
     }
 }
 
@@ -163,17 +158,9 @@ fn bad_chunks_are_refused() {
 fn long_heads_are_refused() {
     let long = "a".repeat(40_000);
     assert_refused(&format!("GET /{long} HTTP/1.1\r\nHost: a\r\n\r\n"), 414);
-    assert_refused(
-        &format!("GET / HTTP/1.1\r\nHost: a\r\nX: {long}\r\n\r\n"),
-        431,
-    );
-    assert_refused(
-        &format!(
-            "GET / HTTP/1.1\r\nHost: a\r\n{}\r\n",
-            "X: a\r\n".repeat(100)
-        ),
-        431,
-    );
+    assert_refused(&with_fields(&format!("Host: a\r\nX: {long}")), 431);
+    let many = "\r\nX: a".repeat(100);
+    assert_refused(&with_fields(&format!("Host: a{many}")), 431);
 
     for (limit, status) in [(NEXT.len(), 200), (NEXT.len() - 1, 431)] {
         let client = TestClient::with_server(Server::builder().max_head(limit).build(), basics());
@@ -187,8 +174,8 @@ fn empty_lines_count_towards_the_head_that_follows() {
     let request = format!("\r\n\r\n{NEXT}");
     for (limit, statuses) in [(request.len(), &[200; 3][..]), (request.len() - 1, &[431])] {
         let client = TestClient::with_server(Server::builder().max_head(limit).build(), basics());
-        let answers = Answer::all(&client.exchange(request.repeat(3).as_bytes().chunks(1)));
-        assert!(answers.iter().map(|answer| &answer.status).eq(statuses));
+        let output = client.exchange(request.repeat(3).as_bytes().chunks(1));
+        assert_eq!(Answer::statuses(&output), statuses);
     }
 }
 
@@ -211,32 +198,24 @@ fn an_unread_body_is_never_taken_for_a_request() {
         format!("Transfer-Encoding: chunked\r\n\r\n{len:x}\r\n{NEXT}\r\n0\r\n\r\n"),
     ] {
         for (path, status) in [("/ignore", 200), ("/missing", 404), ("/", 405)] {
-            let answers = play(&format!(
-                "POST {path} HTTP/1.1\r\nHost: a\r\n{framed}{NEXT}"
-            ));
-            assert_eq!(
-                answers.iter().map(|a| a.status).collect::<Vec<_>>(),
-                [status, 200]
-            );
+            let input = format!("POST {path} HTTP/1.1\r\nHost: a\r\n{framed}{NEXT}");
+            let output = TestClient::new(basics()).exchange([input]);
+            assert_eq!(Answer::statuses(&output), [status, 200]);
         }
     }
 }
 
 #[test]
 fn persistence_follows_the_version_and_the_connection_header() {
-    for (version, field, answered, said) in [
+    for (version, line, answered, said) in [
         ("1.1", "X: a", 2, None),
         ("1.1", "Connection: TE, Close", 1, Some("close")),
         ("1.0", "X: a", 1, Some("close")),
         ("1.0", "Connection: Keep-Alive", 2, Some("keep-alive")),
     ] {
-        let answers = play(&format!(
-            "GET / HTTP/{version}\r\nHost: a\r\n{field}\r\n\r\n{NEXT}"
-        ));
-        let connection = answers[0]
-            .head
-            .lines()
-            .find_map(|line| line.strip_prefix("connection: "));
+        let input = format!("GET / HTTP/{version}\r\nHost: a\r\n{line}\r\n\r\n{NEXT}");
+        let answers = play(&input);
+        let connection = field(&answers[0].head, "connection");
         assert_eq!((answers.len(), connection), (answered, said));
     }
 }
@@ -264,21 +243,10 @@ fn head_and_bodiless_statuses_send_no_body() {
         let output = client.exchange([format!("{line} HTTP/1.1\r\nHost: a\r\n\r\n")]);
         let output = String::from_utf8(output).unwrap();
         assert!(output.ends_with(" GMT\r\n\r\n"), "{output:?}");
-        assert_eq!(
-            output
-                .lines()
-                .find_map(|line| line.strip_prefix("content-length: ")),
-            length
-        );
+        assert_eq!(field(&output, "content-length"), length);
     }
-    assert_eq!(
-        client
-            .get("/status/200")
-            .send()
-            .unwrap()
-            .header("content-length"),
-        Some("4")
-    );
+    let reply = client.get("/status/200").send().unwrap();
+    assert_eq!(reply.header("content-length"), Some("4"));
     assert_eq!(client.get("/status/101").send().unwrap().status(), 500);
 }
 
@@ -290,15 +258,13 @@ fn continue_is_sent_only_when_the_body_is_wanted() {
         )
     };
     serving(patient(), basics(), |running| {
-        let mut raw = running.connect();
-        raw.send(expecting("/echo", 2));
+        let mut raw = running.send(expecting("/echo", 2));
         assert_eq!(raw.answer().status, 100);
         raw.send("hi");
         assert_eq!(raw.answer().body, "hi");
 
         for (path, length, status) in [("/ignore", 2, 200), ("/echo", 1 << 30, 413)] {
-            let mut raw = running.connect();
-            raw.send(expecting(path, length));
+            let mut raw = running.send(expecting(path, length));
             let answer = raw.answer();
             assert_eq!((answer.status, answer.closes()), (status, true));
         }
@@ -307,24 +273,17 @@ fn continue_is_sent_only_when_the_body_is_wanted() {
 
 #[test]
 fn a_client_that_half_closes_gets_every_pipelined_answer() {
-    serving(
-        patient().half_close_grace(crate::support::HOUR),
-        basics(),
-        |running| {
-            let mut raw = running.connect();
-            raw.send(NEXT.repeat(300));
-            raw.0.get_ref().shutdown(Shutdown::Write).unwrap();
-            assert_eq!(raw.rest().unwrap().matches("\r\n\r\nhome").count(), 300);
-        },
-    );
+    serving(patient().half_close_grace(HOUR), basics(), |running| {
+        let mut raw = running.send(NEXT.repeat(300));
+        raw.0.get_ref().shutdown(Shutdown::Write).unwrap();
+        assert_eq!(raw.rest().unwrap().matches("\r\n\r\nhome").count(), 300);
+    });
 }
 
 #[test]
 fn a_client_that_sends_before_it_reads_still_sees_the_refusal() {
     serving(patient(), basics(), |running| {
-        let mut raw = running.connect();
-        raw.send("POST /echo HTTP/1.1\r\nHost: a\r\nContent-Length: 8000000\r\n\r\n");
-        raw.0.get_mut().write_all(&vec![b'a'; 8_000_000]).unwrap();
+        let mut raw = running.send(post("/echo", 8_000_000, &"a".repeat(8_000_000)));
         assert_eq!(raw.answer().status, 413);
     });
 }

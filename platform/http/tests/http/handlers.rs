@@ -3,14 +3,14 @@
 use std::collections::HashMap;
 use std::sync::Mutex;
 
-use anyhow::{Context, anyhow, bail};
+use anyhow::{anyhow, bail};
 use selvage_http::{
-    Json, Method, Next, Problem, Reply, Request, Response, Router, StatusCode, TestClient,
+    Json, Method, Next, Problem, Request, RequestBuilder, Response, Router, StatusCode, TestClient,
 };
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::support::{Answer, basics};
+use crate::support::{Answer, basics, get, values};
 
 #[derive(Deserialize, Serialize)]
 struct Line {
@@ -18,29 +18,23 @@ struct Line {
     quantity: u32,
 }
 
+/// Makes a call that must get this problem, and returns the problem's detail.
 #[track_caller]
-fn assert_problem(reply: &Reply, status: u16, kind: &str, mentions: &str) {
+fn problem(call: RequestBuilder, status: u16, kind: &str) -> String {
+    let reply = call.send().unwrap();
     let problem: Value = reply.json().unwrap();
-    assert_eq!(
-        reply.header("content-type"),
-        Some("application/problem+json")
-    );
-    assert_eq!(
-        (reply.status().as_u16(), &problem["status"]),
-        (status, &status.into()),
-        "{reply:?}"
-    );
+    let content_type = reply.header("content-type");
+    assert_eq!(content_type, Some("application/problem+json"));
+    assert_eq!(reply.status(), status, "{reply:?}");
+    assert_eq!(problem["status"], status);
     assert_eq!(problem["type"], format!("/problems/{kind}"));
-    assert!(
-        problem["detail"].as_str().unwrap_or("").contains(mentions),
-        "{reply:?}"
-    );
+    problem["detail"].as_str().unwrap_or("").to_owned()
 }
 
 #[test]
 fn the_router_answers_unknown_paths_and_methods() -> anyhow::Result<()> {
     let client = TestClient::new(basics().delete("/", |_| Ok(())));
-    assert_problem(&client.get("/nowhere").send()?, 404, "not-found", "");
+    problem(client.get("/nowhere"), 404, "not-found");
     for (method, status) in [
         (Method::PUT, 405),
         ("BREW".parse()?, 405),
@@ -50,10 +44,8 @@ fn the_router_answers_unknown_paths_and_methods() -> anyhow::Result<()> {
         assert_eq!(reply.status(), status);
         assert_eq!(reply.header("allow"), Some("DELETE, GET, HEAD, OPTIONS"));
     }
-    assert_eq!(
-        client.head("/echo").send()?.header("allow"),
-        Some("OPTIONS, POST")
-    );
+    let reply = client.head("/echo").send()?;
+    assert_eq!(reply.header("allow"), Some("OPTIONS, POST"));
 
     let client = TestClient::new(basics().fallback(|request| Ok(request.path().to_owned())));
     assert_eq!(client.put("/a/b?c").send()?.text(), "/a/b");
@@ -68,36 +60,21 @@ fn a_repeated_route_is_refused() {
 
 #[test]
 fn path_parameters_are_decoded_once_after_routing() -> anyhow::Result<()> {
+    let text = |name| move |request: &mut Request| Ok(request.param::<String>(name)?);
     let router = Router::new()
-        .get("/text/{value}", |request| {
-            Ok(request.param::<String>("value")?)
-        })
-        .get("/files/{*rest}", |request| {
-            Ok(request.param::<String>("rest")?)
-        })
-        .get("/typo/{id}", |request| Ok(request.param::<String>("di")?))
-        .get("/number/{id}", |request| {
-            Ok(Json(request.param::<u8>("id")?))
-        });
+        .get("/text/{value}", text("value"))
+        .get("/files/{*rest}", text("rest"))
+        .get("/typo/{id}", text("di"))
+        .get("/number/{id}", |r| Ok(Json(r.param::<u8>("id")?)));
     let client = TestClient::new(router);
-    assert_eq!(
-        client.get("/text/a%2Fb+%2520%C3%A9").send()?.text(),
-        "a/b+%20é"
-    );
+    let reply = client.get("/text/a%2Fb+%2520%C3%A9").send()?;
+    assert_eq!(reply.text(), "a/b+%20é");
     assert_eq!(client.get("/files/a/b%20c").send()?.text(), "a/b c");
-    assert_problem(
-        &client.get("/text/%FF").send()?,
-        400,
-        "invalid-path-parameter",
-        "value",
-    );
-    assert_problem(
-        &client.get("/number/256").send()?,
-        400,
-        "invalid-path-parameter",
-        "id: ",
-    );
-    assert_problem(&client.get("/typo/1").send()?, 500, "internal", "");
+    for (path, name) in [("/text/%FF", "value"), ("/number/256", "id: ")] {
+        let detail = problem(client.get(path), 400, "invalid-path-parameter");
+        assert!(detail.contains(name), "{detail}");
+    }
+    problem(client.get("/typo/1"), 500, "internal");
     Ok(())
 }
 
@@ -105,22 +82,16 @@ fn path_parameters_are_decoded_once_after_routing() -> anyhow::Result<()> {
 fn a_bad_query_names_its_parameter() -> anyhow::Result<()> {
     let client =
         TestClient::new(Router::new().get("/", |request| Ok(Json(request.query::<Line>()?))));
-    assert_eq!(
-        client.get("/?quantity=2&sku=a+%26").send()?.text(),
-        r#"{"sku":"a &","quantity":2}"#
-    );
+    let reply = client.get("/?quantity=2&sku=a+%26").send()?;
+    assert_eq!(reply.text(), r#"{"sku":"a &","quantity":2}"#);
     for (query, cause) in [
         ("sku=a&quantity=-1", "quantity"),
         ("quantity=1", "sku"),
         ("sku=a&sku=b&quantity=1", "duplicate"),
         ("sku=%FF&quantity=1", "utf-8"),
     ] {
-        assert_problem(
-            &client.get(format!("/?{query}")).send()?,
-            400,
-            "invalid-query",
-            cause,
-        );
+        let detail = problem(client.get(format!("/?{query}")), 400, "invalid-query");
+        assert!(detail.contains(cause), "{detail}");
     }
     Ok(())
 }
@@ -130,21 +101,17 @@ fn bad_json_is_told_from_json_of_the_wrong_shape() -> anyhow::Result<()> {
     let client = TestClient::new(Router::new().post("/", |r| Ok(Json(r.json::<Vec<Line>>()?))));
     let post = |body: &str| {
         let call = client.post("/").header("content-type", "application/json");
-        call.body(body).send()
+        call.body(body)
     };
     let good = r#"[{"sku":"a","quantity":1}]"#;
-    assert_eq!(post(good)?.text(), good);
-    assert_eq!(post(&format!("\u{feff}{good}\r\n"))?.text(), good);
+    assert_eq!(post(good).send()?.text(), good);
+    assert_eq!(post(&format!("\u{feff}{good}\r\n")).send()?.text(), good);
     for malformed in ["", "[", "[] []", r#"[{"sku":1,"#, &"[".repeat(100_000)] {
-        assert_problem(&post(malformed)?, 400, "malformed-json", "line 1");
+        assert!(problem(post(malformed), 400, "malformed-json").contains("line 1"));
     }
-    assert_problem(
-        &post(r#"[{"sku":"a","quantity":-1}]"#)?,
-        422,
-        "invalid-body",
-        "[0].quantity",
-    );
-    assert_problem(&post(r#"[{"quantity":1}]"#)?, 422, "invalid-body", "sku");
+    let invalid = |body| problem(post(body), 422, "invalid-body");
+    assert!(invalid(r#"[{"sku":"a","quantity":-1}]"#).contains("[0].quantity"));
+    assert!(invalid(r#"[{"quantity":1}]"#).contains("sku"));
     Ok(())
 }
 
@@ -155,9 +122,8 @@ fn middleware_nests_and_sees_the_route_and_the_status() -> anyhow::Result<()> {
         let log = &log;
         move |request: &mut Request, next: Next| {
             let response = next.run(request);
-            log.lock()
-                .unwrap()
-                .push((name, request.route(), response.status().as_u16()));
+            let entry = (name, request.route(), response.status().as_u16());
+            log.lock().unwrap().push(entry);
             Ok(response)
         }
     };
@@ -171,24 +137,16 @@ fn middleware_nests_and_sees_the_route_and_the_status() -> anyhow::Result<()> {
         std::mem::take(&mut *log.lock().unwrap())
     };
 
-    let both = TestClient::new(
-        basics()
-            .merge(inner().middleware(logger("c")))
-            .middleware(logger("a")),
-    );
-    let route = Some("/{id}/x");
-    assert_eq!(
-        seen(&both, "/7/x"),
-        [("c", route, 500), ("b", route, 500), ("a", route, 500)]
-    );
+    let merged = basics().merge(inner().middleware(logger("c")));
+    let both = TestClient::new(merged.middleware(logger("a")));
+    let failed = ["c", "b", "a"].map(|name| (name, Some("/{id}/x"), 500));
+    assert_eq!(seen(&both, "/7/x"), failed);
     assert_eq!(seen(&both, "/"), [("a", Some("/"), 200)]);
     assert_eq!(seen(&both, "/nowhere"), [("a", None, 404)]);
 
     let wrapped = TestClient::new(Router::new().middleware(logger("a")).merge(inner()));
-    assert_eq!(
-        seen(&wrapped, "/nowhere"),
-        [("b", None, 404), ("a", None, 404)]
-    );
+    let missed = [("b", None, 404), ("a", None, 404)];
+    assert_eq!(seen(&wrapped, "/nowhere"), missed);
     Ok(())
 }
 
@@ -199,10 +157,7 @@ fn errors_are_mapped_once_and_leak_nothing() -> anyhow::Result<()> {
         .get("/{case}", |request| -> anyhow::Result<()> {
             Err(match &*request.param::<String>("case")? {
                 "cause" => anyhow::Error::from(conflict()).context("secret"),
-                "context" => None::<()>
-                    .context("secret")
-                    .context(conflict())
-                    .unwrap_err(),
+                "context" => anyhow!("secret").context(conflict()),
                 "mapped" => std::fmt::Error.into(),
                 _ => anyhow!("secret"),
             })
@@ -210,7 +165,7 @@ fn errors_are_mapped_once_and_leak_nothing() -> anyhow::Result<()> {
         .map_error(|error| error.is::<std::fmt::Error>().then(conflict));
     let client = TestClient::new(Router::new().merge(router));
     for case in ["/cause", "/context", "/mapped"] {
-        assert_problem(&client.get(case).send()?, 409, "taken", "");
+        problem(client.get(case), 409, "taken");
     }
     let blank = r#"{"type":"/problems/internal","title":"Internal Server Error","status":500}"#;
     assert_eq!(client.get("/other").send()?.text(), blank);
@@ -226,23 +181,13 @@ fn a_panic_is_one_500_and_the_connection_goes_on() {
             assert_ne!(request.path(), "/early");
             Ok(next.run(request))
         });
-    let requests =
-        ["/panic", "/early", "/"].map(|path| format!("GET {path} HTTP/1.1\r\nHost: a\r\n\r\n"));
-    let answers =
-        selvage_runtime::run(|| Ok(Answer::all(&TestClient::new(router).exchange(requests))))
-            .unwrap();
-    assert_eq!(
-        answers
-            .iter()
-            .map(|answer| answer.status)
-            .collect::<Vec<_>>(),
-        [500, 500, 200]
-    );
-    assert!(
-        answers
-            .iter()
-            .all(|a| a.head.matches("x-id: 7").count() == 1 && !a.body.contains("secret"))
-    );
+    let requests = ["/panic", "/early", "/"].map(get);
+    let output = selvage_runtime::run(|| Ok(TestClient::new(router).exchange(requests))).unwrap();
+    assert_eq!(Answer::statuses(&output), [500, 500, 200]);
+    for answer in Answer::all(&output) {
+        assert_eq!(answer.head.matches("x-id: 7").count(), 1);
+        assert!(!answer.body.contains("secret"));
+    }
 }
 
 #[test]
@@ -265,11 +210,8 @@ fn text_cannot_break_out_of_a_header() -> anyhow::Result<()> {
     let client = TestClient::new(router);
     for place in ["name", "value", "problem", "request"] {
         let reply = client.get(format!("/{place}/a%0D%0Aevil:%201")).send()?;
-        assert_eq!(
-            (reply.status().as_u16(), reply.header("evil")),
-            (500, None),
-            "{place}"
-        );
+        assert_eq!(reply.status(), 500, "{place}");
+        assert_eq!(reply.header("evil"), None, "{place}");
     }
     Ok(())
 }
@@ -277,41 +219,22 @@ fn text_cannot_break_out_of_a_header() -> anyhow::Result<()> {
 #[test]
 fn content_type_replaces_and_other_headers_repeat() -> anyhow::Result<()> {
     let client = TestClient::new(Router::new().get("/", |_| {
-        let fields = [
-            ("Content-Type", "a/b"),
-            ("set-cookie", "a"),
-            ("content-type", "c/d"),
-            ("set-cookie", "b"),
-        ];
-        Ok(fields
-            .iter()
-            .fold(Response::text(""), |response, (name, value)| {
-                response.with_header(name, value)
-            }))
+        Ok(Response::text("")
+            .with_header("Content-Type", "a/b")
+            .with_header("set-cookie", "a")
+            .with_header("content-type", "c/d")
+            .with_header("set-cookie", "b"))
     }));
     let reply = client.get("/").send()?;
-    let values = |name| {
-        reply
-            .headers()
-            .filter(|field| field.0 == name)
-            .map(|field| field.1)
-            .collect::<Vec<_>>()
-    };
-    assert_eq!(values("content-type"), [b"c/d"]);
-    assert_eq!(values("set-cookie"), [b"a", b"b"]);
+    assert_eq!(values(&reply, "content-type"), ["c/d"]);
+    assert_eq!(values(&reply, "set-cookie"), ["a", "b"]);
     Ok(())
 }
 
 #[test]
-fn a_value_with_no_json_form_is_never_a_success() -> anyhow::Result<()> {
+fn a_value_with_no_json_form_is_never_a_success() {
     let router = Router::new().get("/", |_| {
         Ok((StatusCode::CREATED, Json(HashMap::from([([1], 2)]))))
     });
-    assert_problem(
-        &TestClient::new(router).get("/").send()?,
-        500,
-        "internal",
-        "",
-    );
-    Ok(())
+    problem(TestClient::new(router).get("/"), 500, "internal");
 }

@@ -9,8 +9,8 @@ use selvage_runtime::sync::Semaphore;
 use selvage_runtime::{testing, time};
 
 use crate::support::{
-    Answer, BRIEF, basics, eventually, limit_descriptors, patient, ran_in_own_process, serving,
-    threads,
+    Answer, BRIEF, Raw, basics, eventually, get, limit_descriptors, patient, post,
+    ran_in_own_process, serving, socket,
 };
 
 #[test]
@@ -19,33 +19,19 @@ fn the_body_limit_is_exact_and_a_route_may_have_its_own() -> anyhow::Result<()> 
         .post("/large", |request| Ok(request.bytes()?))
         .route_max_body(8);
     let client = TestClient::with_server(Server::builder().max_body(4).build(), router);
+    let chunked = |path| client.post(path).header("transfer-encoding", "chunked");
     for (path, len, status) in [
         ("/echo", 4, 200),
         ("/echo", 5, 413),
         ("/large", 8, 200),
         ("/large", 9, 413),
     ] {
-        assert_eq!(
-            client.post(path).body(vec![0; len]).send()?.status(),
-            status
-        );
+        let sized = client.post(path).body(vec![0; len]);
+        assert_eq!(sized.send()?.status(), status);
         let chunks = "1\r\na\r\n".repeat(len) + "0\r\n\r\n";
-        assert_eq!(
-            client
-                .post(path)
-                .header("transfer-encoding", "chunked")
-                .body(chunks)
-                .send()?
-                .status(),
-            status
-        );
+        assert_eq!(chunked(path).body(chunks).send()?.status(), status);
     }
-    let streamed = client
-        .post("/relay")
-        .header("transfer-encoding", "chunked")
-        .body("5\r\n")
-        .send()?;
-    assert_eq!(streamed.status(), 413);
+    assert_eq!(chunked("/relay").body("5\r\n").send()?.status(), 413);
     Ok(())
 }
 
@@ -53,14 +39,10 @@ fn the_body_limit_is_exact_and_a_route_may_have_its_own() -> anyhow::Result<()> 
 fn dripping_does_not_extend_a_timeout() {
     for (builder, start) in [
         (patient().head_timeout(BRIEF * 5), "GET / HTTP/1.1\r\nX: "),
-        (
-            patient().body_timeout(BRIEF),
-            "POST /echo HTTP/1.1\r\nHost: a\r\nContent-Length: 99999\r\n\r\n",
-        ),
+        (patient().body_timeout(BRIEF), &post("/echo", 99999, "")),
     ] {
         serving(builder, basics(), |running| {
-            let mut raw = running.connect();
-            raw.send(start);
+            let mut raw = running.send(start);
             let mut dripping = raw.0.get_ref().try_clone().unwrap();
             std::thread::scope(|scope| {
                 scope.spawn(move || eventually(|| dripping.write_all(b"a").is_err()));
@@ -88,17 +70,12 @@ fn silent_and_idle_connections_time_out() {
 
 #[test]
 fn a_client_that_does_not_read_is_dropped() {
-    serving(
-        patient().write_timeout(BRIEF),
-        Router::new().get("/", |_| Ok(vec![0; 32 << 20])),
-        |running| {
-            let mut raw = running.ask("/");
-            eventually(
-                || matches!(running.server.stats(), stats if stats.accepted == 1 && stats.connections == 0),
-            );
-            assert_eq!(raw.rest().unwrap_err().kind(), ErrorKind::ConnectionReset);
-        },
-    );
+    serving(patient().write_timeout(BRIEF), basics(), |running| {
+        let mut raw = running.ask("/huge");
+        eventually(|| running.server.stats().accepted == 1);
+        eventually(|| running.server.stats().connections == 0);
+        assert_eq!(raw.rest().unwrap_err().kind(), ErrorKind::ConnectionReset);
+    });
 }
 
 #[test]
@@ -110,18 +87,14 @@ fn requests_over_the_cap_are_shed_and_keep_their_connection() {
         eventually(|| gate.waiting() == 2);
         let mut extra = running.ask("/");
         let answer = extra.answer();
-        assert!(
-            answer.status == 503 && answer.head.contains("retry-after: 1"),
-            "{answer:?}"
-        );
+        assert_eq!(answer.status, 503);
+        assert!(answer.head.contains("retry-after: 1"), "{answer:?}");
 
         gate.add_permits(2);
         assert_eq!(waiting.map(|mut raw| raw.answer().status), [204, 204]);
         extra.ask("/");
-        assert_eq!(
-            (extra.answer().status, running.server.stats().shed),
-            (200, 1)
-        );
+        assert_eq!(extra.answer().status, 200);
+        assert_eq!(running.server.stats().shed, 1);
     });
 }
 
@@ -136,12 +109,8 @@ fn handlers_that_never_park_are_shed_too() {
         let mut clients: Vec<_> = (0..40).map(|_| running.connect()).collect();
         eventually(|| {
             clients.iter_mut().for_each(|raw| raw.ask("/"));
-            clients
-                .iter_mut()
-                .map(|raw| raw.answer().status)
-                .filter(|&status| status == 503)
-                .count()
-                >= 10
+            let answers = clients.iter_mut().map(Raw::answer);
+            answers.filter(|answer| answer.status == 503).count() >= 10
         });
     });
 }
@@ -153,13 +122,7 @@ fn the_rate_limit_allows_a_burst_and_then_its_rate() {
             .rate_limit(RateLimit::per_minute(6).burst(3))
             .build();
         let client = TestClient::with_server(server.clone(), basics());
-        let statuses = |count| {
-            let output = client.exchange(vec!["GET / HTTP/1.1\r\nHost: a\r\n\r\n"; count]);
-            Answer::all(&output)
-                .iter()
-                .map(|answer| answer.status)
-                .collect::<Vec<_>>()
-        };
+        let statuses = |count| Answer::statuses(&client.exchange(vec![get("/"); count]));
         assert_eq!(statuses(4), [200, 200, 200, 429]);
         time::sleep(Duration::from_millis(2500))?;
         assert_eq!(client.get("/").send()?.header("retry-after"), Some("8"));
@@ -178,13 +141,8 @@ fn at_the_cap_a_busy_connection_stays_and_an_idle_one_makes_way() {
     serving(patient().max_connections(1), router, |running| {
         let mut first = running.ask("/wait");
         eventually(|| gate.waiting() == 1);
-        assert!(
-            running
-                .connect()
-                .answer()
-                .body
-                .contains("too-many-connections")
-        );
+        let refusal = running.connect().answer();
+        assert!(refusal.body.contains("too-many-connections"));
         assert_eq!(running.server.stats().refused, 1);
 
         gate.add_permits(1);
@@ -198,7 +156,7 @@ fn at_the_cap_a_busy_connection_stays_and_an_idle_one_makes_way() {
 
 #[test]
 fn idle_connections_hold_no_thread_and_still_answer() {
-    serving(patient(), basics().get("/threads", threads), |running| {
+    serving(patient(), basics(), |running| {
         let mut idle: Vec<_> = (0..50).map(|_| running.connect()).collect();
         for _ in 0..2 {
             running.await_suspension();
@@ -219,15 +177,10 @@ fn running_out_of_descriptors_only_pauses_accepting() {
         assert_eq!(running.ask("/").answer().status, 200);
         eventually(|| running.server.stats().connections == 0);
         limit_descriptors(128);
-        let socket = rustix::net::socket(
-            rustix::net::AddressFamily::INET,
-            rustix::net::SocketType::STREAM,
-            None,
-        )
-        .unwrap();
+        let socket = socket();
         let hoard: Vec<_> = std::iter::from_fn(|| File::open("/dev/null").ok()).collect();
         rustix::net::connect(&socket, &running.address).unwrap();
-        let mut raw = crate::support::Raw(std::io::BufReader::new(socket.into()));
+        let mut raw = Raw(std::io::BufReader::new(socket.into()));
         raw.ask("/");
 
         let start = Instant::now();

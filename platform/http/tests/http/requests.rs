@@ -7,12 +7,7 @@ use anyhow::bail;
 use selvage_http::{Json, Problem, Reply, Request, Response, Router, StatusCode, TestClient};
 use serde::{Deserialize, Serialize};
 
-fn values<'a>(reply: &'a Reply, name: &str) -> Vec<&'a str> {
-    let named = reply.headers().filter(|(found, _)| *found == name);
-    named
-        .map(|(_, value)| str::from_utf8(value).unwrap())
-        .collect()
-}
+use crate::support::{Answer, basics, patient, post, serving, text, values};
 
 /// Middleware sets `name` to `outer`, and then `handler` answers.
 fn after_middleware(
@@ -94,24 +89,22 @@ fn a_handler_gets_the_whole_body_however_middleware_read_it() -> anyhow::Result<
     let peek: Reader = |request| Ok(io::read_to_string(request.take(3))?);
     for len in [2, 30_000] {
         let body: String = (0..len).map(|n| format!("aa{n}")).collect();
-        for (first, second) in READERS
-            .into_iter()
-            .chain([peek])
-            .flat_map(|first| READERS.map(|second| (first, second)))
-        {
-            let router = Router::new().post("/", second).middleware(|request, next| {
-                assert!(first(request)?.starts_with("\"aa"));
-                Ok(next.run(request))
-            });
-            let reply = TestClient::new(router).post("/").json(&body).send()?;
-            assert!(reply.json::<String>()? == body);
+        for first in READERS.into_iter().chain([peek]) {
+            for second in READERS {
+                let router = Router::new().post("/", second).middleware(|request, next| {
+                    assert!(first(request)?.starts_with("\"aa"));
+                    Ok(next.run(request))
+                });
+                let reply = TestClient::new(router).post("/").json(&body).send()?;
+                assert!(reply.json::<String>()? == body);
+            }
         }
     }
     Ok(())
 }
 
 #[test]
-fn middleware_that_reads_last_gets_the_body_or_an_error() -> anyhow::Result<()> {
+fn middleware_that_reads_last_gets_the_body_or_an_error() {
     let seen = Mutex::new(Vec::new());
     for reader in READERS {
         let router = Router::new().post("/", reader).middleware(|request, next| {
@@ -120,14 +113,10 @@ fn middleware_that_reads_last_gets_the_body_or_an_error() -> anyhow::Result<()> 
             seen.lock().unwrap().push(again);
             Ok(response)
         });
-        assert_eq!(
-            TestClient::new(router).post("/").json(&7).send()?.text(),
-            "7"
-        );
+        assert_eq!(text(TestClient::new(router).post("/").json(&7)), "7");
     }
     let whole = || Ok("7".to_owned());
     assert_eq!(*seen.lock().unwrap(), [whole(), whole(), whole(), Err(500)]);
-    Ok(())
 }
 
 #[test]
@@ -160,14 +149,10 @@ fn a_huge_body_is_whole_for_one_reader_or_an_error_for_the_next() -> anyhow::Res
 
 #[test]
 fn a_kept_body_does_not_reach_the_next_request() {
-    let post = |body: &str| {
-        let len = body.len();
-        format!("POST /echo HTTP/1.1\r\nHost: a\r\nContent-Length: {len}\r\n\r\n{body}")
-    };
-    let output = TestClient::new(crate::support::basics()).exchange(["one", "", "two"].map(post));
-    let answers = crate::support::Answer::all(&output);
-    let bodies: Vec<_> = answers.iter().map(|answer| &answer.body).collect();
-    assert_eq!(bodies, ["one", "", "two"]);
+    let bodies = ["one", "", "two"];
+    let requests = bodies.map(|body| post("/echo", body.len(), body));
+    let output = TestClient::new(basics()).exchange(requests);
+    assert_eq!(Answer::bodies(&output), bodies);
 }
 
 #[test]
@@ -184,16 +169,12 @@ fn a_list_crosses_the_query_as_a_repeated_parameter() -> anyhow::Result<()> {
     for id in [vec![], vec![1], vec![3, 1, 3]] {
         let tag = "a&b".to_owned();
         let filter = Filter { id, tag };
-        assert_eq!(
-            client.get("/").query(&filter).send()?.json::<Filter>()?,
-            filter
-        );
+        let reply = client.get("/").query(&filter).send()?;
+        assert_eq!(reply.json::<Filter>()?, filter);
     }
     let reply = client.get("/?id=1&id=x&tag=a").send()?;
-    assert!(
-        reply.status() == 400 && reply.text().contains("id[1]"),
-        "{reply:?}"
-    );
+    assert_eq!(reply.status(), 400);
+    assert!(reply.text().contains("id[1]"), "{reply:?}");
     Ok(())
 }
 
@@ -212,12 +193,8 @@ fn json_needs_a_type_that_another_site_cannot_send_unasked() -> anyhow::Result<(
         ("application/jsonp", 415),
         ("", 415),
     ] {
-        let reply = client
-            .post("/")
-            .header("content-type", kind)
-            .body("1")
-            .send()?;
-        assert_eq!(reply.status(), status, "{kind}");
+        let call = client.post("/").header("content-type", kind);
+        assert_eq!(call.body("1").send()?.status(), status, "{kind}");
     }
     let untyped = client.post("/").body("1").send()?;
     assert!(untyped.status() == 415 && untyped.text().contains("application/json"));
@@ -232,7 +209,7 @@ fn both_clients_frame_a_request_alike() {
             Ok(format!("{framing:?} {}", request.text()?))
         })
     };
-    crate::support::serving(crate::support::patient(), router(), |running| {
+    serving(patient(), router(), |running| {
         let (real, test) = (selvage_http::Client::new(), TestClient::new(router()));
         for case in 0..4 {
             let [real, test] = [real.post(running.url("/")), test.post("/")].map(|call| {
@@ -242,7 +219,7 @@ fn both_clients_frame_a_request_alike() {
                     2 => call.body_reader(&b"abc"[..]),
                     _ => call.body_reader(io::empty()),
                 };
-                call.send().unwrap().text().into_owned()
+                text(call)
             });
             assert_eq!(real, test);
         }

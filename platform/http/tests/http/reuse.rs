@@ -1,26 +1,14 @@
 //! A request that meets a kept-alive connection just as the server closes it.
 
-use std::io::{self, BufRead, BufReader, Read, Write};
-use std::net::{TcpListener, TcpStream};
+use std::io::{self, Read, Write};
+use std::net::TcpStream;
 use std::sync::mpsc;
 
 use selvage_http::{Client, ClientError, Method, Reply, RequestBuilder};
 
-use crate::support::PATIENCE;
+use crate::support::{PATIENCE, listen, read_request};
 
 const OK: &[u8] = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok";
-
-/// Reads one request, with a body if it has a length. It is empty if the client closed instead.
-fn request(socket: &TcpStream) -> String {
-    let (mut input, mut text) = (BufReader::new(socket), String::new());
-    while !text.ends_with("\r\n\r\n") && input.read_line(&mut text).unwrap() > 0 {}
-    let length = text
-        .lines()
-        .find_map(|line| line.strip_prefix("content-length: "));
-    let length = length.map_or(0, |length| length.parse().unwrap());
-    input.take(length).read_to_string(&mut text).unwrap();
-    text
-}
 
 /// Gives the client a kept-alive connection, which `last_act` has before it closes. Later
 /// connections are answered. Returns the outcome of `call`, and the requests on those.
@@ -28,32 +16,31 @@ fn after_a_close(
     last_act: impl FnOnce(TcpStream) + Send,
     call: impl for<'c> FnOnce(&'c Client, &str) -> RequestBuilder<'c>,
 ) -> (Result<Reply, ClientError>, Vec<String>) {
-    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let address = listener.local_addr().unwrap();
+    let (listener, url) = listen();
     std::thread::scope(|scope| {
         let server = scope.spawn(|| {
             let mut sockets = listener.incoming().map(Result::unwrap);
             let mut first = sockets.next().unwrap();
-            request(&first);
+            read_request(&first);
             first.write_all(OK).unwrap();
             last_act(first);
             let answer = |mut socket: TcpStream| {
-                let text = request(&socket);
+                let text = read_request(&socket);
                 (!text.is_empty()).then(|| socket.write_all(OK).map(|()| text).unwrap())
             };
             sockets.map_while(answer).collect()
         });
-        let (client, url) = (Client::new(), format!("http://{address}/"));
+        let client = Client::new();
         client.get(&url).send().unwrap();
         let outcome = call(&client, &url).send();
         // A connection with no request ends the server.
-        TcpStream::connect(address).unwrap();
+        TcpStream::connect(listener.local_addr().unwrap()).unwrap();
         (outcome, server.join().unwrap())
     })
 }
 
 fn close(socket: TcpStream) {
-    request(&socket);
+    read_request(&socket);
 }
 
 /// Closing over unread bytes is a reset.
@@ -90,7 +77,7 @@ fn a_request_that_may_have_been_acted_on_is_not_repeated() {
         assert!(matches!(reply, Err(ClientError::Io(_))) && again.is_empty());
     }
     let begin_to_answer = |mut socket: TcpStream| {
-        request(&socket);
+        read_request(&socket);
         socket.write_all(b"HTTP/1.1 2").unwrap();
     };
     let (reply, again) = after_a_close(begin_to_answer, |client, url| client.get(url));
@@ -118,26 +105,21 @@ fn any_request_moves_to_a_new_connection_if_none_of_it_was_sent() {
     };
     let (reply, again) = after_a_close(last_act, |client, url| {
         let body = Late(chosen, is_closed).chain(&b"pay"[..]);
-        client
-            .post(url)
-            .header("content-length", 3)
-            .body_reader(body)
+        let call = client.post(url).header("content-length", 3);
+        call.body_reader(body)
     });
-    assert!(
-        reply.is_ok() && again[0].ends_with("\r\n\r\npay"),
-        "{reply:?}"
-    );
+    reply.unwrap();
+    assert!(again[0].ends_with("\r\n\r\npay"));
 }
 
 #[test]
 fn a_repeat_that_cannot_connect_does_not_claim_that_nothing_was_sent() {
-    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let url = format!("http://{}/", listener.local_addr().unwrap());
+    let (listener, url) = listen();
     let server = std::thread::spawn(move || {
         let (mut socket, _) = listener.accept().unwrap();
         // Stops listening and keeps the port.
         rustix::net::shutdown(&listener, rustix::net::Shutdown::Read).unwrap();
-        request(&socket);
+        read_request(&socket);
         socket.write_all(OK).unwrap();
         close(socket);
         listener

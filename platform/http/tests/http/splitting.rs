@@ -33,14 +33,8 @@ fn request() -> impl Strategy<Value = (String, String)> {
             } else {
                 text += &format!("Content-Length: {}\r\n\r\n{body}", body.len());
             }
-            (
-                text,
-                if path == "/ignore" {
-                    "ignored".into()
-                } else {
-                    body
-                },
-            )
+            let answer = if path == "/ignore" { "ignored" } else { &body };
+            (text, answer.to_owned())
         },
     )
 }
@@ -96,12 +90,6 @@ fn requests_survive_crossing_the_end_of_the_buffer() {
             body.repeat(9)
         )
     });
-    let answers = Answer::all(&client.exchange([input.collect::<String>()]));
-    assert_eq!(
-        answers
-            .into_iter()
-            .map(|answer| answer.body)
-            .collect::<Vec<_>>(),
-        bodies
-    );
+    let output = client.exchange([input.collect::<String>()]);
+    assert_eq!(Answer::bodies(&output), bodies);
 }

@@ -7,13 +7,12 @@ use anyhow::bail;
 use selvage_http::{ClientError, Event, Response, Router, TestClient};
 use selvage_runtime::time;
 
-use crate::support::{BRIEF, basics, patient, serving};
+use crate::support::{BRIEF, HOUR, basics, patient, serving};
 
 #[test]
 fn a_body_streams_both_ways_at_once() {
     serving(patient(), basics(), |running| {
-        let mut raw = running.connect();
-        raw.send(
+        let mut raw = running.send(
             "POST /relay HTTP/1.1\r\nHost: a\r\nTransfer-Encoding: chunked\r\n\r\n3\r\none\r\n",
         );
         assert!(raw.until("one\r\n").contains("transfer-encoding: chunked"));
@@ -41,14 +40,11 @@ fn failing<'a>() -> Router<'a> {
 fn a_failed_stream_never_passes_for_a_whole_one() {
     let client = TestClient::new(failing());
     assert_eq!(client.get("/early").send().unwrap().status(), 500);
-    assert!(matches!(
-        client.get("/late").send(),
-        Err(ClientError::Io(_))
-    ));
+    let late = client.get("/late").send();
+    assert!(matches!(late, Err(ClientError::Io(_))));
 
     serving(patient(), failing(), |running| {
-        let mut raw = running.connect();
-        raw.send("GET /late HTTP/1.0\r\n\r\n");
+        let mut raw = running.send("GET /late HTTP/1.0\r\n\r\n");
         assert_eq!(raw.rest().unwrap_err().kind(), ErrorKind::ConnectionReset);
     });
 }
@@ -61,25 +57,16 @@ fn a_stream_keeps_to_its_length_method_and_version() -> anyhow::Result<()> {
         request.stream(head, |body| Ok(body.write_all(b"cd")?))
     }));
     let reply = client.get("/4").send()?;
-    assert_eq!(
-        (reply.header("content-length"), &*reply.text()),
-        (Some("4"), "abcd")
-    );
+    assert_eq!(reply.header("content-length"), Some("4"));
+    assert_eq!(reply.text(), "abcd");
     assert_eq!(client.get("/3").send()?.status(), 500);
     assert_eq!(client.get("/5").send()?.status(), 500);
 
-    assert!(
-        client
-            .exchange(["HEAD /none HTTP/1.1\r\nHost: a\r\n\r\n"])
-            .ends_with(b" GMT\r\n\r\n")
-    );
-    let old = String::from_utf8(
-        client.exchange(["GET /none HTTP/1.0\r\nConnection: keep-alive\r\n\r\n"]),
-    )?;
-    assert!(
-        old.contains("connection: close") && old.ends_with("\r\n\r\nabcd"),
-        "{old:?}"
-    );
+    let play = |request| String::from_utf8(client.exchange([request]));
+    assert!(play("HEAD /none HTTP/1.1\r\nHost: a\r\n\r\n")?.ends_with(" GMT\r\n\r\n"));
+    let old = play("GET /none HTTP/1.0\r\nConnection: keep-alive\r\n\r\n")?;
+    assert!(old.contains("connection: close"), "{old:?}");
+    assert!(old.ends_with("\r\n\r\nabcd"), "{old:?}");
     Ok(())
 }
 
@@ -132,7 +119,7 @@ fn events_outlive_the_deadline_and_end_in_order_at_shutdown() {
         let mut raw = running.ask("/");
         raw.until("data: 3\n");
         assert_eq!(running.server.stats().in_flight, 0);
-        running.server.shutdown(crate::support::HOUR);
+        running.server.shutdown(HOUR);
         assert!(raw.rest().unwrap().ends_with("\r\n0\r\n\r\n"));
     });
 }

@@ -2,12 +2,14 @@
 
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{SocketAddr, TcpStream};
+use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
+use rustix::net::{AddressFamily, SocketType};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use selvage_http::{Response, Router, Server, ServerBuilder};
+use selvage_http::{Reply, RequestBuilder, Response, Router, Server, ServerBuilder};
 use selvage_io::net::TcpListener;
-use selvage_runtime::Runtime;
+use selvage_runtime::runtime::{Handle, Runtime};
 
 /// Longer than anything should take, even on a loaded machine.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(25);
@@ -28,6 +30,10 @@ pub(crate) fn basics<'a>() -> Router<'a> {
         .get("/", |_| Ok("home"))
         .get("/port", |request| Ok(request.peer().port().to_string()))
         .post("/echo", |request| Ok(request.bytes()?))
+        .get("/huge", |_| Ok(vec![0; 32 << 20]))
+        .get("/threads", |_| {
+            Ok(Handle::current().stats().threads.to_string())
+        })
         .post("/ignore", |_| Ok("ignored"))
         .post("/relay", |request| {
             request.stream(Response::text(""), |body| {
@@ -55,9 +61,8 @@ pub(crate) fn serving(builder: ServerBuilder, router: Router, test: impl FnOnce(
     std::thread::scope(|scope| {
         let thread = scope.spawn(|| {
             let runtime = Runtime::builder().carriers(2).build().unwrap();
-            runtime
-                .run(|| Ok(server.serve(listener, &router)?))
-                .unwrap();
+            let serve = || Ok(server.serve(listener, &router)?);
+            runtime.run(serve).unwrap();
         });
         test(&Running {
             server: server.clone(),
@@ -78,11 +83,16 @@ impl Running<'_> {
         Raw(BufReader::new(socket))
     }
 
+    /// A new connection that has sent `bytes`.
+    pub(crate) fn send(&self, bytes: impl AsRef<[u8]>) -> Raw {
+        let mut raw = self.connect();
+        raw.send(bytes);
+        raw
+    }
+
     /// A new connection that has sent a GET.
     pub(crate) fn ask(&self, path: &str) -> Raw {
-        let mut raw = self.connect();
-        raw.ask(path);
-        raw
+        self.send(get(path))
     }
 
     pub(crate) fn url(&self, path: &str) -> String {
@@ -93,18 +103,60 @@ impl Running<'_> {
         self.thread.is_finished()
     }
 
-    /// Waits until no connection has a thread, given a router with [`threads`] at `/threads`.
+    /// Waits until no connection has a thread, given a router with the [`basics`].
     pub(crate) fn await_suspension(&self) {
         // The root, the watcher and the connection that asks.
         eventually(|| self.ask("/threads").answer().body == "3");
     }
 }
 
-pub(crate) fn threads(_: &mut selvage_http::Request) -> anyhow::Result<String> {
-    Ok(selvage_runtime::runtime::Handle::current()
-        .stats()
-        .threads
-        .to_string())
+/// The bytes of a GET.
+pub(crate) fn get(path: &str) -> String {
+    format!("GET {path} HTTP/1.1\r\nHost: a\r\n\r\n")
+}
+
+/// The bytes of a POST, whose `body` may fall short of its `length`.
+pub(crate) fn post(path: &str, length: usize, body: &str) -> String {
+    format!("POST {path} HTTP/1.1\r\nHost: a\r\nContent-Length: {length}\r\n\r\n{body}")
+}
+
+/// Makes a call, and returns the reply's body.
+#[track_caller]
+pub(crate) fn text(call: RequestBuilder) -> String {
+    call.send().unwrap().text().into_owned()
+}
+
+/// Every value that a reply has for a header.
+pub(crate) fn values<'a>(reply: &'a Reply, name: &str) -> Vec<&'a str> {
+    let named = reply.headers().filter(|(found, _)| *found == name);
+    Vec::from_iter(named.map(|(_, value)| str::from_utf8(value).unwrap()))
+}
+
+/// A listener for a scripted server, and its URL.
+pub(crate) fn listen() -> (std::net::TcpListener, String) {
+    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("http://{}/", listener.local_addr().unwrap());
+    (listener, url)
+}
+
+/// Reads one request, with a body if it has a length. It is empty if the client closed instead.
+pub(crate) fn read_request(socket: impl Read) -> String {
+    let (mut input, mut text) = (BufReader::new(socket), String::new());
+    while !text.ends_with("\r\n\r\n") && input.read_line(&mut text).unwrap() > 0 {}
+    let length = field(&text, "content-length").map_or(0, |length| length.parse().unwrap());
+    input.take(length).read_to_string(&mut text).unwrap();
+    text
+}
+
+/// The value of a header, which `head` must spell as `name` does.
+pub(crate) fn field<'h>(head: &'h str, name: &str) -> Option<&'h str> {
+    let value = |line: &'h str| line.strip_prefix(name)?.strip_prefix(": ");
+    head.lines().find_map(value)
+}
+
+/// A socket that is neither bound nor connected.
+pub(crate) fn socket() -> OwnedFd {
+    rustix::net::socket(AddressFamily::INET, SocketType::STREAM, None).unwrap()
 }
 
 impl Drop for Running<'_> {
@@ -155,7 +207,7 @@ impl Raw {
     }
 
     pub(crate) fn ask(&mut self, path: &str) {
-        self.send(format!("GET {path} HTTP/1.1\r\nHost: a\r\n\r\n"));
+        self.send(get(path));
     }
 
     #[track_caller]
@@ -167,11 +219,7 @@ impl Raw {
     pub(crate) fn until(&mut self, marker: &str) -> String {
         let mut text = String::new();
         while !text.contains(marker) {
-            assert_ne!(
-                self.0.read_line(&mut text).unwrap(),
-                0,
-                "ended after {text:?}"
-            );
+            text += &line(&mut self.0).expect(&text);
         }
         text
     }
@@ -201,10 +249,7 @@ impl Answer {
             }
         }
         let mut body = Vec::new();
-        if let Some(length) = head
-            .lines()
-            .find_map(|line| line.strip_prefix("content-length: "))
-        {
+        if let Some(length) = field(&head, "content-length") {
             body.resize(length.parse().unwrap(), 0);
             input.read_exact(&mut body)?;
         } else if head.contains("transfer-encoding: chunked") {
@@ -228,6 +273,14 @@ impl Answer {
     pub(crate) fn all(mut output: &[u8]) -> Vec<Self> {
         std::iter::from_fn(|| (!output.is_empty()).then(|| Self::read(&mut output).unwrap()))
             .collect()
+    }
+
+    pub(crate) fn statuses(output: &[u8]) -> Vec<u16> {
+        Vec::from_iter(Self::all(output).iter().map(|answer| answer.status))
+    }
+
+    pub(crate) fn bodies(output: &[u8]) -> Vec<String> {
+        Vec::from_iter(Self::all(output).into_iter().map(|answer| answer.body))
     }
 
     pub(crate) fn closes(&self) -> bool {

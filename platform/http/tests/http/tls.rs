@@ -1,12 +1,14 @@
 //! Server and client over rustls.
 
-use std::io::{BufRead, BufReader, Write};
+use std::io::Write;
 use std::sync::Arc;
 
 use selvage_http::{Client, ClientError, ServerBuilder};
 use selvage_io::tls::{self, Identity, TlsStream};
 
-use crate::support::{BRIEF, HOUR, basics, eventually, patient, serving, threads};
+use crate::support::{
+    BRIEF, HOUR, basics, eventually, listen, patient, read_request, serving, text,
+};
 
 /// Settings for `localhost` with a new certificate, and a client that trusts only that.
 fn credentials() -> (tls::ServerConfig, Client) {
@@ -26,30 +28,19 @@ fn pair() -> (ServerBuilder, Client) {
 #[test]
 fn one_session_carries_large_bodies_and_survives_suspension() {
     let (builder, client) = pair();
-    let router = basics()
-        .get("/threads", threads)
-        .get("/tls", |r| Ok(r.is_tls().to_string()));
+    let router = basics().get("/tls", |r| Ok(r.is_tls().to_string()));
     serving(builder, router, |running| {
         let url = |path| format!("https://localhost:{}{path}", running.address.port());
         let body = vec![7; 900_000];
-        assert!(
-            client
-                .post(url("/echo"))
-                .body(&*body)
-                .send()
-                .unwrap()
-                .body()
-                == body
-        );
+        let echoed = client.post(url("/echo")).body(&*body).send().unwrap();
+        assert!(echoed.body() == body);
 
         let held = client.get(url("/tls")).stream().unwrap();
-        eventually(|| client.get(url("/threads")).send().unwrap().text() == "3");
+        eventually(|| text(client.get(url("/threads"))) == "3");
         assert_eq!(std::io::read_to_string(held).unwrap(), "true");
-        let mut both = [(); 2].map(|()| client.get(url("/")).stream().unwrap());
-        assert!(
-            both.iter_mut()
-                .all(|reply| std::io::read_to_string(reply).unwrap() == "home")
-        );
+        for reply in [(); 2].map(|()| client.get(url("/")).stream().unwrap()) {
+            assert_eq!(std::io::read_to_string(reply).unwrap(), "home");
+        }
         assert_eq!(running.server.stats().accepted, 2);
     });
 }
@@ -60,11 +51,10 @@ fn a_wrong_name_an_unknown_issuer_and_plain_text_are_refused() {
     serving(builder, basics(), |running| {
         let url = |host| format!("https://{host}:{}/", running.address.port());
         for call in [client.get(url("127.0.0.1")), stranger.get(url("localhost"))] {
-            let error = call.send().unwrap_err();
-            assert!(
-                matches!(&error, ClientError::Connect(why) if why.to_string().contains("certificate")),
-                "{error:?}"
-            );
+            match call.send() {
+                Err(ClientError::Connect(why)) if why.to_string().contains("certificate") => {}
+                other => panic!("{other:?}"),
+            }
         }
         assert!(client.get(running.url("/")).send().is_err());
         assert_eq!(client.get(url("localhost")).send().unwrap().text(), "home");
@@ -93,14 +83,11 @@ fn a_body_with_no_length_is_whole_only_if_tls_says_so() {
         ("", false, false),
         ("Content-Length: 3\r\n", false, true),
     ] {
-        let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
-        let port = listener.local_addr().unwrap().port();
+        let (listener, url) = listen();
         let config = config.clone();
         let server = std::thread::spawn(move || {
             let mut stream = TlsStream::accept(config, listener.accept()?.0)?;
-            BufReader::new(&mut stream)
-                .lines()
-                .find(|line| line.as_ref().unwrap().is_empty());
+            read_request(&mut stream);
             write!(stream, "HTTP/1.1 200 OK\r\n{length}\r\nabc")?;
             if closes {
                 stream.close()?
@@ -109,12 +96,11 @@ fn a_body_with_no_length_is_whole_only_if_tls_says_so() {
             }
             stream.get_ref().shutdown(std::net::Shutdown::Both)
         });
-        match client.get(format!("https://localhost:{port}/")).send() {
+        let url = url.replace("http://127.0.0.1", "https://localhost");
+        match client.get(url).send() {
             Ok(reply) => assert!(is_whole && reply.text() == "abc", "{reply:?}"),
-            Err(error) => assert!(
-                !is_whole && matches!(error, ClientError::Io(_)),
-                "{error:?}"
-            ),
+            Err(ClientError::Io(_)) if !is_whole => {}
+            Err(error) => panic!("{error:?}"),
         }
         // The client may have closed first.
         let _ = server.join().unwrap();
@@ -139,8 +125,7 @@ fn a_reader_that_pauses_loses_nothing() {
 fn a_stalled_handshake_makes_way() {
     let (builder, client) = pair();
     serving(builder.max_connections(1), basics(), |running| {
-        let mut stalled = running.connect();
-        stalled.send([22, 3, 1, 1, 0]);
+        let _stalled = running.send([22, 3, 1, 1, 0]);
         eventually(|| running.server.stats().waiting_bytes > 0);
         let url = format!("https://localhost:{}/", running.address.port());
         eventually(|| client.get(&url).send().is_ok());
