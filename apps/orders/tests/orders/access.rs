@@ -3,16 +3,13 @@
 use selvage::http::Method;
 use serde_json::json;
 
-use crate::site::{Answer, Site, mug};
+use crate::site::{Answer, Site, id, mug};
 
 on_both_engines!(clients_see_only_their_own_orders);
 
 fn clients_see_only_their_own_orders(site: Site) {
     for (name, role) in [("boss", "admin"), ("web", "client"), ("app", "client")] {
-        let secret = format!("{name}-0123456789abcdef");
-        site.configure(&format!(
-            "[keys.{name}]\nsecret = '{secret}'\nrole = '{role}'"
-        ));
+        site.add_key(name, &format!("{name}-0123456789abcdef"), role);
     }
     let api = site.serve();
     let [boss, web, app, stranger] = ["boss", "web", "app", "who"]
@@ -31,8 +28,7 @@ fn clients_see_only_their_own_orders(site: Site) {
     let [webs, apps] = [&web, &app].map(|client| client.place("key", &mug()).is(201));
     assert_ne!(webs["id"], apps["id"]);
     assert_eq!(web.status(&webs), "confirmed");
-    web.get(&format!("/v1/orders/{}", apps["id"].as_str().unwrap()))
-        .is(404);
+    web.get(&format!("/v1/orders/{}", id(&apps))).is(404);
     web.act(&apps, "cancel").is(404);
     for query in ["", "customer=ada", "status=confirmed"] {
         let path = format!("/v1/orders?{query}");

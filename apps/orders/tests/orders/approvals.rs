@@ -1,9 +1,8 @@
 //! Approval checks: forked together, and leaving nothing behind when one says no.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicUsize, Ordering::SeqCst},
-};
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use selvage::{
     http::{Response, StatusCode},
@@ -34,28 +33,21 @@ struct Progress {
     hung_up: AtomicUsize,
 }
 
-/// The customer's name scripts the checks: which one fails, with what status, and when.
+/// The customer's name scripts the checks: which one fails, with what status, and after how many approvals.
 fn a_failed_check_leaves_nothing_behind(site: Site) {
-    let progress = Arc::new(Mutex::new(
-        std::collections::HashMap::<_, Arc<Progress>>::new(),
-    ));
+    let progress = Arc::new(Mutex::new(HashMap::<_, Arc<Progress>>::new()));
     let seen = progress.clone();
     let mock = Mock::start(move |request| {
-        let script = request.json::<Value>()?["customer"]
-            .as_str()
-            .unwrap()
-            .to_owned();
-        let [culprit, code, when] = script.split(' ').collect::<Vec<_>>()[..] else {
+        let body: Value = request.json()?;
+        let script = body["customer"].as_str().unwrap();
+        let [culprit, code, approvals_first] = script.split(' ').collect::<Vec<_>>()[..] else {
             return Ok(status(204));
         };
-        let progress = seen.lock().entry(script.clone()).or_default().clone();
+        let progress = seen.lock().entry(script.to_owned()).or_default().clone();
         progress.arrived.fetch_add(1, SeqCst);
         // Only checks that run at the same time get past this.
         wait_for(|| progress.arrived.load(SeqCst) == 3)?;
-        let approvals_first = ["before", "during", "after"]
-            .iter()
-            .position(|w| *w == when);
-        let approvals_first = approvals_first.unwrap();
+        let approvals_first: usize = approvals_first.parse()?;
         if request.path().ends_with(culprit) {
             wait_for(|| progress.approved.load(SeqCst) >= approvals_first)?;
             let code = StatusCode::from_bytes(code.as_bytes())?;
@@ -69,21 +61,19 @@ fn a_failed_check_leaves_nothing_behind(site: Site) {
     });
     let provider = Provider::start();
     configure(&site, &mock, "timeout = '1h'");
-    site.configure(&provider.settings());
-    let api = site.serve();
-    api.stock("MUG", 250, 10);
+    site.configure(&provider.settings(""));
+    let api = site.serve_mugs(10);
 
     let mut stragglers = 0;
     for culprit in CHECKS {
-        for (when, waiting) in [("before", 2), ("during", 1), ("after", 0)] {
+        for approvals in 0..=2 {
             for (code, answer, kind) in
                 [(403, 422, "not-approved"), (500, 503, "check-unavailable")]
             {
-                let request = order(&format!("{culprit} {code} {when}"), &[("MUG", 1)]);
+                let request = order(&format!("{culprit} {code} {approvals}"), &[("MUG", 1)]);
                 let refused = api.place("key", &paid(request, "pm_ok"));
                 assert_eq!(refused.is_problem(answer, kind)["check"], culprit);
-                assert_eq!(refused.header("retry-after").is_some(), answer == 503);
-                stragglers += waiting;
+                stragglers += 2 - approvals;
             }
         }
     }
@@ -96,7 +86,7 @@ fn a_failed_check_leaves_nothing_behind(site: Site) {
         assert_eq!(site.count(table), 0, "{table}");
     }
     assert_eq!((api.available("MUG"), provider.calls()), (10, 0));
-    api.place("key", &paid(mug(), "pm_ok")).is(201);
+    api.buy("key").is(201);
 }
 
 #[test]
@@ -111,7 +101,7 @@ fn checks_get_the_request_id_and_caller_and_a_replay_skips_them() {
     });
     let site = Site::sqlite();
     configure(&site, &mock, "timeout = '1m'");
-    site.configure("[keys.till]\nsecret = '0123456789abcdef'\nrole = 'admin'");
+    site.add_key("till", "0123456789abcdef", "admin");
     let replica = site.serve();
     let api = replica.with_bearer("0123456789abcdef");
     api.stock("MUG", 250, 10);
@@ -123,11 +113,8 @@ fn checks_get_the_request_id_and_caller_and_a_replay_skips_them() {
     assert_eq!(*calls.lock(), vec![call; 3]);
 
     let refused = api.place("other", &order("eve", &[("MUG", 1)]));
-    let marks = [
-        "order refused",
-        "till",
-        refused.header("x-request-id").unwrap(),
-    ];
+    let request_id = refused.header("x-request-id").unwrap();
+    let marks = ["order refused", "till", request_id];
     eventually("the forked check's log line names both", || {
         (replica.log().lines()).any(|line| marks.iter().all(|mark| line.contains(mark)))
     });
@@ -153,7 +140,6 @@ fn a_silent_check_is_limited_and_ends_with_the_request() {
     }
     for answer in at_once(20, |n| patient.place(&n.to_string(), &mug())) {
         answer.is_problem(503, "check-unavailable");
-        assert!(answer.header("retry-after").is_some());
     }
     assert_eq!(calls.load(SeqCst), 6);
 

@@ -5,8 +5,7 @@ use crate::site::{Site, id, mug, order};
 on_both_engines!(tampering_is_found_and_named);
 
 fn tampering_is_found_and_named(site: Site) {
-    let api = site.serve();
-    api.stock("MUG", 250, 10);
+    let api = site.serve_mugs(10);
     api.stock("TEA", 100, 10);
     api.adjust("MUG", "key", 5).is(200);
     let placed = api.place("a", &mug()).is(201);
@@ -14,46 +13,31 @@ fn tampering_is_found_and_named(site: Site) {
     drop(api);
 
     let (sku, this) = (r#"SKU "MUG""#, id(&placed));
-    let set = |change| format!("UPDATE orders SET {change} WHERE id = '{this}'");
-    let stock = |change| format!("UPDATE products SET {change} WHERE sku = 'MUG'");
-    for (table, tampering, named) in [
-        ("products", stock("available = available + 1"), sku),
-        ("products", stock("available = -1, opening_stock = -5"), sku),
-        (
-            "products",
-            "DELETE FROM products WHERE sku = 'MUG'".into(),
-            sku,
-        ),
-        ("orders", set("items = replace(items, ':1,', ':2,')"), sku),
-        ("orders", set("status = 'cancelled'"), sku),
-        (
-            "orders",
-            format!("DELETE FROM orders WHERE id = '{this}'"),
-            sku,
-        ),
-        ("orders", set("status = 'fulfilled'"), this),
-        (
-            "orders",
-            set("status = 'fulfilled', history = 'confirmed fulfilled'"),
-            this,
-        ),
-        ("orders", set("total_cents = 1"), this),
-        ("orders", set("items = 'none'"), this),
-        (
-            "events",
-            format!("DELETE FROM events WHERE order_id = '{this}'"),
-            this,
-        ),
-    ] {
-        site.sql(&format!(
-            "CREATE TABLE saved AS SELECT * FROM {table}; {tampering}"
-        ));
+    let check = |table: &str, tampering: &str, named: &str| {
+        site.sql(&format!("CREATE TABLE saved AS SELECT * FROM {table}"));
+        site.sql(tampering);
         let report = site.run(&["audit"]).fails_with(named);
         assert!(!report.contains("TEA"), "{report}");
         site.sql(&format!(
             "DELETE FROM {table}; INSERT INTO {table} SELECT * FROM saved; DROP TABLE saved"
         ));
-    }
+    };
+    let product = |sql| check("products", &format!("{sql} WHERE sku = 'MUG'"), sku);
+    product("UPDATE products SET available = available + 1");
+    product("UPDATE products SET available = -1, opening_stock = -5");
+    product("DELETE FROM products");
+    let order = |sql: &str, named| check("orders", &format!("{sql} WHERE id = '{this}'"), named);
+    order("DELETE FROM orders", sku);
+    let set = |change, named| order(&format!("UPDATE orders SET {change}"), named);
+    set("items = replace(items, ':1,', ':2,')", sku);
+    set("status = 'cancelled'", sku);
+    set("status = 'fulfilled'", this);
+    set("status='fulfilled', history='confirmed fulfilled'", this);
+    set("total_cents = 1", this);
+    set("items = 'none'", this);
+    let unannounce = format!("DELETE FROM events WHERE order_id = '{this}'");
+    check("events", &unannounce, this);
+
     site.audit();
     site.sql("UPDATE adjustments SET delta = 6");
     site.run(&["audit"])

@@ -81,17 +81,12 @@ fn a_thousand_buyers_get_a_hundred_units_through_a_kill_and_a_restart() {
     let fleet = Fleet::start(&[]);
     fleet.api(0).unwrap().stock("MUG", 250, 100);
     // Holding up each commit keeps units on sale until both blows have landed.
-    fleet.site.sql(
-        "CREATE FUNCTION dawdle() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
-             WHILE (SELECT count(*) FROM orders) > (SELECT orders FROM allowed) LOOP
-                 PERFORM pg_sleep(0.02);
-             END LOOP;
-             RETURN NULL;
-         END $$;
-         CREATE TABLE allowed AS SELECT 30 AS orders;
-         CREATE CONSTRAINT TRIGGER dawdle AFTER INSERT ON orders INITIALLY DEFERRED
-         FOR EACH ROW EXECUTE FUNCTION dawdle()",
-    );
+    fleet
+        .site
+        .sql("CREATE TABLE allowed AS SELECT 30 AS orders");
+    let dawdle = "WHILE (SELECT count(*) FROM orders) > (SELECT orders FROM allowed)
+                  LOOP PERFORM pg_sleep(0.02); END LOOP";
+    fleet.site.on_commit("orders", dawdle);
     let answers = thread::scope(|scope| {
         let buy = |n: usize| fleet.insist(|api| api.try_place(&n.to_string(), &mug()));
         let buyers = scope.spawn(move || at_once(1000, buy));
@@ -122,21 +117,19 @@ fn money_stock_and_events_agree_after_everything_goes_wrong() {
     let (provider, receivers) = (Provider::start(), [Receiver::start(), Receiver::start()]);
     let patient = "timeout = '1s'\nattempts = 1000";
     let fleet = Fleet::start(&[
-        format!(
-            "{}\ntimeout = '1s'\nexpire_after = '3s'",
-            provider.settings()
-        ),
-        format!("{}\n{patient}", receivers[0].settings("email")),
-        format!("{}\n{patient}", receivers[1].settings("warehouse")),
+        provider.settings("timeout = '1s'\nexpire_after = '3s'"),
+        receivers[0].settings("email", patient),
+        receivers[1].settings("warehouse", patient),
         "[outbox]\nretention = '1s'".into(),
     ]);
     for (sku, units) in STOCK {
         fleet.api(0).unwrap().stock(sku, 250, units);
     }
-    provider.set(Fault::Random);
-    receivers
-        .iter()
-        .for_each(|receiver| receiver.set(Fault::Random));
+    let set_all = |fault| {
+        provider.set(fault);
+        receivers.iter().for_each(|receiver| receiver.set(fault));
+    };
+    set_all(Fault::Random);
 
     // Every order is sent twice, at about the same time. Buyers are let in a wave at a time, so
     // that each blow lands on work in progress however fast the machine is.
@@ -146,10 +139,9 @@ fn money_stock_and_events_agree_after_everything_goes_wrong() {
         gates[twin / wave].acquire().unwrap().forget();
         let (n, mut random) = (twin / 2, fastrand::Rng::with_seed(twin as u64 / 2));
         let lines = [(); 2].map(|()| (STOCK[random.usize(..3)].0, random.i64(1..3)));
-        let method = if random.u8(..8) == 0 {
-            "pm_declined"
-        } else {
-            "pm_ok"
+        let method = match random.u8(..8) {
+            0 => "pm_declined",
+            _ => "pm_ok",
         };
         let request = paid(order("ada", &lines), method);
         let answer = fleet.insist(|api| api.try_place(&n.to_string(), &request));
@@ -177,10 +169,7 @@ fn money_stock_and_events_agree_after_everything_goes_wrong() {
         buyers.join().unwrap()
     });
 
-    provider.set(Fault::None);
-    receivers
-        .iter()
-        .for_each(|receiver| receiver.set(Fault::None));
+    set_all(Fault::None);
     fleet.site.until_none("payments WHERE due_at IS NOT NULL");
     fleet.site.until_none("deliveries");
     assert!(fleet.setbacks.load(SeqCst) > 0);
@@ -196,11 +185,10 @@ fn money_stock_and_events_agree_after_everything_goes_wrong() {
         assert!(
             twins
                 .iter()
-                .all(|a| matches!(a.status, 201 | 202 | 402 | 409))
+                .all(|a| [201, 202, 402, 409].contains(&a.status))
         );
-        let placed = twins
-            .iter()
-            .filter(|a| a.body["type"] != "/problems/insufficient-stock");
+        let is_placed = |answer: &&Answer| answer.body["type"] != "/problems/insufficient-stock";
+        let placed = twins.iter().filter(is_placed);
         let ids: BTreeSet<_> = placed.map(|answer| id(&answer.body)).collect();
         assert!(ids.len() <= 1, "{ids:?}");
         acknowledged.extend(ids);

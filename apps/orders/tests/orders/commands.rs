@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::{
     mocks::{Fault, Provider},
-    site::{Run, Site, eventually, mug, order, paid, until},
+    site::{Run, Site, eventually, mug, order, until},
 };
 
 on_both_engines!(import_is_all_or_nothing, submit_is_safe_to_repeat);
@@ -19,11 +19,7 @@ fn import_is_all_or_nothing(site: Site) {
     };
     let product = |sku| {
         let product = api.get(&format!("/v1/products/{sku}")).is(200);
-        json!([
-            product["name"],
-            product["price_cents"],
-            product["available"]
-        ])
+        json!(["name", "price_cents", "available"].map(|field| &product[field]))
     };
     let saved =
         "\u{feff}Price list\r\n\r\nName;Stock;SKU;Note;Price\r\nMug;10;MUG;;2,55\r\n;;;;\r\n";
@@ -39,43 +35,28 @@ fn import_is_all_or_nothing(site: Site) {
         .flat_map(u16::to_le_bytes)
         .collect::<Vec<_>>();
     import(&utf16, &["--set-stock"]).succeeds_with("0 new, 2 updated");
-    assert_eq!(
-        [product("MUG"), product("mug")],
-        [json!(["Big mug", 300, 50]), json!(["Thé", 100, 7])]
-    );
+    assert_eq!(product("MUG"), json!(["Big mug", 300, 50]));
+    assert_eq!(product("mug"), json!(["Thé", 100, 7]));
 
     let mut long = String::from("sku,name,price,stock\nMUG,Changed,9,9\n");
     (0..300).for_each(|n| writeln!(long, "S{n},x,1,1").unwrap());
     for (last, fault) in [
-        (
-            "S7,x,1,1",
-            r#"row 303, column sku: "S7" is a duplicate of row 10"#,
-        ),
-        (
-            "T,x,0.125,1",
-            r#"row 303, column price: "0.125" is finer than GBP"#,
-        ),
-        (
-            "T,x,\"1,250\",1",
-            r#"row 303, column price: "1,250" is ambiguous"#,
-        ),
-        ("T,x,1,-1", r#"row 303, column stock: "-1" is negative"#),
+        ("S7,x,1,1", r#"sku: "S7" is a duplicate of row 10"#),
+        ("T,x,0.125,1", r#"price: "0.125" is finer than GBP"#),
+        ("T,x,\"1,250\",1", r#"price: "1,250" is ambiguous"#),
+        ("T,x,1,-1", r#"stock: "-1" is negative"#),
     ] {
-        import(format!("{long}{last}").as_bytes(), &["--set-stock"]).fails_with(fault);
+        let run = import(format!("{long}{last}").as_bytes(), &["--set-stock"]);
+        run.fails_with(&format!("row 303, column {fault}"));
     }
     import(b"sku,name,price,stock\n", &[]).fails_with("no products");
-    assert_eq!(
-        (site.count("products"), product("MUG")),
-        (2, json!(["Big mug", 300, 50]))
-    );
+    assert_eq!(site.count("products"), 2);
+    assert_eq!(product("MUG"), json!(["Big mug", 300, 50]));
 
     let windows = b"sku;name;price;stock\nT;Th\xe9;\xa31.250;1\n";
     import(windows, &[]).fails_with("row 2, column name: the cell is not UTF-8");
-    import(
-        windows,
-        &["--encoding", "windows-1252", "--decimal", "comma"],
-    )
-    .succeeds_with("1 new");
+    let flags = ["--encoding", "windows-1252", "--decimal", "comma"];
+    import(windows, &flags).succeeds_with("1 new");
     assert_eq!(product("T"), json!(["Thé", 125_000, 1]));
     site.audit();
 }
@@ -87,24 +68,13 @@ fn submit_is_safe_to_repeat(site: Site) {
     let api = site.start(serve);
     api.with_bearer("0123456789abcdef").stock("MUG", 250, 40);
     let line = |key| json!({"key": key, "customer": 17, "items": mug()["items"]}).to_string();
-    let lines = format!(
-        "\u{feff}{}\r\n",
-        (0..40).map(line).collect::<Vec<_>>().join("\r\n\r\n")
-    );
-    let arguments = [
-        "submit",
-        "in.jsonl",
-        "--url",
-        &api.url,
-        "--concurrency",
-        "8",
-    ];
+    let lines = Vec::from_iter((0..40).map(line)).join("\r\n\r\n");
+    let lines = format!("\u{feff}{lines}\r\n");
+    let arguments = ["submit", "in.jsonl", "--url", &api.url, "--concurrency=8"];
     let submit = |text: &str| {
         site.write("in.jsonl", text);
-        Run::of(
-            site.command(&arguments)
-                .env("ORDERS_API_KEY", "0123456789abcdef"),
-        )
+        let mut command = site.command(&arguments);
+        Run::of(command.env("ORDERS_API_KEY", "0123456789abcdef"))
     };
 
     submit(&format!("{lines}{{\"key\":\"x\"}}"))
@@ -117,11 +87,8 @@ fn submit_is_safe_to_repeat(site: Site) {
 
     submit(&lines).succeeds_with("40 placed, 0 already placed");
     let summary = submit(&format!("{lines}{}", line(40))).fails_with("line 80, key \"40\": 409");
-    assert!(
-        summary.contains(
-            "0 placed, 40 already placed, 0 awaiting payment, 1 refused; total_cents 10000"
-        )
-    );
+    let counts = "0 placed, 40 already placed, 0 awaiting payment, 1 refused; total_cents 10000";
+    assert!(summary.contains(counts));
     assert!(site.audit().contains(" 0 units available, 40 orders"));
 }
 
@@ -130,10 +97,8 @@ fn the_demo_prints_a_request_that_works() {
     let site = Site::sqlite();
     let api = site.start(site.command(&["serve", "--demo"]));
     let line = until("it prints", || {
-        api.log()
-            .lines()
-            .find(|line| line.starts_with("curl "))
-            .map(str::to_owned)
+        let is_curl = |line: &&str| line.starts_with("curl ");
+        api.log().lines().find(is_curl).map(str::to_owned)
     });
     let parts: Vec<_> = line.split('\'').collect();
     assert_eq!(parts[0], format!("curl {}/v1/orders -H ", api.url));
@@ -150,11 +115,9 @@ fn flags_beat_variables_which_beat_the_file() {
     site.write("in.csv", "sku,name,price,stock\nA,x,1,1");
     site.configure("database_url = 'sqlite://file.db'");
     let import = || site.command(&["import", "in.csv"]);
+    let flag = ["--database-url", "sqlite://flag.db"];
     for (database, command) in [
-        (
-            "flag.db",
-            import().args(["--database-url", "sqlite://flag.db"]),
-        ),
+        ("flag.db", import().args(flag)),
         ("shop.db", &mut import()),
         ("file.db", import().env_remove("ORDERS_DATABASE_URL")),
     ] {
@@ -198,11 +161,10 @@ fn wrong_settings_stop_start_up() {
 fn sigterm_lets_an_order_in_flight_finish() {
     let (site, provider) = (Site::sqlite(), Provider::start());
     provider.set(Fault::Stall);
-    site.configure(&format!("{}\ntimeout = '1m'", provider.settings()));
-    let mut api = site.serve();
-    api.stock("MUG", 250, 1);
+    site.configure(&provider.settings("timeout = '1m'"));
+    let mut api = site.serve_mugs(1);
     std::thread::scope(|scope| {
-        let buyer = scope.spawn(|| api.place("key", &paid(mug(), "pm_ok")));
+        let buyer = scope.spawn(|| api.buy("key"));
         eventually("the charge is under way", || provider.calls() == 1);
         api.terminate();
         eventually("it drains", || api.log().contains("drain"));

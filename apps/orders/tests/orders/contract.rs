@@ -17,40 +17,36 @@ on_both_engines!(
 fn products_and_their_ledger(site: Site) {
     let api = site.serve();
     let product = |name, price, stock| json!({"name": name, "price_cents": price, "stock": stock});
-    api.put("a%2Fb%20%C3%A9", &product("Mug", 250, 5)).is(201);
-    let changed = api
-        .put("a%2Fb%20%C3%A9", &product("'; --", 300, 99))
-        .is(200);
+    let awkward = "a%2Fb%20%C3%A9";
+    api.put(awkward, &product("Mug", 250, 5)).is(201);
+    let changed = api.put(awkward, &product("'; --", 300, 99)).is(200);
     let expected = json!({"sku": "a/b é", "name": "'; --", "price_cents": 300, "available": 5});
     assert_eq!(changed, expected);
-    assert_eq!(api.get("/v1/products/a%2Fb%20%C3%A9").is(200), expected);
-    api.get("/v1/products/A%2FB%20%C3%A9")
-        .is_problem(404, "not-found");
-    api.get("/v1/products/a%00").is_problem(404, "not-found");
-    api.put("X", &product("x", -1, 1))
-        .is_problem(422, "invalid-amount");
-    api.put("X", &product("x", 1, -1))
-        .is_problem(422, "invalid-amount");
-    api.put("X", &product("x\0", 1, 1))
-        .is_problem(422, "invalid-text");
-    api.put("X%00", &product("x", 1, 1))
-        .is_problem(422, "invalid-text");
+    let read = |sku| api.get(&format!("/v1/products/{sku}"));
+    assert_eq!(read(awkward).is(200), expected);
+    read("A%2FB%20%C3%A9").is_problem(404, "not-found");
+    read("a%00").is_problem(404, "not-found");
+    for (sku, product, kind) in [
+        ("X", product("x", -1, 1), "invalid-amount"),
+        ("X", product("x", 1, -1), "invalid-amount"),
+        ("X", product("x\0", 1, 1), "invalid-text"),
+        ("X%00", product("x", 1, 1), "invalid-text"),
+    ] {
+        api.put(sku, &product).is_problem(422, kind);
+    }
 
     api.stock("MUG", 100, 10);
-    let first = api.adjust("MUG", "k1", 5).is(200);
+    let adjust = |key, delta| api.adjust("MUG", key, delta);
+    let first = adjust("k1", 5).is(200);
     assert_eq!(first["available"], 15);
-    api.adjust("MUG", "k2", -16)
-        .is_problem(409, "insufficient-stock");
-    api.adjust("MUG", "k2", i64::MIN)
-        .is_problem(409, "insufficient-stock");
-    api.adjust("MUG", "k2", i64::MAX)
-        .is_problem(422, "invalid-amount");
+    adjust("k2", -16).is_problem(409, "insufficient-stock");
+    adjust("k2", i64::MIN).is_problem(409, "insufficient-stock");
+    adjust("k2", i64::MAX).is_problem(422, "invalid-amount");
     api.adjust("NONE", "k2", 1).is_problem(404, "not-found");
-    assert_eq!(api.adjust("MUG", "k2", -14).is(200)["available"], 1);
-    let again = api.adjust("MUG", "k1", 5);
+    assert_eq!(adjust("k2", -14).is(200)["available"], 1);
+    let again = adjust("k1", 5);
     assert!(again.replayed() && again.is(200) == first);
-    api.adjust("MUG", "k1", 6)
-        .is_problem(422, "idempotency-key-reused");
+    adjust("k1", 6).is_problem(422, "idempotency-key-reused");
     // The same key is free for another operation.
     api.place("k1", &mug()).is(201);
 
@@ -62,8 +58,7 @@ fn products_and_their_ledger(site: Site) {
 }
 
 fn placing_and_replaying(site: Site) {
-    let api = site.serve();
-    api.stock("MUG", 250, 10);
+    let api = site.serve_mugs(10);
     api.stock("mug", 100, 10);
     let mut request = order("ada", &[("mug", 1), ("MUG", 2), ("mug", 3)]);
     request["items"][0]["price_cents"] = 1.into();
@@ -101,8 +96,7 @@ fn placing_and_replaying(site: Site) {
 }
 
 fn bad_orders_change_nothing(site: Site) {
-    let api = site.serve();
-    api.stock("MUG", 250, 5);
+    let api = site.serve_mugs(5);
     api.stock("TEA", 100, 1);
     api.stock("GOLD", i64::MAX / 2, 5);
     let ada = |lines| order("ada", lines);
@@ -128,14 +122,8 @@ fn bad_orders_change_nothing(site: Site) {
 
     let post = || api.request(Method::POST, "/v1/orders");
     let keyed = || post().header("idempotency-key", "key");
-    let raw = |body: String| {
-        Answer::from(
-            keyed()
-                .header("content-type", "application/json")
-                .body(body)
-                .send(),
-        )
-    };
+    let json = || keyed().header("content-type", "application/json");
+    let raw = |body: String| Answer::from(json().body(body).send());
     Answer::from(keyed().body(mug().to_string()).send()).is_problem(415, "unsupported-media-type");
     raw("{".into()).is(400);
     raw(r#"{"customer":"ada","items":[{"sku":"MUG","quantity":1.5}]}"#.into()).is(422);
@@ -144,12 +132,8 @@ fn bad_orders_change_nothing(site: Site) {
     api.place(&"k".repeat(256), &mug())
         .is_problem(400, "invalid-idempotency-key");
 
-    for table in [
-        "orders",
-        "order_keys",
-        "events",
-        "products WHERE available <> opening_stock",
-    ] {
+    let sold = "products WHERE available <> opening_stock";
+    for table in ["orders", "order_keys", "events", sold] {
         assert_eq!(site.count(table), 0, "{table}");
     }
     assert!(!api.place("key", &mug()).replayed());
@@ -159,11 +143,7 @@ fn bad_orders_change_nothing(site: Site) {
 
 fn the_longest_order(site: Site) {
     let skus: Vec<String> = (0..5000).map(|number| format!("sku-{number}")).collect();
-    let rows: Vec<String> = skus.iter().map(|sku| format!("{sku},x,0.01,1")).collect();
-    site.write(
-        "all.csv",
-        format!("sku,name,price,stock\n{}", rows.join("\n")),
-    );
+    site.write_catalogue("all.csv", skus.iter().map(|sku| format!("{sku},x,0.01,1")));
     site.run(&["import", "all.csv"]).succeeds_with("5000 new");
     let api = site.serve();
     let lines: Vec<_> = skus.iter().map(|sku| (sku.as_str(), 1)).collect();
@@ -173,8 +153,7 @@ fn the_longest_order(site: Site) {
 }
 
 fn life_cycle(site: Site) {
-    let api = site.serve();
-    api.stock("MUG", 250, 10);
+    let api = site.serve_mugs(10);
     let [cancelled, fulfilled] = ["a", "b"].map(|key| api.place(key, &mug()).is(201));
     for _ in 0..2 {
         assert_eq!(api.act(&cancelled, "cancel").is(200)["status"], "cancelled");
@@ -225,16 +204,15 @@ fn lists_page_by_keyset(site: Site) {
         let expected = expected.iter().map(|&n: &usize| id(&orders[n]));
         assert!(listed.iter().map(id).eq(expected), "{query}");
     }
-    api.get("/v1/orders?status=lost")
-        .is_problem(400, "invalid-status");
-    api.get("/v1/orders?cursor=x")
-        .is_problem(400, "invalid-cursor");
-    api.get("/v1/products?cursor=AA")
-        .is_problem(400, "invalid-cursor");
-    api.get("/v1/orders?limit=0")
-        .is_problem(400, "invalid-limit");
-    api.get("/v1/products?limit=1001")
-        .is_problem(400, "invalid-limit");
+    for (path, kind) in [
+        ("/v1/orders?status=lost", "invalid-status"),
+        ("/v1/orders?cursor=x", "invalid-cursor"),
+        ("/v1/products?cursor=AA", "invalid-cursor"),
+        ("/v1/orders?limit=0", "invalid-limit"),
+        ("/v1/products?limit=1001", "invalid-limit"),
+    ] {
+        api.get(path).is_problem(400, kind);
+    }
 }
 
 #[test]

@@ -167,11 +167,7 @@ fn two_replicas_and_imports_share_a_pooler_in_transaction_mode() {
         acknowledged.during(&replicas[1], "b", || {
             thread::scope(|scope| {
                 for name in ["x", "y"] {
-                    let rows = (0..1000).map(|n| format!("{name}{n},{name},1,1\n"));
-                    site.write(
-                        name,
-                        format!("sku,name,price,stock\n{}", String::from_iter(rows)),
-                    );
+                    site.write_catalogue(name, (0..1000).map(|n| format!("{name}{n},{name},1,1")));
                     let site = &site;
                     scope.spawn(move || site.run(&["import", name]).succeeds_with("1000 new"));
                 }

@@ -19,6 +19,7 @@ use selvage::{
     thread, time,
 };
 use serde_json::{Value, json};
+use smart_default::SmartDefault;
 
 use crate::site::PATIENCE;
 
@@ -73,22 +74,23 @@ pub(crate) enum Fault {
     Random,
 }
 
-/// What both mocks share: the current fault, and a count of calls.
-struct Faults {
-    fault: Mutex<Fault>,
-    random: Mutex<fastrand::Rng>,
-    calls: AtomicUsize,
+/// A mock that fails on demand, with a record of what it was asked to do.
+pub(crate) struct Service<T: Default> {
+    mock: Mock,
+    state: Arc<State<T>>,
 }
 
-impl Faults {
-    fn new() -> Self {
-        Self {
-            fault: Mutex::new(Fault::None),
-            random: Mutex::new(fastrand::Rng::with_seed(1)),
-            calls: AtomicUsize::new(0),
-        }
-    }
+#[derive(SmartDefault)]
+struct State<T: Default> {
+    #[default(Mutex::new(Fault::None))]
+    fault: Mutex<Fault>,
+    #[default(Mutex::new(fastrand::Rng::with_seed(1)))]
+    random: Mutex<fastrand::Rng>,
+    calls: AtomicUsize,
+    record: Mutex<T>,
+}
 
+impl<T: Default> State<T> {
     fn around(&self, work: impl FnOnce() -> Response) -> Result<Response> {
         let set = *self.fault.lock();
         let fault = match (set, self.random.lock().u8(..20)) {
@@ -105,39 +107,30 @@ impl Faults {
         };
         self.calls.fetch_add(1, SeqCst);
         wait_for(|| fault != Fault::Stall || *self.fault.lock() != set)?;
-        Ok(if fault == Fault::Garble {
-            status(502)
-        } else {
-            response
-        })
+        match fault {
+            Fault::Garble => Ok(status(502)),
+            _ => Ok(response),
+        }
     }
-}
-
-/// A mock with a record of what it was asked to do.
-pub(crate) struct Service<T> {
-    mock: Mock,
-    state: Arc<(Faults, Mutex<T>)>,
 }
 
 impl<T: Default + Send + 'static> Service<T> {
     fn serve(work: fn(&mut T, &Request<'_>, &[u8]) -> Response) -> Self {
-        let state = Arc::new((Faults::new(), Mutex::new(T::default())));
+        let state = Arc::new(State::<T>::default());
         let shared = state.clone();
         let mock = Mock::start(move |request| {
             let body = request.bytes()?;
-            shared
-                .0
-                .around(|| work(&mut shared.1.lock(), request, &body))
+            shared.around(|| work(&mut shared.record.lock(), request, &body))
         });
         Self { mock, state }
     }
 
     pub(crate) fn set(&self, fault: Fault) {
-        *self.state.0.fault.lock() = fault;
+        *self.state.fault.lock() = fault;
     }
 
     pub(crate) fn calls(&self) -> usize {
-        self.state.0.calls.load(SeqCst)
+        self.state.calls.load(SeqCst)
     }
 }
 
@@ -148,12 +141,13 @@ pub(crate) struct Charge {
     pub(crate) refunds: u32,
 }
 
-#[derive(Default)]
+#[derive(SmartDefault)]
 pub(crate) struct Books {
     /// By idempotency key: the request, and the first answer to it.
     answers: HashMap<String, (Vec<u8>, u16, Value)>,
     charges: Vec<Charge>,
-    refunds_held: bool,
+    #[default("succeeded")]
+    refund_status: &'static str,
 }
 
 /// Speaks enough of Stripe's API, and like Stripe replays the first answer to a key.
@@ -167,19 +161,13 @@ impl Provider {
                 return Response::json(&json!({"id": id, "status": "succeeded"}));
             }
             if let Some(id) = request.path().strip_prefix("/v1/refunds/") {
-                let status = if books.refunds_held {
-                    "pending"
-                } else {
-                    "succeeded"
-                };
-                return Response::json(&json!({"id": id, "status": status}));
+                return Response::json(&json!({"id": id, "status": books.refund_status}));
             }
             let key = request.header("idempotency-key").unwrap();
             if !books.answers.contains_key(key) {
                 let (code, answer) = books.execute(request.path(), body);
-                books
-                    .answers
-                    .insert(key.into(), (body.into(), code, answer));
+                let first = (body.into(), code, answer);
+                books.answers.insert(key.into(), first);
             }
             let (first_body, code, answer) = &books.answers[key];
             assert_eq!(first_body, body, "a key was reused for another request");
@@ -187,19 +175,19 @@ impl Provider {
         })
     }
 
-    /// A `[payments]` table, to which more keys may be added.
-    pub(crate) fn settings(&self) -> String {
-        let url = &self.mock.url;
-        format!("[payments]\nstripe_key = 'sk_test_mock'\nstripe_url = '{url}'\nbackoff = '20ms'")
+    /// A `[payments]` table, which ends with `more`.
+    pub(crate) fn settings(&self, more: &str) -> String {
+        let (url, key) = (&self.mock.url, "sk_test_mock");
+        format!("[payments]\nstripe_key = '{key}'\nstripe_url = '{url}'\nbackoff = '20ms'\n{more}")
     }
 
-    /// Keeps refunds pending, as Stripe does while an account lacks the funds.
-    pub(crate) fn hold_refunds(&self, held: bool) {
-        self.state.1.lock().refunds_held = held;
+    /// Stripe keeps refunds `pending` while an account lacks the funds.
+    pub(crate) fn set_refund_status(&self, status: &'static str) {
+        self.state.record.lock().refund_status = status;
     }
 
     pub(crate) fn charges(&self) -> Vec<Charge> {
-        self.state.1.lock().charges.clone()
+        self.state.record.lock().charges.clone()
     }
 }
 
@@ -241,14 +229,14 @@ impl Receiver {
         })
     }
 
-    /// A `[webhooks.NAME]` table, to which more keys may be added.
-    pub(crate) fn settings(&self, name: &str) -> String {
+    /// A `[webhooks.NAME]` table, which ends with `more`.
+    pub(crate) fn settings(&self, name: &str, more: &str) -> String {
         let (url, secret) = (&self.mock.url, "whsec_c2VsdmFnZSB0ZXN0IHNpZ25pbmcga2V5");
-        format!("[webhooks.{name}]\nurl = '{url}'\nsecret = '{secret}'\nbackoff = '5ms'")
+        format!("[webhooks.{name}]\nurl = '{url}'\nsecret = '{secret}'\nbackoff = '5ms'\n{more}")
     }
 
     pub(crate) fn messages(&self) -> Vec<(String, Value)> {
-        self.state.1.lock().clone()
+        self.state.record.lock().clone()
     }
 
     /// The distinct events, as an order's id and the status that it reached.

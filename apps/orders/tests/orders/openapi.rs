@@ -84,7 +84,7 @@ fn send(api: &Api, name: &str, value: &Value, fresh: &str) -> Answer {
 fn every_documented_bound_is_the_servers(site: Site) {
     let provider = crate::mocks::Provider::start();
     let api = site.serve();
-    site.configure(&provider.settings());
+    site.configure(&provider.settings(""));
     let paying = site.serve();
     api.stock("MUG", 1, 1_000_000);
     let document = api.get("/openapi.json").is(200);

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 use uuid::Uuid;
 
-use crate::site::{Api, Site, at_once, id};
+use crate::site::{Answer, Api, Site, at_once, id};
 
 on_both_engines!(
     pages_of_long_orders_are_cut_short_and_miss_nothing,
@@ -35,17 +35,9 @@ fn store_orders(site: &Site, lengths: &[usize]) -> Vec<String> {
 
 /// Each page's items, having checked its size.
 fn pages(api: &Api, path: &str) -> Vec<Vec<Value>> {
-    let (mut pages, mut cursor) = (Vec::new(), String::new());
-    loop {
-        let answer = api.get(&format!("{path}&cursor={cursor}"));
-        assert!(answer.size() < PAGE_BYTES + 2000, "{}", answer.size());
-        let page = answer.is(200);
-        pages.push(page["items"].as_array().unwrap().clone());
-        match page["next_cursor"].as_str() {
-            Some(next) => cursor = next.into(),
-            None => return pages,
-        }
-    }
+    let pages = api.pages(path);
+    assert!(pages.iter().all(|page| page.size() < PAGE_BYTES + 2000));
+    pages.iter().map(Answer::items).collect()
 }
 
 fn pages_of_long_orders_are_cut_short_and_miss_nothing(site: Site) {
@@ -72,8 +64,7 @@ fn the_orders_beyond_a_page_are_never_loaded(site: Site) {
     store_orders(&site, &[5000; 120]);
     let before = api.peak_memory();
     at_once(8, |_| {
-        let page = api.get("/v1/orders?limit=1000").is(200);
-        assert_eq!(page["items"].as_array().unwrap().len(), 2);
+        assert_eq!(api.get("/v1/orders?limit=1000").items().len(), 2);
     });
     // Even one request that read every order would take more.
     let grown = api.peak_memory() - before;

@@ -16,9 +16,8 @@ on_both_engines!(
 
 fn open(site: &Site, settings: &str) -> (Provider, Replica) {
     let provider = Provider::start();
-    site.configure(&format!("{}\n{settings}", provider.settings()));
-    let api = site.serve();
-    api.stock("MUG", 250, 10);
+    site.configure(&provider.settings(settings));
+    let api = site.serve_mugs(10);
     (provider, api)
 }
 
@@ -36,11 +35,9 @@ fn charged_declined_and_refunded(site: Site) {
         .is_problem(422, "payment-method-missing");
     let placed = api.place("a", &paid(mug(), "pm_ok&amount=1")).is(201);
     assert_eq!(placed["status"], "confirmed");
-    assert_eq!(api.place("a", &paid(mug(), "pm_ok")).is(201), placed);
-    assert_eq!(
-        (provider.charges(), provider.calls()),
-        (vec![charge(&placed, 0)], 1)
-    );
+    assert_eq!(api.buy("a").is(201), placed);
+    assert_eq!(provider.charges(), [charge(&placed, 0)]);
+    assert_eq!(provider.calls(), 1);
 
     for method in ["pm_declined", "pm_missing"] {
         let declined = api.place(method, &paid(mug(), method));
@@ -67,10 +64,10 @@ fn a_slow_payment_delays_no_other_buyer(site: Site) {
     let (provider, api) = open(&site, "timeout = '1m'");
     provider.set(Fault::StallFirst);
     thread::scope(|scope| {
-        let slow = scope.spawn(|| api.place("slow", &paid(mug(), "pm_ok")));
+        let slow = scope.spawn(|| api.buy("slow"));
         eventually("the first charge is under way", || provider.calls() == 1);
-        api.place("quick", &paid(mug(), "pm_ok")).is(201);
-        let duplicate = api.place("slow", &paid(mug(), "pm_ok")).is(202);
+        api.buy("quick").is(201);
+        let duplicate = api.buy("slow").is(202);
         api.act(&duplicate, "fulfil").is(409);
         site.audit();
         assert!(!slow.is_finished());
@@ -87,17 +84,13 @@ fn a_lost_reply_survives_the_process(site: Site) {
     let buyer = thread::spawn(move || client.try_place("key", &paid(mug(), "pm_ok")));
     eventually("the money is taken", || provider.charges().len() == 1);
     drop(api);
-    assert!(
-        !buyer
-            .join()
-            .unwrap()
-            .is_ok_and(|reply| reply.status() == 201)
-    );
+    let outcome = buyer.join().unwrap();
+    assert!(!outcome.is_ok_and(|reply| reply.status() == 201));
 
     provider.set(Fault::None);
     let api = site.serve();
     site.until_none("orders WHERE status <> 'confirmed'");
-    let placed = api.place("key", &paid(mug(), "pm_ok")).is(201);
+    let placed = api.buy("key").is(201);
     assert_eq!(provider.charges(), [charge(&placed, 0)]);
     assert_eq!(api.available("MUG"), 9);
     site.audit();
@@ -106,7 +99,7 @@ fn a_lost_reply_survives_the_process(site: Site) {
 fn a_charge_that_lands_too_late_is_refunded(site: Site) {
     let (provider, api) = open(&site, "timeout = '1m'");
     provider.set(Fault::Garble);
-    let [cancelled, expired] = ["a", "b"].map(|key| api.place(key, &paid(mug(), "pm_ok")).is(202));
+    let [cancelled, expired] = ["a", "b"].map(|key| api.buy(key).is(202));
     assert_eq!(expired["status"], "pending_payment");
     api.act(&cancelled, "cancel").is(200);
 
@@ -117,14 +110,10 @@ fn a_charge_that_lands_too_late_is_refunded(site: Site) {
 
     provider.set(Fault::None);
     site.until_none("payments WHERE state <> 'refunded'");
-    assert_eq!(
-        provider.charges(),
-        [charge(&cancelled, 1), charge(&expired, 1)]
-    );
-    api.place("a", &paid(mug(), "pm_ok"))
-        .is_problem(409, "order-cancelled");
-    api.place("b", &paid(mug(), "pm_ok"))
-        .is_problem(402, "payment-expired");
+    let refunded = [charge(&cancelled, 1), charge(&expired, 1)];
+    assert_eq!(provider.charges(), refunded);
+    api.buy("a").is_problem(409, "order-cancelled");
+    api.buy("b").is_problem(402, "payment-expired");
     assert_eq!(api.available("MUG"), 10);
     site.audit();
 }
@@ -137,7 +126,7 @@ fn only_the_providers_refusal_is_a_decline() {
     // A 404 with no Stripe error in it is some proxy's.
     for code in [401, 404, 409, 429, 500] {
         provider.set(Fault::Refuse(code));
-        api.place(&code.to_string(), &paid(mug(), "pm_ok")).is(202);
+        api.buy(&code.to_string()).is(202);
     }
     provider.set(Fault::None);
     eventually("the worker settles them", || {
@@ -152,27 +141,25 @@ fn a_charge_is_not_repeated_once_the_provider_may_have_forgotten_its_key() {
     let site = Site::sqlite();
     let (provider, api) = open(&site, "timeout = '1s'");
     provider.set(Fault::Refuse(500));
-    let placed = api.place("key", &paid(mug(), "pm_ok")).is(202);
+    let placed = api.buy("key").is(202);
     site.sql("UPDATE orders SET placed_at = '2020' || substr(placed_at, 5)");
     site.until_none("payments WHERE state <> 'unresolved' OR due_at IS NOT NULL");
     eventually("it expires", || api.status(&placed) == "expired");
-    assert!(
-        site.audit()
-            .contains(&format!("warning: order {}", id(&placed)))
-    );
+    let warning = format!("warning: order {}", id(&placed));
+    assert!(site.audit().contains(&warning));
 }
 
 #[test]
 fn a_refund_is_owed_until_it_has_gone_through() {
     let site = Site::sqlite();
     let (provider, api) = open(&site, "timeout = '1m'");
-    provider.hold_refunds(true);
-    let placed = api.place("key", &paid(mug(), "pm_ok")).is(201);
+    provider.set_refund_status("pending");
+    let placed = api.buy("key").is(201);
     api.act(&placed, "cancel").is(200);
     site.until_none("payments WHERE attempts < 2");
     assert!(site.audit().contains("its refund has not gone through"));
 
-    provider.hold_refunds(false);
+    provider.set_refund_status("succeeded");
     site.until_none("payments WHERE state <> 'refunded'");
     assert!(!site.audit().contains("warning"));
     assert_eq!(provider.charges(), [charge(&placed, 1)]);

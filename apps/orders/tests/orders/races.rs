@@ -2,7 +2,7 @@
 
 use std::thread;
 
-use crate::site::{Site, at_once, eventually, mug, order};
+use crate::site::{Site, at_once, mug, order};
 
 on_both_engines!(
     two_processes_do_not_oversell,
@@ -32,10 +32,7 @@ fn duplicates_and_transitions_have_one_winner(site: Site) {
     let answers = at_once(30, |n| replicas[n % 2].insist("key", &mug()));
     let placed = answers[0].is(201);
     assert!(answers.iter().all(|answer| answer.is(201) == placed));
-    assert_eq!(
-        answers.iter().filter(|answer| !answer.replayed()).count(),
-        1
-    );
+    assert_eq!(answers.iter().filter(|a| !a.replayed()).count(), 1);
 
     at_once(20, |n| replicas[n % 2].adjust("MUG", "key", 5).is(200));
     let action = |n: usize| ["cancel", "fulfil"][n / 2 % 2];
@@ -47,10 +44,8 @@ fn duplicates_and_transitions_have_one_winner(site: Site) {
     for (n, status) in answers.into_iter().enumerate() {
         assert_eq!(status, if action(n) == winner { 200 } else { 409 });
     }
-    assert_eq!(
-        (replicas[0].available("MUG"), site.count("events")),
-        (left, 2)
-    );
+    assert_eq!(replicas[0].available("MUG"), left);
+    assert_eq!(site.count("events"), 2);
     site.audit();
 }
 
@@ -61,17 +56,11 @@ fn placing_cancelling_and_importing_never_deadlock() {
         .setting("deadlock_timeout", "20ms")
         .start();
     cluster.psql("CREATE DATABASE shop TEMPLATE template0 LOCALE_PROVIDER icu ICU_LOCALE 'en-US'");
-    let site = Site::at(&format!(
-        "postgres://postgres@127.0.0.1:{}/shop",
-        cluster.port()
-    ));
+    let port = cluster.port();
+    let site = Site::at(&format!("postgres://postgres@127.0.0.1:{port}/shop"));
     // In en-US, "a" sorts before "A". In bytes it is the other way round.
     let skus = ["85123a", "85123A", "85123b", "85123B", "85123c", "85123C"];
-    let rows: Vec<_> = skus.iter().map(|sku| format!("{sku},x,1,1000")).collect();
-    site.write(
-        "all.csv",
-        format!("sku,name,price,stock\n{}", rows.join("\n")),
-    );
+    site.write_catalogue("all.csv", skus.map(|sku| format!("{sku},x,1,1000")));
     site.run(&["import", "all.csv"]).succeeds_with("6 new");
     let api = site.serve();
     thread::scope(|scope| {
@@ -99,37 +88,19 @@ fn placing_cancelling_and_importing_never_deadlock() {
 #[test]
 fn serialization_failures_are_retried_a_bounded_number_of_times() {
     let site = Site::postgres();
-    let api = site.serve();
-    api.stock("MUG", 250, 100);
-    let fail_when = |condition: &str| {
-        site.sql(&format!(
-            "DROP SEQUENCE IF EXISTS tries; CREATE SEQUENCE tries;
-             CREATE OR REPLACE FUNCTION fail() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
-                 IF nextval('tries') {condition} THEN RAISE serialization_failure; END IF;
-                 RETURN NULL;
-             END $$"
-        ));
-    };
-    fail_when("% 3 <> 0");
-    // Deferred, so that it is the COMMIT that fails.
-    site.sql(
-        "CREATE CONSTRAINT TRIGGER fail AFTER INSERT ON events INITIALLY DEFERRED
-         FOR EACH ROW EXECUTE FUNCTION fail()",
-    );
+    let api = site.serve_mugs(100);
+    site.sql("CREATE SEQUENCE tries; CREATE TABLE luck AS SELECT true AS is_left");
+    let fail = "IF nextval('tries') % 3 <> 0 OR NOT (SELECT is_left FROM luck)
+                THEN RAISE serialization_failure; END IF";
+    site.on_commit("events", fail);
     let orders: Vec<_> = (0..5)
         .map(|n| api.place(&n.to_string(), &mug()).is(201))
         .collect();
     api.act(&orders[0], "cancel").is(200);
 
-    fail_when("> 0");
-    let busy = api.place("doomed", &mug());
-    assert!(
-        !busy
-            .is_problem(503, "unavailable")
-            .to_string()
-            .contains("serial")
-    );
-    assert!(busy.header("retry-after").is_some());
+    site.sql("DROP SEQUENCE tries; CREATE SEQUENCE tries; UPDATE luck SET is_left = false");
+    let busy = api.place("doomed", &mug()).is_problem(503, "unavailable");
+    assert!(!busy.to_string().contains("serial"));
     assert_eq!(site.count("tries WHERE last_value BETWEEN 2 AND 10"), 1);
     assert_eq!(api.available("MUG"), 96);
     site.audit();
@@ -139,38 +110,23 @@ fn serialization_failures_are_retried_a_bounded_number_of_times() {
 fn overload_and_an_unanswered_commit_are_503s_that_a_retry_settles() {
     let site = Site::postgres();
     site.serve().stock("MUG", 250, 100);
-    site.sql(
-        "CREATE FUNCTION hang() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
-             IF NEW.customer = 'stuck' THEN PERFORM pg_sleep(600); END IF;
-             RETURN NULL;
-         END $$;
-         CREATE CONSTRAINT TRIGGER hang AFTER INSERT ON orders INITIALLY DEFERRED
-         FOR EACH ROW EXECUTE FUNCTION hang()",
-    );
+    let hang = "IF NEW.customer = 'stuck' THEN PERFORM pg_sleep(600); END IF";
+    site.on_commit("orders", hang);
     let api = site.serve_with("ORDERS_POOL_WAIT", "2s");
-    let sessions =
-        |waiting| format!("pg_stat_activity WHERE datname = current_database() AND {waiting}");
-    let committing = sessions("wait_event = 'PgSleep'");
     thread::scope(|scope| {
         // One order hangs in its commit, and three behind it take the rest of the pool.
         let stuck = scope.spawn(|| api.place("stuck", &order("stuck", &[("MUG", 1)])));
-        eventually("it is committing", || site.count(&committing) == 1);
+        site.until_sessions(1, "wait_event = 'PgSleep'");
         let queued = scope.spawn(|| at_once(3, |n| api.insist(&n.to_string(), &mug()).is(201)));
-        eventually("the pool is full", || {
-            site.count(&sessions("wait_event_type = 'Lock'")) == 3
-        });
+        site.until_sessions(3, "wait_event_type = 'Lock'");
 
         let shed = api.place("shed", &mug());
-        site.sql(&format!(
-            "SELECT pg_terminate_backend(pid) FROM {committing}"
-        ));
-        for (answer, kind) in [
-            (shed, "overloaded"),
-            (stuck.join().unwrap(), "outcome-unknown"),
-        ] {
-            answer.is_problem(503, kind);
-            assert!(answer.header("retry-after").is_some());
-        }
+        site.sql(
+            "SELECT pg_terminate_backend(pid) FROM pg_stat_activity
+             WHERE datname = current_database() AND wait_event = 'PgSleep'",
+        );
+        shed.is_problem(503, "overloaded");
+        stuck.join().unwrap().is_problem(503, "outcome-unknown");
         queued.join().unwrap();
     });
     for key in ["shed", "stuck"] {

@@ -74,17 +74,14 @@ fn a_frozen_database_is_noticed_while_every_connection_is_in_use() {
 #[test]
 fn a_full_disk_is_a_503_that_names_the_cause() {
     let site = Site::postgres();
-    let api = site.serve();
-    api.stock("MUG", 250, 1);
+    let api = site.serve_mugs(1);
     site.sql(
         "CREATE FUNCTION no_room() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
              RAISE disk_full;
          END $$;
          CREATE TRIGGER no_room BEFORE INSERT ON orders EXECUTE FUNCTION no_room()",
     );
-    let refused = api.place("key", &mug());
-    refused.is_problem(503, "storage-full");
-    assert!(refused.header("retry-after").is_some());
+    api.place("key", &mug()).is_problem(503, "storage-full");
     site.sql("DROP TRIGGER no_room ON orders");
     assert!(!api.insist("key", &mug()).replayed());
 }

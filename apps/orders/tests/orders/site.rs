@@ -3,8 +3,9 @@
 use std::{
     fs::{self, File},
     io::Write,
+    iter::successors,
     ops::Deref,
-    path::PathBuf,
+    path::{Path, PathBuf},
     process::{Child, Command, Stdio},
     sync::atomic::{AtomicUsize, Ordering::Relaxed},
     thread,
@@ -74,9 +75,18 @@ impl Site {
 
     /// Adds to `orders.toml`.
     pub(crate) fn configure(&self, toml: &str) {
-        let path = self.path("orders.toml");
-        let file = File::options().create(true).append(true).open(path);
-        writeln!(file.unwrap(), "{toml}").unwrap();
+        writeln!(append(&self.path("orders.toml")), "{toml}").unwrap();
+    }
+
+    pub(crate) fn add_key(&self, name: &str, secret: &str, role: &str) {
+        let toml = format!("[keys.{name}]\nsecret = '{secret}'\nrole = '{role}'");
+        self.configure(&toml);
+    }
+
+    /// Writes a catalogue file with the usual header.
+    pub(crate) fn write_catalogue(&self, name: &str, rows: impl IntoIterator<Item = String>) {
+        let rows = Vec::from_iter(rows).join("\n");
+        self.write(name, format!("sku,name,price,stock\n{rows}"));
     }
 
     pub(crate) fn command(&self, arguments: &[&str]) -> Command {
@@ -108,6 +118,13 @@ impl Site {
         self.start(self.command(&["serve"]))
     }
 
+    /// Serves a shop that has this many of `MUG`, at 250 each.
+    pub(crate) fn serve_mugs(&self, stock: i64) -> Replica {
+        let replica = self.serve();
+        replica.stock("MUG", 250, stock);
+        replica
+    }
+
     pub(crate) fn serve_with(&self, variable: &str, value: &str) -> Replica {
         let mut command = self.command(&["serve"]);
         command.env(variable, value);
@@ -121,11 +138,7 @@ impl Site {
     /// Standard output joins the log, unless it is given.
     pub(crate) fn start_with(&self, mut command: Command, stdout: Option<Stdio>) -> Replica {
         let log = self.path(&format!("{}.log", self.replicas.fetch_add(1, Relaxed)));
-        let file = File::options()
-            .create(true)
-            .append(true)
-            .open(&log)
-            .unwrap();
+        let file = append(&log);
         let stdout = stdout.unwrap_or_else(|| file.try_clone().unwrap().into());
         command.stdout(stdout).stderr(file);
         let mut replica = Replica {
@@ -153,6 +166,16 @@ impl Site {
         self.pool().script(script).unwrap();
     }
 
+    /// Has PostgreSQL run PL/pgSQL `statements` in the commit of each insert into `table`.
+    pub(crate) fn on_commit(&self, table: &str, statements: &str) {
+        self.sql(&format!(
+            "CREATE FUNCTION on_commit() RETURNS trigger LANGUAGE plpgsql
+             AS $$ BEGIN {statements}; RETURN NULL; END $$;
+             CREATE CONSTRAINT TRIGGER on_commit AFTER INSERT ON {table} INITIALLY DEFERRED
+             FOR EACH ROW EXECUTE FUNCTION on_commit()"
+        ));
+    }
+
     /// Counts `rows`: a table, and perhaps a `WHERE`.
     pub(crate) fn count(&self, rows: &str) -> i64 {
         let sql = format!("SELECT count(*) FROM {rows}");
@@ -169,6 +192,11 @@ impl Site {
         let (pool, sql) = (self.pool(), format!("SELECT count(*) FROM {rows}"));
         eventually(&sql, || pool.fetch_one::<i64>(&sql, ()).unwrap() == 0);
     }
+}
+
+fn append(path: &Path) -> File {
+    let file = File::options().create(true).append(true).open(path);
+    file.unwrap()
 }
 
 impl Run {
@@ -340,6 +368,11 @@ impl Api {
         })
     }
 
+    /// Orders one `MUG`, and pays with a card that works.
+    pub(crate) fn buy(&self, key: &str) -> Answer {
+        self.place(key, &paid(mug(), "pm_ok"))
+    }
+
     /// `action` is `cancel` or `fulfil`.
     pub(crate) fn act(&self, order: &Value, action: &str) -> Answer {
         self.post(&format!("/v1/orders/{}/{action}", id(order)))
@@ -349,17 +382,18 @@ impl Api {
         self.get(&format!("/v1/orders/{}", id(order))).is(200)["status"].take()
     }
 
-    /// Every item of a list. `path` ends in a query.
+    /// Every page of a list. `path` ends in a query.
+    pub(crate) fn pages(&self, path: &str) -> Vec<Answer> {
+        let next = |page: &Answer| {
+            let cursor = page.is(200).get("next_cursor").unwrap().clone();
+            Some(self.get(&format!("{path}&cursor={}", cursor.as_str()?)))
+        };
+        successors(Some(self.get(&format!("{path}&cursor="))), next).collect()
+    }
+
+    /// Every item of a list.
     pub(crate) fn all(&self, path: &str) -> Vec<Value> {
-        let (mut items, mut cursor) = (Vec::new(), String::new());
-        loop {
-            let mut page = self.get(&format!("{path}&cursor={cursor}")).is(200);
-            items.append(page["items"].as_array_mut().unwrap());
-            match page.get("next_cursor").unwrap().as_str() {
-                Some(next) => cursor = next.into(),
-                None => return items,
-            }
-        }
+        self.pages(path).iter().flat_map(Answer::items).collect()
     }
 }
 
@@ -389,6 +423,10 @@ impl Answer {
         self.reply.text().len()
     }
 
+    pub(crate) fn items(&self) -> Vec<Value> {
+        self.body["items"].as_array().unwrap().clone()
+    }
+
     pub(crate) fn replayed(&self) -> bool {
         self.header("idempotent-replayed") == Some("true")
     }
@@ -399,11 +437,13 @@ impl Answer {
         self.body.clone()
     }
 
+    /// A 503, and no other status here, must also say when to try again.
     #[track_caller]
     pub(crate) fn is_problem(&self, status: u16, kind: &str) -> Value {
         assert_eq!(self.is(status)["type"], format!("/problems/{kind}"));
         let content_type = self.header("content-type");
         assert_eq!(content_type, Some("application/problem+json"));
+        assert_eq!(self.header("retry-after").is_some(), status == 503);
         self.body.clone()
     }
 }

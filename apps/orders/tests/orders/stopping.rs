@@ -22,8 +22,7 @@ fn a_slow_request_is_answered_and_the_exit_comes_before_dockers_kill() {
     let site = Site::sqlite();
     let url = &check.url;
     site.configure(&format!("[approvals.slow]\nurl = '{url}'\ntimeout = '2m'"));
-    let mut replica = site.serve();
-    replica.stock("MUG", 250, 1);
+    let mut replica = site.serve_mugs(1);
     let api = replica.clone();
     let buyer = thread::spawn(move || api.place("key", &mug()));
     question.recv().unwrap();
@@ -38,17 +37,10 @@ fn a_slow_request_is_answered_and_the_exit_comes_before_dockers_kill() {
 #[test]
 fn a_commit_that_outlasts_the_drain_is_waited_for_and_answered() {
     let site = Site::postgres();
-    let mut replica = site.serve();
-    replica.stock("MUG", 250, 1);
-    site.sql(
-        "CREATE TABLE hold AS SELECT 1;
-         CREATE FUNCTION dawdle() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
-             WHILE EXISTS (SELECT FROM hold) LOOP PERFORM pg_sleep(0.05); END LOOP;
-             RETURN NULL;
-         END $$;
-         CREATE CONSTRAINT TRIGGER dawdle AFTER INSERT ON orders INITIALLY DEFERRED
-         FOR EACH ROW EXECUTE FUNCTION dawdle()",
-    );
+    let mut replica = site.serve_mugs(1);
+    site.sql("CREATE TABLE hold AS SELECT 1");
+    let dawdle = "WHILE EXISTS (SELECT FROM hold) LOOP PERFORM pg_sleep(0.05); END LOOP";
+    site.on_commit("orders", dawdle);
     let api = replica.clone();
     let buyer = thread::spawn(move || api.place("key", &mug()));
     site.until_sessions(1, "wait_event = 'PgSleep'");
@@ -65,12 +57,13 @@ fn a_commit_that_outlasts_the_drain_is_waited_for_and_answered() {
     assert!(site.audit().contains(" 1 orders"));
 }
 
-/// Audits a copy of the database's own file, without its `-wal`.
+/// Audits a copy of the database's own file, without its `-wal`. The report must hold `text`.
 #[track_caller]
-fn audit_of_a_copy(site: &Site) -> String {
+fn audit_a_copy(site: &Site, text: &str) {
     let copy = Site::sqlite();
     fs::copy(site.path("shop.db"), copy.path("shop.db")).unwrap();
-    copy.audit()
+    let report = copy.audit();
+    assert!(report.contains(text), "{text:?} is not in {report}");
 }
 
 #[test]
@@ -85,11 +78,7 @@ fn after_a_stop_the_database_file_alone_holds_every_order() {
             replica.place(&format!("{round}.{n}"), &mug()).is(201)
         });
         replica.stop();
-        let report = audit_of_a_copy(&site);
-        assert!(
-            report.contains(&format!(" {} orders", 20 * round)),
-            "{report}"
-        );
+        audit_a_copy(&site, &format!(" {} orders", 20 * round));
     }
 }
 
@@ -99,7 +88,7 @@ fn after_any_command_the_database_file_alone_holds_everything() {
     site.write("good.csv", "sku,name,price,stock\nMUG,Mug,2.50,100\n");
     site.write("bad.csv", "sku,name,price,stock\nTEA,Tea,free,1\n");
     site.run(&["import", "good.csv"]).succeeds_with("1 new");
-    assert!(audit_of_a_copy(&site).contains("100 units"));
+    audit_a_copy(&site, "100 units");
 
     let taken = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     let taken = taken.local_addr().unwrap().to_string();
@@ -115,10 +104,6 @@ fn after_any_command_the_database_file_alone_holds_everything() {
         site.serve().place(&orders.to_string(), &mug()).is(201);
         let run = Run::of(site.command(arguments).env("ORDERS_CURRENCY", currency));
         assert_eq!(run.ok, ok, "{}", run.text);
-        let report = audit_of_a_copy(&site);
-        assert!(
-            report.contains(&format!(" {orders} orders")),
-            "{arguments:?}: {report}"
-        );
+        audit_a_copy(&site, &format!(" {orders} orders"));
     }
 }

@@ -22,9 +22,7 @@ fn opens_whole(site: &Site) {
     const SECRET: &str = "0123456789abcdef";
     let totals = "1 products, 13 units available, 3 orders, sold_cents 500";
     assert!(site.audit().contains(totals));
-    site.configure(&format!(
-        "[keys.till]\nsecret = '{SECRET}'\nrole = 'client'"
-    ));
+    site.add_key("till", SECRET, "client");
     let replica = site.serve();
     let api = replica.with_bearer(SECRET);
     assert_eq!(site.count("_sqlx_migrations"), 2);

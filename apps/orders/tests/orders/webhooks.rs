@@ -16,13 +16,9 @@ on_both_engines!(
 fn a_stuck_destination_delays_no_other(site: Site) {
     let (email, warehouse) = (Receiver::start(), Receiver::start());
     email.set(Fault::Stall);
-    site.configure(&format!("{}\ntimeout = '1h'", email.settings("email")));
-    site.configure(&format!(
-        "{}\ntimeout = '1h'",
-        warehouse.settings("warehouse")
-    ));
-    let api = site.serve();
-    api.stock("MUG", 250, 100);
+    site.configure(&email.settings("email", "timeout = '1h'"));
+    site.configure(&warehouse.settings("warehouse", "timeout = '1h'"));
+    let api = site.serve_mugs(100);
     for n in 0..50 {
         api.place(&n.to_string(), &mug()).is(201);
     }
@@ -36,19 +32,16 @@ fn a_stuck_destination_delays_no_other(site: Site) {
     email.set(Fault::None);
     site.until_none("deliveries");
     assert_eq!((email.calls(), email.events().len()), (50, 50));
-    assert_eq!(
-        (warehouse.calls(), warehouse.events()),
-        (50, email.events())
-    );
+    assert_eq!(warehouse.calls(), 50);
+    assert_eq!(warehouse.events(), email.events());
 }
 
 fn dead_letters_are_kept_listed_and_replayed(site: Site) {
     let sms = Receiver::start();
     sms.set(Fault::Garble);
-    site.configure(&format!("{}\nattempts = 3", sms.settings("sms")));
+    site.configure(&sms.settings("sms", "attempts = 3"));
     site.configure("[outbox]\nretention = '0s'");
-    let api = site.serve();
-    api.stock("MUG", 250, 1);
+    let api = site.serve_mugs(1);
     let placed = api.place("key", &mug()).is(201);
     let cancelled = api.act(&placed, "cancel").is(200);
 
@@ -97,9 +90,8 @@ fn dead_letters_are_kept_listed_and_replayed(site: Site) {
 fn a_dead_replicas_lease_runs_out(site: Site) {
     let email = Receiver::start();
     email.set(Fault::Stall);
-    site.configure(&format!("{}\ntimeout = '700ms'", email.settings("email")));
-    let api = site.serve();
-    api.stock("MUG", 250, 1);
+    site.configure(&email.settings("email", "timeout = '700ms'"));
+    let api = site.serve_mugs(1);
     api.place("key", &mug()).is(201);
     eventually("the delivery is under way", || email.calls() > 0);
     drop(api);
