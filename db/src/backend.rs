@@ -64,8 +64,8 @@ pub(crate) trait Client: Any + Send {
     /// Runs SQL of the driver's own, which neither commits nor changes the session.
     fn control(&mut self, sql: &str) -> Result<()>;
     fn start_stream(&mut self, request: Request) -> Result<()>;
-    /// The rows of the stream that has just started.
-    fn cursor(&mut self) -> Box<dyn Cursor + '_>;
+    /// The next row of the stream that has started.
+    fn next_row(&mut self) -> Result<Option<Row>>;
     /// Ends a stream that was not read to its end.
     fn finish_pending(&mut self) -> Result<()>;
     fn rollback(&mut self) -> Result<()>;
@@ -99,6 +99,9 @@ pub(crate) trait Client: Any + Send {
         false
     }
 
+    /// Lets go of a stream, if that takes no waiting. Never parks.
+    fn drop_stream(&mut self) {}
+
     /// Rolls back if that takes no waiting. Never parks.
     fn try_rollback(&mut self) {}
 
@@ -126,18 +129,22 @@ pub(crate) trait Client: Any + Send {
     fn release_turn(&mut self) {}
 }
 
-/// A stream's rows, read as they arrive.
-pub(crate) trait Cursor: Send {
-    fn next_row(&mut self) -> Result<Option<Row>>;
-}
-
-/// Runs an attempt to connect, and tells its own time limit from the caller's cancellation.
-pub(crate) fn connect_within<T>(limit: Duration, connect: impl FnOnce() -> Result<T>) -> Result<T> {
-    cancel::with_timeout(limit, connect).map_err(|error| match error.kind() {
-        ErrorKind::Cancelled if cancel::check().is_ok() => Error::new(
-            ErrorKind::Connect,
-            format_args!("the database did not accept a connection in {limit:?}"),
-        ),
+/// Runs `work` for at most `limit`. If that passes, and the caller is not itself cancelled, the
+/// error is of `kind` and says what the database did not do.
+pub(crate) fn within<T>(
+    limit: Duration,
+    kind: ErrorKind,
+    missed: &str,
+    work: impl FnOnce() -> Result<T>,
+) -> Result<T> {
+    cancel::with_timeout(limit, work).map_err(|error| match error.kind() {
+        ErrorKind::Cancelled if cancel::check().is_ok() => {
+            Error::new(kind, format!("the database did not {missed} in {limit:?}"))
+        }
         _ => error,
     })
+}
+
+pub(crate) fn connect_within<T>(limit: Duration, connect: impl FnOnce() -> Result<T>) -> Result<T> {
+    within(limit, ErrorKind::Connect, "accept a connection", connect)
 }

@@ -8,7 +8,7 @@ use crate::driver::row;
 use crate::lending::{Entry, Purpose, Shared};
 use crate::request::{Output, Statement};
 use crate::session::Session;
-use crate::{Batch, Engine, Params, Record, Result, Results, Row, Rows};
+use crate::{Arguments, Batch, Engine, Params, Record, Result, Results, Row, Rows};
 
 /// A connection from [`Pool::acquire`](crate::Pool::acquire). Dropping it gives it back.
 ///
@@ -84,8 +84,7 @@ impl Connection {
     pub fn stream<T: Record>(&mut self, sql: &str, params: impl Params) -> Result<Rows<'_, T>> {
         let statement = [self.statement(sql, params, usize::MAX)];
         self.call(|entry| entry.session.start_stream(&statement, &entry.arguments))?;
-        let (cursor, transaction) = self.session().cursor();
-        Ok(Rows::new(cursor, transaction))
+        Ok(Rows::new(self.session()))
     }
 
     /// Runs statements separated by semicolons, without parameters. Unless they control
@@ -101,12 +100,17 @@ impl Connection {
     /// Its statements are prepared before any runs, so use [`script`](Self::script) to create a
     /// table and fill it.
     pub fn run(&mut self, batch: Batch<'_>) -> Result<Results> {
+        self.send(batch, Session::run)
+    }
+
+    pub(crate) fn send(
+        &mut self,
+        batch: Batch<'_>,
+        how: impl Fn(&mut Session, &[Statement], &Arguments, &mut Output) -> Result<()>,
+    ) -> Result<Results> {
+        let (statements, arguments) = (&batch.statements, &batch.arguments);
         let mut output = Output::default();
-        self.call(|entry| {
-            entry
-                .session
-                .run(&batch.statements, &batch.arguments, &mut output)
-        })?;
+        self.call(|entry| how(&mut entry.session, statements, arguments, &mut output))?;
         Ok(batch.results(output))
     }
 
@@ -116,7 +120,7 @@ impl Connection {
 
     /// Runs `work`, which is repeated if it finds that SQLite has another writer. The wait in
     /// between is spent without a connection, so that readers can have it.
-    pub(crate) fn call(&mut self, mut work: impl FnMut(&mut Entry) -> Result<()>) -> Result<()> {
+    fn call(&mut self, mut work: impl FnMut(&mut Entry) -> Result<()>) -> Result<()> {
         let entry = self.entry.as_mut().expect("present until dropped");
         if entry.session.client.is_detached() {
             self.pool
@@ -152,29 +156,22 @@ impl Connection {
                 .session
                 .run(&statement, &entry.arguments, &mut entry.output)
         });
-        let Entry {
-            arguments, output, ..
-        } = self.entry();
+        let entry = self.entry();
         let result = ran.and_then(|()| {
-            let (affected, rows) = output.get(0);
+            let (affected, rows) = entry.output.get(0);
             read(affected, rows)
         });
-        arguments.clear();
-        output.clear();
+        entry.clear_buffers();
         result
     }
 
     /// Puts `params` in the connection's own buffer.
     fn statement<'s>(&mut self, sql: &'s str, params: impl Params, keep: usize) -> Statement<'s> {
-        let Entry {
-            arguments, output, ..
-        } = self.entry();
         // A panic in a user's `Encode` or `Decode` may have left something in them.
-        arguments.clear();
-        output.clear();
+        self.entry().clear_buffers();
         Statement {
             sql,
-            arguments: arguments.append(params),
+            arguments: self.entry().arguments.append(params),
             keep,
         }
     }
@@ -182,10 +179,8 @@ impl Connection {
 
 impl Drop for Connection {
     fn drop(&mut self) {
-        if let Some(entry) = self
-            .entry
-            .take()
-            .filter(|entry| !entry.session.client.is_detached())
+        if let Some(entry) = self.entry.take()
+            && !entry.session.client.is_detached()
         {
             self.pool.release(entry);
         }

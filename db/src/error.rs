@@ -19,20 +19,23 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 /// assert_eq!(error.sqlstate(), Some("23505"));
 /// # anyhow::Ok(())
 /// ```
-#[derive(Clone)]
+#[derive(Clone, thiserror::Error)]
+#[error(transparent)]
 pub struct Error(Arc<Inner>);
 
-#[derive(Clone)]
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{message}")]
 struct Inner {
     kind: ErrorKind,
     message: String,
     report: Report,
+    #[source]
     cancelled: Option<Cancelled>,
     retry: Option<Retry>,
 }
 
 /// How the driver can get past a failure.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 enum Retry {
     /// A cached statement may be older than the schema. Run the transaction again.
     Stale,
@@ -41,7 +44,7 @@ enum Retry {
 }
 
 /// What the database said besides its message.
-#[derive(Clone, Default)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Report {
     pub(crate) sqlstate: Option<String>,
     pub(crate) constraint: Option<String>,
@@ -202,11 +205,15 @@ impl Error {
 
     /// An error of `kind` that quotes this one and keeps its codes.
     pub(crate) fn wrap(&self, kind: ErrorKind, context: impl fmt::Display) -> Self {
-        Self::reported(
-            kind,
-            format_args!("{context}: {self}"),
-            self.0.report.clone(),
-        )
+        Self::reported(kind, format!("{context}: {self}"), self.0.report.clone())
+    }
+
+    /// A failure to connect that quotes this one. A cancellation stays as it is.
+    pub(crate) fn into_connect(self, context: impl fmt::Display) -> Self {
+        match self.kind() {
+            ErrorKind::Cancelled => self,
+            _ => self.wrap(ErrorKind::Connect, context),
+        }
     }
 
     /// Puts `context` before the message and keeps all else.
@@ -226,11 +233,8 @@ impl Error {
     }
 
     pub(crate) fn calls_for_rerun(&self) -> bool {
-        self.0.retry == Some(Retry::Stale)
-            || matches!(
-                self.kind(),
-                ErrorKind::SerializationFailure | ErrorKind::Deadlock
-            )
+        use ErrorKind::{Deadlock, SerializationFailure};
+        self.0.retry == Some(Retry::Stale) || matches!(self.kind(), SerializationFailure | Deadlock)
     }
 
     pub(crate) fn from_sqlx(error: sqlx_core::Error) -> Self {
@@ -246,20 +250,8 @@ impl From<Cancelled> for Error {
     }
 }
 
-impl fmt::Display for Error {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0.message)
-    }
-}
-
 impl fmt::Debug for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:?}({:?})", self.kind(), self.0.message)
-    }
-}
-
-impl std::error::Error for Error {
-    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
-        self.0.cancelled.as_ref().map(|cancelled| cancelled as _)
     }
 }

@@ -10,7 +10,7 @@ use selvage_runtime::{cancel, offload, time};
 use sqlx_core::migrate::Migration;
 
 pub use self::files::Migrations;
-use self::files::{is_unchanged, refuse};
+use self::files::{cannot, is_unchanged, refuse};
 use crate::{Connection, Engine, Error, ErrorKind, Isolation, Pool, Result, TransactionOptions};
 
 /// The advisory lock that each step's transaction takes: "selvage" in ASCII, then 1.
@@ -164,13 +164,7 @@ fn apply(connection: &mut Connection, migration: &Migration, check: Option<&str>
 
 /// Opening the database file itself would, on closing, drop SQLite's own locks on it.
 fn lock_directory(directory: &Path) -> Result<File> {
-    let failed = |cause: std::io::Error| {
-        Error::caused(
-            ErrorKind::Migration,
-            format_args!("cannot lock {}", directory.display()),
-            &cause,
-        )
-    };
+    let failed = |cause| cannot("lock", directory, cause);
     let file = offload(|| File::open(directory))?.map_err(failed)?;
     poll(|| match file.try_lock() {
         Ok(()) => Ok(true),

@@ -12,6 +12,17 @@ pub(crate) struct Statement<'a> {
     pub(crate) keep: usize,
 }
 
+impl Statement<'_> {
+    /// Stands for one that is prepared already and takes no arguments.
+    pub(crate) fn prepared(keep: usize) -> Self {
+        Self {
+            sql: "",
+            arguments: 0..0,
+            keep,
+        }
+    }
+}
+
 /// Statements that succeed or fail together.
 #[derive(Clone, Copy)]
 pub(crate) struct Request<'a> {
@@ -20,21 +31,6 @@ pub(crate) struct Request<'a> {
     /// The transaction they belong to. The engine begins it if it has not yet.
     pub(crate) transaction: Option<TransactionOptions>,
     pub(crate) commit: bool,
-}
-
-impl<'a> Request<'a> {
-    pub(crate) fn new(
-        statements: &'a [Statement<'a>],
-        arguments: &'a Arguments,
-        transaction: Option<TransactionOptions>,
-    ) -> Self {
-        Self {
-            statements,
-            arguments,
-            transaction,
-            commit: false,
-        }
-    }
 }
 
 /// The rows of all statements, end to end, and where each statement's rows stop.
@@ -75,11 +71,8 @@ impl Output {
 
     /// A finished statement's count of affected rows, and the rows that it kept.
     pub(crate) fn get(&self, statement: usize) -> (u64, &[Row]) {
-        let outcome = &self.outcomes[statement];
-        (
-            outcome.affected,
-            &self.rows[self.start(statement)..outcome.end],
-        )
+        let Outcome { affected, end } = self.outcomes[statement];
+        (affected, &self.rows[self.start(statement)..end])
     }
 
     pub(crate) fn clear(&mut self) {

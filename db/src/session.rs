@@ -5,8 +5,9 @@ mod statements;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub(crate) use statements::TransactionState;
+use selvage_runtime::cancel;
 
+use self::statements::TransactionState;
 use crate::backend::{Client, Target};
 use crate::settings::Settings;
 use crate::{Error, ErrorKind, Result};
@@ -45,11 +46,10 @@ impl Session {
     pub(crate) fn reset(&mut self, target: &Arc<dyn Target>, settings: &Settings) -> Result<()> {
         if self.client.reset()? {
             self.setup_due = self.setup_for_each_loan.is_some();
-            return if self.setup_due {
-                Ok(())
-            } else {
-                self.set_up(settings)
-            };
+            if !self.setup_due {
+                self.set_up(settings)?;
+            }
+            return Ok(());
         }
         let mut fresh = Self::open(target, settings);
         if target.is_in_memory()
@@ -71,15 +71,10 @@ impl Session {
     }
 
     fn set_up(&mut self, settings: &Settings) -> Result<()> {
-        for sql in &settings.setup_sql {
-            self.script(sql)
-                .map_err(|error| error.context("the set-up SQL failed"))?;
-        }
+        run_setup_sql(&mut *self.client, &settings.setup_sql)?;
         if !self.client.is_idle() {
-            return Err(Error::new(
-                ErrorKind::Config,
-                "the set-up SQL left a transaction open",
-            ));
+            let message = "the set-up SQL left a transaction open";
+            return Err(Error::new(ErrorKind::Config, message));
         }
         if self.client.shares_session() {
             self.setup_for_each_loan = Some(settings.setup_sql.as_slice().into());
@@ -97,10 +92,7 @@ impl Session {
             if self.client.is_changed() {
                 self.client.reset()?;
             }
-            for sql in setup.iter() {
-                let ran = self.client.script(sql, None);
-                ran.map_err(|error| error.context("the set-up SQL failed"))?;
-            }
+            run_setup_sql(&mut *self.client, setup)?;
             self.setup_due = false;
         }
         Ok(())
@@ -126,4 +118,12 @@ impl Session {
         self.settle()?;
         self.client.ping().inspect(|()| self.answered = true)
     }
+}
+
+fn run_setup_sql(client: &mut dyn Client, scripts: &[String]) -> Result<()> {
+    let ran = scripts.iter().try_for_each(|sql| {
+        cancel::check()?;
+        client.script(sql, None)
+    });
+    ran.map_err(|error| error.context("the set-up SQL failed"))
 }

@@ -4,8 +4,7 @@ use std::fmt;
 use std::iter::FusedIterator;
 use std::marker::PhantomData;
 
-use crate::backend::Cursor;
-use crate::session::TransactionState;
+use crate::session::Session;
 use crate::{Record, Result};
 
 /// The rows of [`Connection::stream`](crate::Connection::stream). `next` parks.
@@ -13,19 +12,15 @@ use crate::{Record, Result};
 /// A failure of the statement, or a cancellation, is the last item. Dropping it early abandons
 /// the remaining rows and leaves the connection and its transaction usable.
 pub struct Rows<'c, T> {
-    cursor: Option<Box<dyn Cursor + 'c>>,
-    transaction: Option<&'c mut TransactionState>,
+    /// `None` once the last item has been read.
+    session: Option<&'c mut Session>,
     record: PhantomData<fn() -> T>,
 }
 
 impl<'c, T> Rows<'c, T> {
-    pub(crate) fn new(
-        cursor: Box<dyn Cursor + 'c>,
-        transaction: Option<&'c mut TransactionState>,
-    ) -> Self {
+    pub(crate) fn new(session: &'c mut Session) -> Self {
         Self {
-            cursor: Some(cursor),
-            transaction,
+            session: Some(session),
             record: PhantomData,
         }
     }
@@ -35,16 +30,21 @@ impl<T: Record> Iterator for Rows<'_, T> {
     type Item = Result<T>;
 
     fn next(&mut self) -> Option<Result<T>> {
-        let next = self.cursor.as_mut()?.next_row();
+        let next = self.session.as_mut()?.client.next_row();
         if let Ok(Some(row)) = next {
             return Some(row.read());
         }
-        self.cursor = None;
-        let error = next.err()?;
-        if let Some(state) = &mut self.transaction {
-            state.fail(&error);
+        let session = self.session.take()?;
+        session.client.drop_stream();
+        next.err().inspect(|error| session.fail(error)).map(Err)
+    }
+}
+
+impl<T> Drop for Rows<'_, T> {
+    fn drop(&mut self) {
+        if let Some(session) = &mut self.session {
+            session.client.drop_stream();
         }
-        Some(Err(error))
     }
 }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use selvage_runtime::time::{self, Backoff};
 
-use crate::request::Output;
+use crate::session::Session;
 use crate::{Batch, Connection, Error, ErrorKind, Result, Results, TransactionOptions};
 
 /// Wholly random, so that the transactions which collided do not collide again.
@@ -143,18 +143,10 @@ impl Transaction<'_> {
     /// whatever the closure returns.
     pub fn commit_with(&mut self, batch: Batch<'_>) -> Result<Results> {
         if self.level != Level::Outermost {
-            return Err(Error::new(
-                ErrorKind::Unsupported,
-                "cannot commit inside a savepoint",
-            ));
+            let message = "cannot commit inside a savepoint";
+            return Err(Error::new(ErrorKind::Unsupported, message));
         }
-        let mut output = Output::default();
-        self.call(|entry| {
-            entry
-                .session
-                .commit_with(&batch.statements, &batch.arguments, &mut output)
-        })?;
-        Ok(batch.results(output))
+        self.send(batch, Session::commit_with)
     }
 
     /// Commits. [`ErrorKind::CommitUnknown`] means that the server did not confirm it; after any

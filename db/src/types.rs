@@ -85,20 +85,6 @@ macro_rules! elements {
     ($($ty:ty),*) => { $(impl Element for $ty {})* };
 }
 
-elements!(
-    bool,
-    i16,
-    i32,
-    i64,
-    u16,
-    u32,
-    u64,
-    usize,
-    f32,
-    f64,
-    str,
-    String,
-    [u8],
-    Vec<u8>
-);
+elements!(bool, i16, i32, i64, u16, u32, u64, usize, f32, f64);
+elements!(str, String, [u8], Vec<u8>);
 elements!(Uuid, Timestamp, DateTime, Date, Time, Decimal, JsonValue);

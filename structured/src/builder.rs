@@ -33,6 +33,7 @@ use crate::{Collect, Failure, Policy};
 /// # anyhow::Ok(())
 /// ```
 #[must_use = "a builder opens no scope until `run`, `run_with` or `map` is called"]
+#[derive(Debug)]
 pub struct Builder<E = anyhow::Error> {
     settings: Settings,
     error: PhantomData<fn() -> E>,
@@ -176,13 +177,9 @@ impl<E: Failure> Builder<E> {
     #[inline]
     #[track_caller]
     fn frame(self) -> Frame {
-        let Settings {
-            name,
-            timeout,
-            deadline,
-            limit,
-        } = self.settings;
-        let deadline = timeout.map(time::after).into_iter().chain(deadline).min();
+        let Settings { name, limit, .. } = self.settings;
+        let timeout = self.settings.timeout.map(time::after);
+        let deadline = timeout.into_iter().chain(self.settings.deadline).min();
         let opened_at = Location::caller();
         Frame::new(Label { name, opened_at }, deadline, limit)
     }
@@ -194,11 +191,5 @@ impl<E> Clone for Builder<E> {
             settings: self.settings.clone(),
             error: PhantomData,
         }
-    }
-}
-
-impl<E> fmt::Debug for Builder<E> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Builder").field(&self.settings).finish()
     }
 }

@@ -2,7 +2,6 @@
 
 use std::any::Any;
 use std::borrow::Cow;
-use std::error::Error;
 use std::panic::Location;
 use std::{fmt, io};
 
@@ -10,49 +9,32 @@ use selvage_runtime::Cancelled;
 use selvage_runtime::thread::SpawnError;
 
 /// Why a scope failed, when no child's error is the cause.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum ScopeError {
     /// The scope's own deadline passed. To an enclosing scope this is an ordinary failure.
     ///
     /// If the owner added context to the cancellation, that is kept as the cause.
+    #[error("the scope timed out")]
     TimedOut,
     /// The scope was cancelled by its owner, or from outside, which includes an inherited deadline.
-    Cancelled(Cancelled),
+    #[error("the scope did not finish")]
+    Cancelled(#[source] Cancelled),
     /// A child's thread could not be created.
     ///
     /// It fails the scope under every policy.
-    Spawn(SpawnError),
+    #[error("the scope could not fork")]
+    Spawn(#[source] SpawnError),
     /// The policy needs a child's result, and nothing was forked.
+    #[error("the scope needs a result, but nothing was forked")]
     NoChildren,
     /// The policy had its result and cancelled the scope, but the owner returned that cancellation
     /// as an error instead of joining.
+    #[error(
+        "the scope had its result, but its owner left on the cancellation that followed: \
+         after a cancelled wait, go on to `scope.join()` instead of using `?`"
+    )]
     NotJoined,
-}
-
-impl fmt::Display for ScopeError {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::TimedOut => "the scope timed out",
-            Self::Cancelled(_) => "the scope did not finish",
-            Self::Spawn(_) => "the scope could not fork",
-            Self::NoChildren => "the scope needs a result, but nothing was forked",
-            Self::NotJoined => {
-                "the scope had its result, but its owner left on the cancellation that followed: \
-                 after a cancelled wait, go on to `scope.join()` instead of using `?`"
-            }
-        })
-    }
-}
-
-impl Error for ScopeError {
-    fn source(&self) -> Option<&(dyn Error + 'static)> {
-        match self {
-            Self::Cancelled(cause) => Some(cause),
-            Self::Spawn(cause) => Some(cause),
-            Self::TimedOut | Self::NoChildren | Self::NotJoined => None,
-        }
-    }
 }
 
 /// The kind is `TimedOut` for a timeout, and otherwise `Other`.

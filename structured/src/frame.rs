@@ -91,14 +91,10 @@ impl Frame {
 /// Runs a child's closure, which fails if a cancellation from outside it cut a loop short.
 #[inline]
 pub(crate) fn run_child<T, E: Failure>(child: impl FnOnce() -> Result<T, E>) -> Result<T, E> {
-    match cancel::track(child) {
-        (Ok(_), Some(mark)) if mark.is_in_force() => Err(ScopeError::Cancelled(mark).into()),
-        (Ok(value), Some(mark)) => {
-            cancel::mark_incomplete(mark);
-            Ok(value)
-        }
-        (result, _) => result,
-    }
+    let (result, cut_short) = cancel::track(child);
+    let value = result?;
+    cancel::propagate_incomplete(cut_short).map_err(ScopeError::Cancelled)?;
+    Ok(value)
 }
 
 /// Tells the compiler that `'env` outlives `'scope`.
@@ -134,14 +130,9 @@ impl<'scope> Control<'scope> {
         name: Option<Cow<'static, str>>,
         child: impl FnOnce(Self) -> T + Send + 'scope,
     ) -> Option<ScopedJoinHandle<'scope, T>> {
-        let slots = self.frame.slots.as_ref();
         // With no slot the scope is cancelled, so it counts the child and refuses it.
-        let slot = slots.and_then(|slots| {
-            slots
-                .acquire()
-                .map_err(|why| self.cancel(why.reason()))
-                .ok()
-        });
+        let slot = self.frame.slots.as_ref().map(Semaphore::acquire);
+        let slot = slot.and_then(|slot| slot.map_err(|why| self.cancel(why.reason())).ok());
         let child = move || {
             // A child that fails or panics cancels the scope before the owner can reuse its slot.
             let _slot = slot;
@@ -186,8 +177,7 @@ impl<'scope> Control<'scope> {
     /// the error of a child that could not start.
     #[inline]
     pub(crate) fn join(self) -> (Option<Cancelled>, Option<ScopeError>) {
-        let cut_short = cancel::take_incomplete().and_then(|mark| self.claim(mark));
-        if let Some(cancelled) = cut_short {
+        if let Some(cancelled) = cancel::take_incomplete().and_then(|mark| self.claim(mark)) {
             self.cancel(cancelled.reason());
         }
         if self.forks() == 0 {
@@ -195,10 +185,8 @@ impl<'scope> Control<'scope> {
         }
         let unstarted = self.bare.join().err().map(ScopeError::Spawn);
         if unstarted.is_some() {
-            let _ = self
-                .frame
-                .interrupted
-                .set(Cancelled::new(Reason::SiblingFailed));
+            let failed = Cancelled::new(Reason::SiblingFailed);
+            let _ = self.frame.interrupted.set(failed);
         }
         (self.frame.interrupted.get().copied(), unstarted)
     }
@@ -220,11 +208,10 @@ impl<'scope> Control<'scope> {
     /// Returns the owner's mark of incomplete work if it fails this scope, or else puts it back.
     #[cold]
     fn claim(self, mark: Cancelled) -> Option<Cancelled> {
-        if mark.is_in_force() || self.caused(mark) {
-            return Some(mark);
+        match self.caused(mark) {
+            true => Some(mark),
+            false => cancel::propagate_incomplete(Some(mark)).err(),
         }
-        cancel::mark_incomplete(mark);
-        None
     }
 
     #[cold]

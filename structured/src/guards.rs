@@ -5,8 +5,6 @@ mod rate;
 mod retry;
 mod token_bucket;
 
-use std::error::Error;
-use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -21,13 +19,15 @@ pub use token_bucket::TokenBucket;
 const DEFAULT_ACQUIRE_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Why a [`Bulkhead`] or a [`RateLimiter`] did not let a call through. The call took nothing.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum AdmitError {
     /// The guard has no room within its longest wait.
+    #[error("`{}` is overloaded", .0.name)]
     Overloaded(Overloaded),
     /// The caller was cancelled, or its deadline passed.
-    Cancelled(Cancelled),
+    #[error("the call was not admitted")]
+    Cancelled(#[from] Cancelled),
 }
 
 impl AdmitError {
@@ -42,30 +42,6 @@ impl AdmitError {
         match error {
             WaitError::Cancelled(cancelled) => Self::Cancelled(cancelled),
             WaitError::TimedOut => Self::overloaded(name, retry_after),
-        }
-    }
-}
-
-impl From<Cancelled> for AdmitError {
-    fn from(cancelled: Cancelled) -> Self {
-        Self::Cancelled(cancelled)
-    }
-}
-
-impl fmt::Display for AdmitError {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Overloaded(overloaded) => write!(f, "`{}` is overloaded", overloaded.name),
-            Self::Cancelled(_) => f.write_str("the call was not admitted"),
-        }
-    }
-}
-
-impl Error for AdmitError {
-    fn source(&self) -> Option<&(dyn Error + 'static)> {
-        match self {
-            Self::Overloaded(_) => None,
-            Self::Cancelled(cause) => Some(cause),
         }
     }
 }

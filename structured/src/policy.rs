@@ -107,14 +107,11 @@ impl<T, E: Failure> Policy<T, E> for Collect {
     }
 
     fn finish(self, outcomes: &mut Outcomes<T, E>) -> Result<Vec<T>, E> {
-        match outcomes.take_first_error() {
-            Some(error) => Err(error),
-            None => Ok(outcomes
-                .take_all()
-                .into_iter()
-                .filter_map(Outcome::ok)
-                .collect()),
+        if let Some(error) = outcomes.take_first_error() {
+            return Err(error);
         }
+        let all = outcomes.take_all().into_iter();
+        Ok(all.filter_map(Outcome::ok).collect())
     }
 }
 
@@ -131,11 +128,9 @@ impl<T, E: Failure> Policy<T, E> for FirstSuccess {
     }
 
     fn finish(self, outcomes: &mut Outcomes<T, E>) -> Result<T, E> {
-        outcomes.take_decisive().unwrap_or_else(|| {
-            Err(outcomes
-                .take_first_error()
-                .unwrap_or_else(|| ScopeError::NoChildren.into()))
-        })
+        let decisive = outcomes.take_decisive();
+        let result = decisive.or_else(|| outcomes.take_first_error().map(Err));
+        result.unwrap_or_else(|| Err(ScopeError::NoChildren.into()))
     }
 }
 
@@ -153,11 +148,8 @@ impl<T, E: Failure> Policy<T, E> for AwaitAll {
     }
 
     fn finish(self, outcomes: &mut Outcomes<T, E>) -> Result<Self::Output, E> {
-        Ok(outcomes
-            .take_all()
-            .into_iter()
-            .filter_map(Outcome::into_result)
-            .collect())
+        let all = outcomes.take_all().into_iter();
+        Ok(all.filter_map(Outcome::into_result).collect())
     }
 }
 

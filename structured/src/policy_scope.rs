@@ -102,25 +102,20 @@ impl<'scope, P: Policy<T, E>, T: Send, E: Failure> PolicyScope<'scope, '_, P, T,
     /// ```
     pub fn settle(self) -> (Result<P::Output, E>, Outcomes<T, E>) {
         let (interrupted, unstarted) = self.control.join();
-        let state = self.state.lock().take().expect(UNTIL_JOIN);
-        let PolicyState {
-            mut policy,
-            mut outcomes,
-            decided,
-        } = state;
+        let mut state = self.state.lock().take().expect(UNTIL_JOIN);
         let error = interrupted.and_then(|cancelled| {
             unstarted.or_else(|| {
-                let finish = decided
+                let finish = state.decided
                     || cancelled.reason() == Reason::Deadline
-                        && policy.on_timeout() == OnTimeout::Finish;
+                        && state.policy.on_timeout() == OnTimeout::Finish;
                 (!finish).then(|| self.control.error_for(cancelled))
             })
         });
         let result = match error {
             Some(error) => Err(error.into()),
-            None => policy.finish(&mut outcomes),
+            None => state.policy.finish(&mut state.outcomes),
         };
-        (result, outcomes)
+        (result, state.outcomes)
     }
 
     /// Cancels the children, and the owner until it joins. The join then fails, unless the policy

@@ -138,13 +138,9 @@ impl<'scope, E: Failure> Scope<'scope, '_, E> {
             return Ok(Joined(PhantomData));
         };
         let first = lock(&self.errors.recorded).first.take();
+        let own = || unstarted.unwrap_or_else(|| self.control.error_for(cancelled));
         Err(Failed {
-            error: match first {
-                Some((_, error)) => error,
-                None => unstarted
-                    .unwrap_or_else(|| self.control.error_for(cancelled))
-                    .into(),
-            },
+            error: first.map_or_else(|| own().into(), |(_, error)| error),
             errors: self.errors,
             brand: PhantomData,
         })
@@ -310,10 +306,8 @@ impl<E: Failure> Errors<'_, E> {
 impl<E: Failure> Drop for Errors<'_, E> {
     #[inline]
     fn drop(&mut self) {
-        let recorded = self
-            .recorded
-            .get_mut()
-            .unwrap_or_else(|poisoned| poisoned.into_inner());
+        let recorded = self.recorded.get_mut();
+        let recorded = recorded.unwrap_or_else(|poisoned| poisoned.into_inner());
         if let Some((index, error)) = &recorded.first {
             self.label.log_unread(Some(*index), error);
         }

@@ -140,29 +140,6 @@ impl Arguments {
     }
 }
 
-impl sqlx_core::arguments::Arguments for Arguments {
-    type Database = Db;
-
-    fn reserve(&mut self, values: usize, bytes: usize) {
-        self.values.reserve(values);
-        self.bytes.reserve(bytes);
-    }
-
-    fn add<'t, T: Encode<'t, Db>>(&mut self, value: T) -> Result<(), BoxDynError> {
-        self.try_push(value)
-    }
-
-    fn len(&self) -> usize {
-        self.values.len()
-    }
-
-    fn format_placeholder<W: fmt::Write>(&self, writer: &mut W) -> fmt::Result {
-        write!(writer, "${}", self.values.len())
-    }
-}
-
-sqlx_core::impl_into_arguments_for_arguments!(Arguments);
-
 impl fmt::Debug for Arguments {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_list()

@@ -2,7 +2,7 @@
 //! It is what makes sqlx's `Encode`, `Decode` and `FromRow` work here.
 
 pub(crate) mod arguments;
-mod no_async;
+mod required;
 pub(crate) mod row;
 
 use std::borrow::Cow;
@@ -12,7 +12,7 @@ use postgres_types::{Kind, Type as PgType};
 use sqlx_core::error::{BoxDynError, UnexpectedNullError};
 
 pub use arguments::{Arguments, Params};
-use no_async::NoAsync;
+use required::{NoAsync, Value};
 pub use row::{Record, Row};
 
 /// The sqlx database of both engines, for implementing `Type`, `Encode` and `Decode`.
@@ -75,11 +75,8 @@ impl TypeInfo {
     /// The type of an array's members.
     pub(crate) fn element(&self) -> Option<Self> {
         match &self.0 {
-            SqlType::Postgres(ty) => match ty.kind() {
-                Kind::Array(element) => Some(Self::postgres(element)),
-                _ => None,
-            },
-            SqlType::Sqlite(_) => None,
+            SqlType::Postgres(ty) if let Kind::Array(of) = ty.kind() => Some(Self::postgres(of)),
+            _ => None,
         }
     }
 }
@@ -163,32 +160,6 @@ impl<'r> sqlx_core::value::ValueRef<'r> for ValueRef<'r> {
 
     fn type_info(&self) -> Cow<'_, TypeInfo> {
         Cow::Borrowed(self.ty)
-    }
-
-    fn is_null(&self) -> bool {
-        self.raw.is_none()
-    }
-}
-
-/// A value copied out of its row.
-#[derive(Debug)]
-pub struct Value {
-    ty: TypeInfo,
-    raw: Option<Box<[u8]>>,
-}
-
-impl sqlx_core::value::Value for Value {
-    type Database = Db;
-
-    fn as_ref(&self) -> ValueRef<'_> {
-        ValueRef {
-            ty: &self.ty,
-            raw: self.raw.as_deref(),
-        }
-    }
-
-    fn type_info(&self) -> Cow<'_, TypeInfo> {
-        Cow::Borrowed(&self.ty)
     }
 
     fn is_null(&self) -> bool {

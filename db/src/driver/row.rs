@@ -87,21 +87,12 @@ impl Row {
     fn value(&self, index: usize) -> ValueRef<'_> {
         let Field { start, end, tag } = self.fields[index];
         let raw = &self.data[start as usize..end as usize];
-        let declared = &self.columns[index].ty;
-        match tag {
-            Tag::Null => ValueRef {
-                ty: declared,
-                raw: None,
-            },
-            Tag::Postgres => ValueRef {
-                ty: declared,
-                raw: Some(raw),
-            },
-            Tag::Sqlite(class) => ValueRef {
-                ty: TypeInfo::of(class),
-                raw: Some(raw),
-            },
-        }
+        let (ty, raw) = match tag {
+            Tag::Null => (&self.columns[index].ty, None),
+            Tag::Postgres => (&self.columns[index].ty, Some(raw)),
+            Tag::Sqlite(class) => (TypeInfo::of(class), Some(raw)),
+        };
+        ValueRef { ty, raw }
     }
 }
 

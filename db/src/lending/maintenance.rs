@@ -39,26 +39,28 @@ impl Shared {
     /// Never parks.
     pub(super) fn start(self: &Arc<Self>, jobs: impl IntoIterator<Item = Job>) {
         for job in jobs {
-            let pending = PendingJob {
-                pool: self.clone(),
-                job: Some(job),
-            };
-            if let Err(error) = thread::Builder::new()
-                .name("db-pool-job")
-                .spawn(|| pending.run())
-            {
+            let (pool, job) = (self.clone(), Some(job));
+            let pending = PendingJob { pool, job };
+            let builder = thread::Builder::new().name("db-pool-job");
+            if let Err(error) = builder.spawn(|| pending.run()) {
                 tracing::debug!(%error, "the database pool could not start a thread");
             }
         }
     }
 
     pub(crate) fn open_first(self: &Arc<Self>) -> Result<()> {
+        let entry = self.open_counted()?;
+        self.lock().idle.push(entry);
+        Ok(())
+    }
+
+    /// Opens a connection for which no job has reserved a slot.
+    pub(super) fn open_counted(&self) -> Result<Box<Entry>> {
         let entry = self.open()?;
         let mut state = self.lock();
         state.size += 1;
         state.counters.opened += 1;
-        state.idle.push(entry);
-        Ok(())
+        Ok(entry)
     }
 
     pub(crate) fn start_maintenance(self: &Arc<Self>) {
@@ -103,10 +105,9 @@ impl Shared {
         entries.into_iter().for_each(|entry| self.discard(entry));
         // A borrower's snapshot is not waited for, since its return leads here again.
         let last = self.lock().loans.is_empty();
-        let limit = if last {
-            self.settings.check_timeout
-        } else {
-            Duration::ZERO
+        let limit = match last {
+            true => self.settings.check_timeout,
+            false => Duration::ZERO,
         };
         if let Err(error) = self.target.clone().checkpoint(&self.settings, limit)
             && last
@@ -115,7 +116,7 @@ impl Shared {
         }
     }
 
-    pub(super) fn open(&self) -> Result<Box<Entry>> {
+    fn open(&self) -> Result<Box<Entry>> {
         let settings = &self.settings;
         let session = connect_within(settings.connect_timeout, || {
             Session::open(&self.target, settings)

@@ -107,6 +107,13 @@ enum Priority {
     First,
 }
 
+impl Entry {
+    pub(crate) fn clear_buffers(&mut self) {
+        self.arguments.clear();
+        self.output.clear();
+    }
+}
+
 impl Loan {
     fn new(purpose: Purpose, place: &'static Location<'static>) -> Self {
         Self {
@@ -272,10 +279,8 @@ impl Shared {
             self.settings.max_size,
             state.waiters.len(),
         );
-        match (
-            &state.connect_error,
-            state.loans.iter().min_by_key(|loan| loan.since),
-        ) {
+        let oldest = state.loans.iter().min_by_key(|loan| loan.since);
+        match (&state.connect_error, oldest) {
             (Some(cause), _) => cause.wrap(ErrorKind::PoolTimeout, summary),
             (None, Some(oldest)) => Error::new(
                 ErrorKind::PoolTimeout,
@@ -300,9 +305,8 @@ impl Shared {
             .loans
             .iter()
             .position(|loan| loan.number == entry.loan);
-        let loan = state
-            .loans
-            .swap_remove(index.expect("every connection in use has a loan"));
+        let index = index.expect("every connection in use has a loan");
+        let loan = state.loans.swap_remove(index);
         let held = now.saturating_duration_since(loan.since);
         state.counters.use_time += held;
         if state.closed && self.target.engine() == Engine::Sqlite {
@@ -357,20 +361,17 @@ impl Shared {
         let mut jobs = Vec::new();
         while !state.closed {
             let unserved = state.waiters.len().saturating_sub(state.checking);
-            let wanted = unserved > state.opening;
+            let wanted = match unserved > state.opening {
+                true => self.settings.max_size,
+                false => self.settings.min_size,
+            };
             // An idle connection is a better bet than one that may never open.
             if unserved > 0
                 && let Some(entry) = state.idle.pop()
             {
                 state.checking += 1;
                 jobs.push(Job::Check(entry));
-            } else if state.size
-                < if wanted {
-                    self.settings.max_size
-                } else {
-                    self.settings.min_size
-                }
-            {
+            } else if state.size < wanted {
                 state.size += 1;
                 state.opening += 1;
                 jobs.push(Job::Open);
@@ -390,10 +391,8 @@ impl Shared {
     pub(crate) fn shut(&self) -> impl Iterator<Item = Box<Entry>> + use<> {
         let mut state = self.lock();
         state.closed = true;
-        let (idle, waiters) = (
-            std::mem::take(&mut state.idle),
-            std::mem::take(&mut state.waiters),
-        );
+        let idle = std::mem::take(&mut state.idle);
+        let waiters = std::mem::take(&mut state.waiters);
         let housekeeper = state.housekeeper.take();
         drop(state);
         waiters.iter().for_each(|(_, waker)| waker.wake());
@@ -430,11 +429,7 @@ fn closed() -> Error {
 impl fmt::Display for Loan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let name = self.thread.name().unwrap_or("unnamed");
-        write!(
-            f,
-            "thread {} ({name}), which acquired it at {}",
-            self.thread.id(),
-            self.place
-        )
+        let (id, place) = (self.thread.id(), self.place);
+        write!(f, "thread {id} ({name}), which acquired it at {place}")
     }
 }

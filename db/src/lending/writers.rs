@@ -39,11 +39,8 @@ impl Shared {
         let other = *match self.borrow(self.lock(), loan.clone(), priority) {
             // It was in use when the pool closed, so it goes on working.
             Err(error) if error.kind() == ErrorKind::Closed => {
-                let opened = self.open()?;
-                let mut state = self.lock();
-                state.size += 1;
-                state.counters.opened += 1;
-                self.lend(state, opened, loan)
+                let opened = self.open_counted()?;
+                self.lend(self.lock(), opened, loan)
             }
             borrowed => borrowed?,
         };

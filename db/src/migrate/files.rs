@@ -1,6 +1,5 @@
 //! Migration files, in sqlx's format and with its checksums.
 
-use std::borrow::Cow;
 use std::fmt::Display;
 use std::path::Path;
 
@@ -76,13 +75,7 @@ impl Migrations {
 
     /// Parks while it reads the `.sql` files in `directory`'s `postgres` and `sqlite` subdirectories.
     pub fn from_dir(directory: impl AsRef<Path>) -> Result<Self> {
-        let unreadable = |path: &Path, cause: std::io::Error| {
-            Error::caused(
-                ErrorKind::Migration,
-                format_args!("cannot read {}", path.display()),
-                &cause,
-            )
-        };
+        let unreadable = |path: &Path, cause| cannot("read", path, cause);
         let mut migrations = Self::new();
         for (engine, name) in [(Engine::Postgres, "postgres"), (Engine::Sqlite, "sqlite")] {
             let folder = directory.as_ref().join(name);
@@ -110,10 +103,9 @@ impl Migrations {
 
     /// The engine's migrations, in order.
     pub(super) fn resolve(&self, engine: Engine) -> Result<Vec<Migration>> {
-        let embedded = if engine == Engine::Postgres {
-            self.postgres
-        } else {
-            self.sqlite
+        let embedded = match engine {
+            Engine::Postgres => self.postgres,
+            Engine::Sqlite => self.sqlite,
         };
         let loaded = self.loaded.iter().filter(|(owner, ..)| *owner == engine);
         let files = embedded
@@ -125,14 +117,12 @@ impl Migrations {
             .map(|(name, sql)| parse(name, sql))
             .collect::<Result<Vec<_>>>()?;
         migrations.sort();
-        if let Some(pair) = migrations
-            .windows(2)
-            .find(|pair| pair[0].version == pair[1].version)
+        if let Some([twin, _]) = migrations
+            .array_windows()
+            .find(|[a, b]| a.version == b.version)
         {
-            return Err(refuse(format!(
-                "two migrations have version {}",
-                pair[0].version
-            )));
+            let version = twin.version;
+            return Err(refuse(format!("two migrations have version {version}")));
         }
         if migrations.is_empty() {
             return Err(refuse(format!("there are no migrations for {engine:?}")));
@@ -156,35 +146,32 @@ fn parse(name: &str, sql: &str) -> Result<Migration> {
             "{name:?} ends its lines with CR alone; save it with LF or CRLF"
         )));
     }
-    let no_tx = sql
-        .trim_start_matches('\u{feff}')
-        .starts_with("-- no-transaction");
-    let (description, sql) = (
-        description.replace('_', " "),
-        AssertSqlSafe(sql).into_sql_str(),
-    );
-    Ok(Migration::new(
-        version,
-        description.into(),
-        MigrationType::Simple,
-        sql,
-        no_tx,
-    ))
+    Ok(migration(version, description, sql))
+}
+
+fn migration(version: i64, description: &str, sql: &str) -> Migration {
+    let text = sql.trim_start_matches('\u{feff}');
+    let no_tx = text.starts_with("-- no-transaction");
+    let description = description.replace('_', " ").into();
+    let sql = AssertSqlSafe(sql).into_sql_str();
+    Migration::new(version, description, MigrationType::Simple, sql, no_tx)
 }
 
 /// Whether the file has `checksum`, allowing for a checkout with other line endings.
-pub(super) fn is_unchanged(migration: &Migration, checksum: &[u8]) -> bool {
-    let hashes_so = |sql: String| {
-        let sql = AssertSqlSafe(sql).into_sql_str();
-        *Migration::new(0, Cow::default(), MigrationType::Simple, sql, false).checksum == *checksum
-    };
-    let unix = || migration.sql.as_str().replace("\r\n", "\n");
-    *migration.checksum == *checksum || hashes_so(unix()) || hashes_so(unix().replace('\n', "\r\n"))
+pub(super) fn is_unchanged(file: &Migration, checksum: &[u8]) -> bool {
+    let hashes_so = |sql: String| *migration(0, "", &sql).checksum == *checksum;
+    let unix = || file.sql.as_str().replace("\r\n", "\n");
+    *file.checksum == *checksum || hashes_so(unix()) || hashes_so(unix().replace('\n', "\r\n"))
 }
 
 fn strip_suffix<'a>(name: &'a str, suffix: &str) -> Option<&'a str> {
     let (stem, end) = name.split_at_checked(name.len().checked_sub(suffix.len())?)?;
     end.eq_ignore_ascii_case(suffix).then_some(stem)
+}
+
+pub(super) fn cannot(verb: &str, path: &Path, cause: std::io::Error) -> Error {
+    let context = format!("cannot {verb} {}", path.display());
+    Error::caused(ErrorKind::Migration, context, &cause)
 }
 
 pub(super) fn refuse(message: impl Display) -> Error {

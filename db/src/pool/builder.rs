@@ -103,9 +103,7 @@ impl PoolBuilder {
 
     fn build(self, url: &str) -> Result<Pool> {
         let (mut settings, target) = (self.0, url::parse(url)?);
-        let Settings {
-            min_size, max_size, ..
-        } = settings;
+        let (min_size, max_size) = (settings.min_size, settings.max_size);
         if max_size == 0 || min_size > max_size {
             let message = format!(
                 "max_size ({max_size}) must be at least 1 and at least min_size ({min_size})"
@@ -117,9 +115,8 @@ impl PoolBuilder {
             return Err(Error::new(ErrorKind::Config, message));
         }
         target.adjust(&mut settings);
-        Ok(Pool(Arc::new(Owner(Arc::new(Shared::new(
-            target, settings,
-        ))))))
+        let shared = Arc::new(Shared::new(target, settings));
+        Ok(Pool(Arc::new(Owner(shared))))
     }
 }
 

@@ -3,8 +3,9 @@
 use selvage_runtime::{cancel, time};
 
 use super::Pool;
+use crate::backend::within;
 use crate::session::Session;
-use crate::{Engine, Error, ErrorKind, Result};
+use crate::{Engine, ErrorKind, Result};
 
 impl Pool {
     /// Parks until the database has answered, or `check_timeout` has passed. It suits a readiness
@@ -22,13 +23,8 @@ impl Pool {
     /// ```
     pub fn ping(&self) -> Result<()> {
         let limit = self.shared().settings.check_timeout;
-        match cancel::with_timeout(limit, || self.ping_any_connection()) {
-            Err(error) if error.kind() == ErrorKind::Cancelled && cancel::check().is_ok() => {
-                let message = format!("the database did not answer in {limit:?}");
-                Err(Error::new(ErrorKind::Disconnected, message))
-            }
-            result => result,
-        }
+        let ping = || self.ping_any_connection();
+        within(limit, ErrorKind::Disconnected, "answer", ping)
     }
 
     fn ping_any_connection(&self) -> Result<()> {

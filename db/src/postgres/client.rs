@@ -8,17 +8,16 @@ use postgres_protocol::message::frontend;
 use postgres_types::Type;
 use selvage_runtime::cancel;
 
-use super::cursor::{self, Cursor};
 use super::effects::Effects;
 use super::link::{Link, command, unsendable};
 use super::prepare::{Cache, Plan};
 use super::state::State;
-use super::{Config, encode, reply};
+use super::{Config, cursor, encode, reply};
 use crate::backend::{self, Client as _, Engine, Target};
 use crate::driver::Column;
 use crate::request::{Output, Request};
 use crate::settings::Settings;
-use crate::{Error, ErrorKind, Isolation, Result, TransactionOptions};
+use crate::{Error, ErrorKind, Isolation, Result, Row, TransactionOptions};
 
 struct Client {
     link: Link,
@@ -57,12 +56,8 @@ impl Target for Config {
 
     fn connect(self: Arc<Self>, settings: &Settings) -> Result<Box<dyn backend::Client>> {
         let mut link = Link::connect(&self, settings.network_timeout)?;
-        let state = State::start(&mut link, &self, settings.idle_in_transaction_timeout).map_err(
-            |error| match error.kind() {
-                ErrorKind::Cancelled => error,
-                _ => error.wrap(ErrorKind::Connect, "cannot start a PostgreSQL session"),
-            },
-        )?;
+        let state = State::start(&mut link, &self, settings.idle_in_transaction_timeout)
+            .map_err(|error| error.into_connect("cannot start a PostgreSQL session"))?;
         Ok(Box::new(Client {
             link,
             cache: Cache::new(settings.statement_cache, state.pooled),
@@ -123,11 +118,11 @@ impl backend::Client for Client {
             }
             Err(client.link.lose(&reply::out_of_turn()))
         })?;
-        Cursor::new(&mut self.link, self.stream_columns.clone()).check()
+        self.link.check_stream()
     }
 
-    fn cursor(&mut self) -> Box<dyn backend::Cursor + '_> {
-        Box::new(Cursor::new(&mut self.link, self.stream_columns.clone()))
+    fn next_row(&mut self) -> Result<Option<Row>> {
+        self.link.next_row(&self.stream_columns)
     }
 
     fn script(&mut self, sql: &str, transaction: Option<TransactionOptions>) -> Result<()> {
@@ -250,10 +245,9 @@ impl Client {
             match queued {
                 // The parameters' types may have changed since they were described.
                 Err(_) if cached => {
-                    request
-                        .statements
-                        .iter()
-                        .for_each(|statement| self.cache.forget(statement.sql));
+                    for statement in request.statements {
+                        self.cache.forget(statement.sql);
+                    }
                     continue;
                 }
                 queued => queued?,
@@ -291,15 +285,10 @@ impl Client {
 
     /// Whether an error at Bind can come from a changed schema or a deallocated statement.
     fn blames_plan(&self, error: &Error) -> bool {
+        use ErrorKind::{CheckViolation, Database};
         let mut parameters = self.plans.iter().flat_map(|plan| &plan.parameters);
         match error.sqlstate().unwrap_or_default() {
-            _ if !matches!(
-                error.kind(),
-                ErrorKind::Database | ErrorKind::CheckViolation
-            ) =>
-            {
-                false
-            }
+            _ if !matches!(error.kind(), Database | CheckViolation) => false,
             // An enum or a domain refused the value, but the column may have another type by now.
             "22P02" | "23514" => parameters.any(|ty| Type::from_oid(ty.oid()).is_none()),
             code => matches!(code, "0A000" | "26000" | "XX000") || code.starts_with("42"),
@@ -358,10 +347,8 @@ impl Client {
         let affected = match message {
             Message::DataRow(body) => {
                 if output.wants_row(statement.ok_or_else(reply::out_of_turn)?.keep) {
-                    let columns = progress
-                        .columns
-                        .as_ref()
-                        .unwrap_or(&self.plans[index].columns);
+                    let planned = &self.plans[index].columns;
+                    let columns = progress.columns.as_ref().unwrap_or(planned);
                     output.rows.push(reply::row(&body, columns)?);
                 }
                 return Ok(());

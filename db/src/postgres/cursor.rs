@@ -9,57 +9,45 @@ use selvage_runtime::{Cancelled, cancel};
 use super::link::{Link, command, unsendable};
 use super::reply;
 use crate::driver::Column;
-use crate::{Error, Result, Row, backend};
+use crate::{Error, Result, Row};
 
 /// Rows asked for at once. Memory does not depend on it, since rows are read off the socket as
 /// they are used; it bounds what a dropped stream leaves to be skipped.
 pub(super) const FETCH: i32 = 8192;
 
-pub(super) struct Cursor<'c> {
-    link: &'c mut Link,
-    columns: Arc<[Column]>,
-}
-
-impl<'c> Cursor<'c> {
-    pub(super) fn new(link: &'c mut Link, columns: Arc<[Column]>) -> Self {
-        Self { link, columns }
-    }
-
+impl Link {
     /// Stops the statement if a cancellation struck while it started.
-    pub(super) fn check(&mut self) -> Result<()> {
-        self.link
-            .interrupted()
+    pub(super) fn check_stream(&mut self) -> Result<()> {
+        self.interrupted()
             .map_or(Ok(()), |cause| Err(self.stop(cause)))
     }
 
     fn stop(&mut self, cause: Cancelled) -> Error {
         // The Sync would commit a write whose caller is about to hear that it was cancelled.
-        if self.link.may_commit && self.link.is_streaming() {
-            if let Err(error) = self.link.queue(|output| command("ROLLBACK", output)) {
-                return self.link.end(error);
+        if self.may_commit && self.is_streaming() {
+            if let Err(error) = self.queue(|output| command("ROLLBACK", output)) {
+                return self.end(error);
             }
-            self.link.may_commit = false;
+            self.may_commit = false;
         }
-        self.link.drain().err().unwrap_or_else(|| cause.into())
+        self.drain().err().unwrap_or_else(|| cause.into())
     }
-}
 
-impl backend::Cursor for Cursor<'_> {
-    fn next_row(&mut self) -> Result<Option<Row>> {
-        while let Some(message) = self.link.next()? {
-            match (message, self.link.interrupted()) {
-                (Message::CommandComplete(_) | Message::EmptyQueryResponse, _) => self.link.sync(),
+    pub(super) fn next_row(&mut self, columns: &Arc<[Column]>) -> Result<Option<Row>> {
+        while let Some(message) = self.next()? {
+            match (message, self.interrupted()) {
+                (Message::CommandComplete(_) | Message::EmptyQueryResponse, _) => self.sync(),
                 (_, Some(cause)) => return Err(self.stop(cause)),
                 (Message::DataRow(body), None) => {
-                    let row = reply::row(&body, &self.columns);
-                    return row.map(Some).map_err(|error| self.link.lose(&error));
+                    let row = reply::row(&body, columns);
+                    return row.map(Some).map_err(|error| self.lose(&error));
                 }
                 (Message::PortalSuspended, None) => {
                     cancel::check().map_err(|cause| self.stop(cause))?;
-                    frontend::execute("", FETCH, self.link.output()).map_err(unsendable)?;
-                    self.link.flush();
+                    frontend::execute("", FETCH, self.output()).map_err(unsendable)?;
+                    self.flush();
                 }
-                _ => return Err(self.link.lose(&reply::out_of_turn())),
+                _ => return Err(self.lose(&reply::out_of_turn())),
             }
         }
         Ok(None)

@@ -19,7 +19,7 @@ use crate::driver::arguments::{Argument, check_count};
 use crate::driver::{TypeInfo, base};
 use crate::request::Statement;
 use crate::types::Decimal;
-use crate::types::numeric::narrow;
+use crate::types::numeric::{in_range, narrow};
 use crate::{Arguments, Error, ErrorKind, Result};
 
 const TEXT: i16 = 0;
@@ -66,16 +66,9 @@ pub(super) fn bind(
             format!("cannot bind {rust} to ${number} of SQL type {sql}: {cause}").into()
         })
     };
-    frontend::bind(
-        "",
-        name,
-        formats,
-        pairs().enumerate(),
-        write,
-        [BINARY],
-        output,
-    )
-    .map_err(|error| match error {
+    let numbered = pairs().enumerate();
+    let bound = frontend::bind("", name, formats, numbered, write, [BINARY], output);
+    bound.map_err(|error| match error {
         BindError::Conversion(cause) => Error::new(ErrorKind::Encode, cause),
         BindError::Serialization(cause) => unsendable(cause),
     })?;
@@ -156,20 +149,13 @@ fn encode(
     use Argument as A;
     let ty = base(ty);
     let bytes = |range: &std::ops::Range<usize>| &arguments.bytes[range.clone()];
-    let range = |number: i64| format!("{number} is out of range");
     match (value, ty) {
         (A::Null, _) => return Ok(IsNull::Yes),
         (&A::Bool(value), &Type::BOOL) => wire::bool_to_sql(value, output),
         (&A::Integer(n), &Type::INT8) => wire::int8_to_sql(n, output),
-        (&A::Integer(n), &Type::INT4) => {
-            wire::int4_to_sql(n.try_into().map_err(|_| range(n))?, output)
-        }
-        (&A::Integer(n), &Type::INT2) => {
-            wire::int2_to_sql(n.try_into().map_err(|_| range(n))?, output)
-        }
-        (&A::Integer(n), &Type::OID) => {
-            wire::oid_to_sql(n.try_into().map_err(|_| range(n))?, output)
-        }
+        (&A::Integer(n), &Type::INT4) => wire::int4_to_sql(in_range(n)?, output),
+        (&A::Integer(n), &Type::INT2) => wire::int2_to_sql(in_range(n)?, output),
+        (&A::Integer(n), &Type::OID) => wire::oid_to_sql(in_range(n)?, output),
         (&A::Integer(n), &Type::NUMERIC) => return native(&Decimal::from(n), ty, output),
         (&A::Integer(n), &Type::FLOAT8) => wire::float8_to_sql(n as f64, output),
         (&A::Integer(n), &Type::FLOAT4) => wire::float4_to_sql(n as f32, output),

@@ -82,18 +82,12 @@ impl Listener {
             }
             _ => error,
         })?;
-        let text = |text: std::io::Result<&str>| match text {
-            Ok(text) => Ok(text.to_owned()),
-            Err(cause) => Err(Error::caused(
-                ErrorKind::Decode,
-                "cannot read a notification",
-                &cause,
-            )),
+        let unreadable = |cause: std::io::Error| {
+            Error::caused(ErrorKind::Decode, "cannot read a notification", &cause)
         };
-        let (channel, payload) = (text(body.channel())?, text(body.message())?);
         Ok(Notification {
-            channel,
-            payload,
+            channel: body.channel().map_err(unreadable)?.into(),
+            payload: body.message().map_err(unreadable)?.into(),
             process_id: body.process_id(),
         })
     }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::hash::{BuildHasher, RandomState};
-use std::io;
+use std::num::NonZero;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -53,20 +53,14 @@ pub(super) struct Cache {
     functions: HashMap<String, bool>,
 }
 
-/// A plan whose types have yet to be looked up.
-struct Described {
-    parameters: Vec<Oid>,
-    columns: Option<RowDescriptionBody>,
-}
+/// The parameters and columns of a plan, whose types have yet to be looked up.
+type Described = (Vec<Oid>, Option<RowDescriptionBody>);
 
 impl Cache {
     pub(super) fn new(capacity: usize, pooled: bool) -> Self {
+        let size = NonZero::new(capacity).map_or(DESCRIPTIONS, NonZero::get);
         Self {
-            plans: LruCache::new(if capacity == 0 {
-                DESCRIPTIONS
-            } else {
-                capacity
-            }),
+            plans: LruCache::new(size),
             named: capacity > 0 && !pooled,
             next_name: RandomState::new().hash_one(std::process::id()),
             evicted: Vec::new(),
@@ -92,20 +86,17 @@ impl Cache {
             frontend::close(b'S', &name, link.output()).map_err(unsendable)?;
         }
         plans.clear();
-        plans.extend(
-            statements
-                .iter()
-                .map_while(|statement| self.plans.get(statement.sql).cloned()),
-        );
+        let sql = || statements.iter().map(|statement| statement.sql);
+        plans.extend(sql().map_while(|sql| self.plans.get(sql).cloned()));
         if plans.len() == statements.len() {
             return Ok(true);
         }
 
         let (mut found, mut missing) = (HashMap::new(), Vec::new());
-        for statement in statements {
-            found.entry(statement.sql).or_insert_with(|| {
-                let plan = self.plans.get(statement.sql).cloned();
-                missing.extend(plan.is_none().then_some(statement.sql));
+        for sql in sql() {
+            found.entry(sql).or_insert_with(|| {
+                let plan = self.plans.get(sql).cloned();
+                missing.extend(plan.is_none().then_some(sql));
                 plan
             });
         }
@@ -124,11 +115,7 @@ impl Cache {
             found.insert(sql, Some(plan));
         }
         plans.clear();
-        plans.extend(
-            statements
-                .iter()
-                .filter_map(|statement| found[statement.sql].clone()),
-        );
+        plans.extend(sql().filter_map(|sql| found[sql].clone()));
         Ok(cached)
     }
 
@@ -183,32 +170,20 @@ impl Cache {
         })?;
         link.sync();
         let mut described: Vec<Described> = Vec::new();
-        let (mut mentioned, mut volatile) = (Vec::new(), Vec::new());
+        let mut volatile = Vec::new();
         while let Some(message) = link.next()? {
-            let read = match (message, described.last_mut()) {
-                (
-                    Message::ParseComplete
-                    | Message::NoData
-                    | Message::BindComplete
-                    | Message::CommandComplete(_),
-                    _,
-                ) => Ok(()),
-                (Message::DataRow(row), _) => reply::texts(&row).map(|name| volatile.extend(name)),
-                (Message::ParameterDescription(body), _) => {
-                    body.parameters().collect().map(|parameters: Vec<Oid>| {
-                        mentioned.extend(&parameters);
-                        described.push(Described {
-                            parameters,
-                            columns: None,
-                        });
-                    })
+            let read = match message {
+                Message::ParseComplete | Message::NoData => Ok(()),
+                Message::ParameterDescription(body) => {
+                    let parameters = body.parameters().collect();
+                    parameters.map(|parameters| described.push((parameters, None)))
                 }
-                (Message::RowDescription(body), Some(last)) => {
-                    last.columns.insert(body).fields().for_each(|field| {
-                        mentioned.push(field.type_oid());
-                        Ok(())
-                    })
+                Message::RowDescription(body) if let Some((_, columns)) = described.last_mut() => {
+                    *columns = Some(body);
+                    Ok(())
                 }
+                Message::BindComplete | Message::CommandComplete(_) => Ok(()),
+                Message::DataRow(row) => reply::texts(&row).map(|name| volatile.extend(name)),
                 _ => Err(reply::out_of_turn()),
             };
             read.map_err(|error| link.lose(&error))?;
@@ -216,41 +191,39 @@ impl Cache {
         if described.len() != sql.len() {
             return Err(link.lose(&reply::out_of_turn()));
         }
-        for oid in mentioned {
+        for name in new_calls {
+            let is_volatile = volatile.contains(&name);
+            self.functions.insert(name, is_volatile);
+        }
+        let statements = sql.iter().zip(names).zip(described);
+        statements
+            .map(|((sql, name), described)| self.plan(link, sql, name, described))
+            .collect()
+    }
+
+    fn plan(
+        &mut self,
+        link: &mut Link,
+        sql: &str,
+        name: &str,
+        (parameters, columns): Described,
+    ) -> Result<Arc<Plan>> {
+        let unknown = columns.as_ref().map(|body| self.types.unknown(body));
+        let unknown = unknown.transpose().map_err(|error| link.lose(&error))?;
+        for &oid in parameters.iter().chain(unknown.iter().flatten()) {
             self.types.look_up(link, oid)?;
         }
-        self.functions
-            .extend(new_calls.into_iter().map(|name| (name, false)));
-        self.functions
-            .extend(volatile.into_iter().map(|name| (name, true)));
-        let plans = described
-            .into_iter()
-            .zip(names)
-            .zip(sql)
-            .map(|((described, name), sql)| {
-                let mut effects = Effects::of_statement(sql);
-                if possible_calls(sql).any(|name| self.functions[&name]) {
-                    effects |= Effects::UNKNOWN;
-                }
-                let columns = described
-                    .columns
-                    .map(|body| self.types.columns(&body))
-                    .transpose()?;
-                let parameters = described
-                    .parameters
-                    .iter()
-                    .map(|&oid| self.types.get(oid))
-                    .collect();
-                Ok(Arc::new(Plan {
-                    name: name.clone(),
-                    parameters,
-                    columns: columns.unwrap_or_default(),
-                    effects,
-                }))
-            });
-        plans
-            .collect::<io::Result<_>>()
-            .map_err(|error| link.lose(&error))
+        let columns = columns.map(|body| self.types.columns(&body)).transpose();
+        let mut effects = Effects::of_statement(sql);
+        if possible_calls(sql).any(|name| self.functions[&name]) {
+            effects |= Effects::UNKNOWN;
+        }
+        Ok(Arc::new(Plan {
+            name: name.into(),
+            parameters: parameters.iter().map(|&oid| self.types.get(oid)).collect(),
+            columns: columns.map_err(|e| link.lose(&e))?.unwrap_or_default(),
+            effects,
+        }))
     }
 }
 

@@ -57,15 +57,9 @@ impl Watch {
         }
         let probe = TcpStream::connect_timeout(self.server, self.limit / 2);
         self.next_probe = Some(time::after(self.limit / 2));
+        let silent = [TimedOut, HostUnreachable, NetworkUnreachable];
         match probe {
-            Err(error)
-                if matches!(
-                    error.kind(),
-                    TimedOut | HostUnreachable | NetworkUnreachable
-                ) =>
-            {
-                Err(error)
-            }
+            Err(error) if silent.contains(&error.kind()) => Err(error),
             // Even a refusal is an answer.
             _ => Ok(()),
         }

@@ -61,18 +61,9 @@ pub(super) fn row(body: &DataRowBody, columns: &Arc<[Column]>) -> io::Result<Row
     let mut fields = SmallVec::with_capacity(columns.len());
     let mut ranges = body.ranges();
     while let Some(range) = ranges.next()? {
-        fields.push(match range {
-            Some(range) => Field {
-                start: range.start as u32,
-                end: range.end as u32,
-                tag: Tag::Postgres,
-            },
-            None => Field {
-                start: 0,
-                end: 0,
-                tag: Tag::Null,
-            },
-        });
+        let (range, tag) = range.map_or((0..0, Tag::Null), |range| (range, Tag::Postgres));
+        let (start, end) = (range.start as u32, range.end as u32);
+        fields.push(Field { start, end, tag });
     }
     if fields.len() != columns.len() {
         return Err(io::Error::other("a row does not match its description"));

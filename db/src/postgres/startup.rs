@@ -38,26 +38,26 @@ impl Canceller {
 }
 
 /// Why one attempt failed.
+#[derive(Debug, thiserror::Error)]
 enum Failure {
-    Io(io::Error),
+    #[error(transparent)]
+    Io(#[from] io::Error),
+    #[error(transparent)]
     Refused(Error),
 }
 
-impl From<io::Error> for Failure {
-    fn from(error: io::Error) -> Self {
-        Self::Io(error)
-    }
+/// A server that this client cannot or will not talk to.
+fn unsuitable(why: &str) -> Failure {
+    io::Error::other(why).into()
 }
 
 pub(super) fn connect(config: &Config) -> Result<(Wire, Canceller)> {
     try_addresses(config).map_err(|failure| {
-        let context = match config.socket_path() {
-            Some(path) => format!("cannot connect to PostgreSQL at {}", path.display()),
-            None => format!(
-                "cannot connect to PostgreSQL at {}:{}",
-                config.host, config.port
-            ),
+        let place = match config.socket_path() {
+            Some(path) => path.display().to_string(),
+            None => format!("{}:{}", config.host, config.port),
         };
+        let context = format!("cannot connect to PostgreSQL at {place}");
         match failure {
             Failure::Io(error) => Error::caused(ErrorKind::Connect, context, &error),
             Failure::Refused(error) => error.wrap(ErrorKind::Connect, context),
@@ -75,7 +75,7 @@ fn try_addresses(config: &Config) -> Result<(Wire, Canceller), Failure> {
         _ => Some((tls::client_config(config)?, config.host.clone())),
     };
     let addresses = net::resolve((config.host.as_str(), config.port))?;
-    let mut last = Failure::Io(io::Error::other("the name has no address"));
+    let mut last = unsuitable("the name has no address");
     for (index, &address) in addresses.iter().enumerate() {
         // An address that never answers must leave time for those after it.
         let left = (addresses.len() - index) as u32;
@@ -105,17 +105,14 @@ fn try_modes(
         if tls.is_some() && !wire.is_encrypted() {
             declined = true;
             if !optional {
-                return Err(
-                    io::Error::other("sslmode requires TLS, which the server lacks").into(),
-                );
+                return Err(unsuitable("sslmode requires TLS, which the server lacks"));
             }
         }
         log_in(config, wire, address, tls)
     };
-    let (first, second) = if config.ssl_mode == SslMode::Allow {
-        (None, tls)
-    } else {
-        (tls, None)
+    let (first, second) = match config.ssl_mode {
+        SslMode::Allow => (None, tls),
+        _ => (tls, None),
     };
     let failure = match attempt(first) {
         Err(failure) if optional => failure,
@@ -148,10 +145,7 @@ fn log_in(
         ("database", &config.database),
         ("application_name", &config.application_name),
     ];
-    let options = config
-        .options
-        .as_deref()
-        .map(|options| ("options", options));
+    let options = config.options.as_deref().map(|text| ("options", text));
     frontend::startup_message(parameters.into_iter().chain(options), &mut wire.output)?;
     authenticate(config, &mut wire)?;
     wire.max_message = i32::MAX;
@@ -176,12 +170,9 @@ fn log_in(
 }
 
 fn authenticate(config: &Config, wire: &mut Wire) -> Result<(), Failure> {
-    let password = || match &config.password {
-        Some(password) => Ok(password.as_bytes()),
-        None => Err(io::Error::other(
-            "the server wants a password: set it in the URL or PGPASSWORD",
-        )),
-    };
+    let missing = "the server wants a password: set it in the URL or PGPASSWORD";
+    let password = config.password.as_deref().map(str::as_bytes);
+    let password = || password.ok_or_else(|| unsuitable(missing));
     match receive(wire)? {
         Message::AuthenticationOk => return Ok(()),
         Message::AuthenticationCleartextPassword => {
@@ -197,9 +188,8 @@ fn authenticate(config: &Config, wire: &mut Wire) -> Result<(), Failure> {
             scram(password()?, wire)?;
         }
         _ => {
-            return Err(
-                io::Error::other("the server's way of authenticating is not supported").into(),
-            );
+            let why = "the server's way of authenticating is not supported";
+            return Err(unsuitable(why));
         }
     }
     match receive(wire)? {

@@ -124,15 +124,15 @@ impl Wire {
             if let Some(message) = Message::parse(&mut self.input)? {
                 return Ok(message);
             }
-            match self.read()? {
-                0 => {
-                    return Err(io::Error::new(
-                        io::ErrorKind::UnexpectedEof,
-                        "the server closed it",
-                    ));
-                }
-                count => self.input.extend_from_slice(&self.chunk[..count]),
+            let count = match &mut self.stream {
+                Stream::Plain(socket) => socket.read(&mut self.chunk)?,
+                Stream::Tls(stream) => stream.read(&mut self.chunk)?,
+            };
+            if count == 0 {
+                let kind = io::ErrorKind::UnexpectedEof;
+                return Err(io::Error::new(kind, "the server closed it"));
             }
+            self.input.extend_from_slice(&self.chunk[..count]);
         }
     }
 
@@ -189,13 +189,6 @@ impl Wire {
         let socket = self.socket_mut();
         while selvage_runtime::cancel::check().is_ok() && matches!(socket.read(&mut chunk), Ok(1..))
         {
-        }
-    }
-
-    fn read(&mut self) -> io::Result<usize> {
-        match &mut self.stream {
-            Stream::Plain(socket) => socket.read(&mut self.chunk),
-            Stream::Tls(stream) => stream.read(&mut self.chunk),
         }
     }
 

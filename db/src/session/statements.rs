@@ -9,12 +9,11 @@
 use selvage_runtime::cancel;
 
 use super::Session;
-use crate::backend::Cursor;
 use crate::request::{Output, Request, Statement};
 use crate::{Arguments, Error, ErrorKind, Result, TransactionOptions};
 
 /// How far a transaction has got.
-pub(crate) struct TransactionState {
+pub(super) struct TransactionState {
     options: TransactionOptions,
     phase: Phase,
     /// The database has been seen to have it open.
@@ -33,7 +32,7 @@ enum Phase {
 }
 
 impl TransactionState {
-    pub(crate) fn fail(&mut self, error: &Error) {
+    fn fail(&mut self, error: &Error) {
         if error.calls_for_queueing() {
             return;
         }
@@ -63,11 +62,10 @@ impl Session {
         arguments: &Arguments,
         output: &mut Output,
     ) -> Result<()> {
-        let transaction = self.admit(arguments)?;
+        let request = self.request(statements, arguments)?;
         if statements.is_empty() {
             return Ok(());
         }
-        let request = Request::new(statements, arguments, transaction);
         let result = self.client.run(request, output);
         self.record(result)
     }
@@ -83,29 +81,33 @@ impl Session {
         statements: &[Statement; 1],
         arguments: &Arguments,
     ) -> Result<()> {
-        let transaction = self.admit(arguments)?;
-        let request = Request::new(statements, arguments, transaction);
-        self.client
-            .start_stream(request)
-            .inspect_err(|error| self.fail(error))
-    }
-
-    /// The rows of the stream that has just started, and its transaction.
-    pub(crate) fn cursor(&mut self) -> (Box<dyn Cursor + '_>, Option<&mut TransactionState>) {
+        let request = self.request(statements, arguments)?;
+        let started = self.client.start_stream(request);
+        started.inspect_err(|error| self.fail(error))?;
         self.note_begun();
-        (self.client.cursor(), self.transaction.as_mut())
+        Ok(())
     }
 
     /// Aborts the transaction, if one is open, because of `error`.
     pub(crate) fn fail(&mut self, error: &Error) {
-        if let Some(
-            state @ TransactionState {
-                phase: Phase::Open, ..
-            },
-        ) = &mut self.transaction
+        if let Some(state) = &mut self.transaction
+            && matches!(state.phase, Phase::Open)
         {
             state.fail(error);
         }
+    }
+
+    fn request<'a>(
+        &mut self,
+        statements: &'a [Statement],
+        arguments: &'a Arguments,
+    ) -> Result<Request<'a>> {
+        Ok(Request {
+            statements,
+            arguments,
+            transaction: self.admit(arguments)?,
+            commit: false,
+        })
     }
 
     /// Checks that a statement may run now, and says in which transaction.
@@ -115,10 +117,8 @@ impl Session {
             state.check()?;
             // A failure in a dropped stream's unread rows can take the transaction with it.
             if state.begun && !open {
-                state.fail(&Error::new(
-                    ErrorKind::Aborted,
-                    "the database rolled it back",
-                ));
+                let message = "the database rolled it back";
+                state.fail(&Error::new(ErrorKind::Aborted, message));
                 state.check()?;
             }
         }
@@ -127,10 +127,8 @@ impl Session {
             .and_then(|()| arguments.check())
             .and_then(|()| self.settle())
             .and_then(|()| self.set_up_loan());
-        if let (Err(error), Some(state)) = (&ready, &mut self.transaction) {
-            state.fail(error);
-        }
-        ready.map(|()| self.transaction.as_ref().map(|state| state.options))
+        ready.inspect_err(|error| self.fail(error))?;
+        Ok(self.transaction.as_ref().map(|state| state.options))
     }
 
     fn record(&mut self, result: Result<()>) -> Result<()> {
@@ -159,10 +157,8 @@ impl Session {
     pub(crate) fn begin(&mut self, options: TransactionOptions) -> Result<()> {
         self.admit(&Arguments::new())?;
         if self.transaction.is_some() || self.client.in_transaction() {
-            return Err(Error::new(
-                ErrorKind::Unsupported,
-                "a transaction is already open",
-            ));
+            let message = "a transaction is already open";
+            return Err(Error::new(ErrorKind::Unsupported, message));
         }
         self.transaction = Some(TransactionState {
             options,
@@ -181,11 +177,8 @@ impl Session {
         arguments: &Arguments,
         output: &mut Output,
     ) -> Result<()> {
-        let transaction = self.admit(arguments)?;
-        let request = Request {
-            commit: true,
-            ..Request::new(statements, arguments, transaction)
-        };
+        let mut request = self.request(statements, arguments)?;
+        request.commit = true;
         let result = if statements.is_empty() && !self.client.in_transaction() {
             Ok(())
         } else {
@@ -203,11 +196,8 @@ impl Session {
     }
 
     pub(crate) fn commit(&mut self) -> Result<()> {
-        match &self.transaction {
-            Some(TransactionState {
-                phase: Phase::Over(outcome),
-                ..
-            }) => outcome.clone(),
+        match self.transaction.as_ref().map(|state| &state.phase) {
+            Some(Phase::Over(outcome)) => outcome.clone(),
             _ => self.commit_with(&[], &Arguments::new(), &mut Output::default()),
         }
     }

@@ -12,7 +12,7 @@ use selvage_runtime::{cancel, thread};
 
 use super::database::{Database, Mode, take_turn};
 use super::executor::Executor;
-use crate::backend::{self, Client as _, Engine, Target};
+use crate::backend::{self, Engine, Target};
 use crate::request::{Output, Request};
 use crate::settings::Settings;
 use crate::{Error, ErrorKind, Result, Row, TransactionOptions};
@@ -24,8 +24,6 @@ struct Client {
     /// A stream's rows that have been read ahead.
     rows: VecDeque<Result<Row>>,
 }
-
-struct Cursor<'c>(&'c mut Client);
 
 impl Target for Database {
     fn engine(&self) -> Engine {
@@ -43,14 +41,8 @@ impl Target for Database {
 
     fn connect(self: Arc<Self>, settings: &Settings) -> Result<Box<dyn backend::Client>> {
         let opened = Pool::Databases.run(|| Executor::open(&self, settings))?;
-        let executor = opened.map_err(|error| match error.kind() {
-            ErrorKind::Cancelled => error,
-            _ => {
-                let path = self.path.display();
-                let context = format_args!("cannot open the SQLite database {path}");
-                error.wrap(ErrorKind::Connect, context)
-            }
-        })?;
+        let context = format_args!("cannot open the SQLite database {}", self.path.display());
+        let executor = opened.map_err(|error| error.into_connect(context))?;
         Ok(Box::new(Client {
             executor: Some(Box::new(executor)),
             rows: VecDeque::new(),
@@ -101,8 +93,19 @@ impl backend::Client for Client {
         self.offload(|executor, rows| executor.start_stream(request, rows))
     }
 
-    fn cursor(&mut self) -> Box<dyn backend::Cursor + '_> {
-        Box::new(Cursor(self))
+    fn next_row(&mut self) -> Result<Option<Row>> {
+        if self.rows.is_empty() && self.executor.as_ref().is_some_and(|e| e.is_streaming()) {
+            self.offload(|executor, rows| {
+                executor.read_ahead(rows);
+                Ok(())
+            })?;
+        }
+        self.rows.pop_front().transpose()
+    }
+
+    fn drop_stream(&mut self) {
+        self.rows = VecDeque::new();
+        self.executor.iter_mut().for_each(|e| e.end_stream());
     }
 
     fn rollback(&mut self) -> Result<()> {
@@ -119,8 +122,7 @@ impl backend::Client for Client {
     }
 
     fn finish_pending(&mut self) -> Result<()> {
-        self.rows = VecDeque::new();
-        self.executor.iter_mut().for_each(|e| e.end_stream());
+        self.drop_stream();
         Ok(())
     }
 
@@ -191,25 +193,6 @@ impl Client {
     ) -> Result<()> {
         let executor = self.executor.as_mut().ok_or_else(detached)?;
         Pool::Databases.run(|| work(executor, &mut self.rows))?
-    }
-}
-
-impl backend::Cursor for Cursor<'_> {
-    fn next_row(&mut self) -> Result<Option<Row>> {
-        let client = &mut *self.0;
-        if client.rows.is_empty() && client.executor.as_ref().is_some_and(|e| e.is_streaming()) {
-            client.offload(|executor, rows| {
-                executor.read_ahead(rows);
-                Ok(())
-            })?;
-        }
-        client.rows.pop_front().transpose()
-    }
-}
-
-impl Drop for Cursor<'_> {
-    fn drop(&mut self) {
-        let _ = self.0.finish_pending();
     }
 }
 

@@ -1,5 +1,6 @@
 //! Arguments, rows and errors between SQLite's forms and ours.
 
+use std::cell::OnceCell;
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
@@ -30,23 +31,18 @@ pub(super) fn bind(
             let message = format!("cannot bind {rust} to ${number}: {cause}");
             Err(Error::new(ErrorKind::Encode, message))
         };
-        let mut written = String::new();
-        let mut text = |text| {
-            written = text;
-            None
-        };
+        let written = OnceCell::new();
+        let text = |text: String| Value::Text(written.get_or_init(|| text).as_bytes());
         let value = match &values[place] {
-            Argument::Null => Some(Value::Null),
-            &Argument::Bool(value) => Some(Value::Integer(value.into())),
-            &Argument::Integer(value) => Some(Value::Integer(value)),
+            Argument::Null => Value::Null,
+            &Argument::Bool(value) => Value::Integer(value.into()),
+            &Argument::Integer(value) => Value::Integer(value),
             Argument::Float(value) if value.is_nan() => {
                 return refuse("SQLite would store NaN as null");
             }
-            &Argument::Float(value) => Some(Value::Real(value)),
-            Argument::Text(range) | Argument::Json(range) => {
-                Some(Value::Text(&bytes[range.clone()]))
-            }
-            Argument::Bytes(range) => Some(Value::Blob(&bytes[range.clone()])),
+            &Argument::Float(value) => Value::Real(value),
+            Argument::Text(range) | Argument::Json(range) => Value::Text(&bytes[range.clone()]),
+            Argument::Bytes(range) => Value::Blob(&bytes[range.clone()]),
             Argument::Uuid(value) => text(value.to_string()),
             // A fixed width sorts correctly, and microseconds are what PostgreSQL keeps.
             Argument::Timestamp(value) => text(format!("{value:.6}")),
@@ -58,7 +54,7 @@ pub(super) fn bind(
                 return refuse("SQLite has no arrays; bind Json and use json_each");
             }
         };
-        statement.bind(index, value.unwrap_or(Value::Text(written.as_bytes())))?;
+        statement.bind(index, value)?;
     }
     Ok(())
 }

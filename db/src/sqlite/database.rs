@@ -38,10 +38,7 @@ impl Database {
     /// Reads what follows `sqlite:` or `sqlite://`.
     pub(crate) fn parse(url: &str) -> Result<Self> {
         let invalid = |reason: &dyn std::fmt::Display| {
-            Error::new(
-                ErrorKind::Config,
-                format_args!("invalid SQLite URL: {reason}"),
-            )
+            Error::new(ErrorKind::Config, format!("invalid SQLite URL: {reason}"))
         };
         let (path, query) = url.split_once('?').unwrap_or((url, ""));
         let mode = match query {

@@ -32,7 +32,7 @@ use crate::{Arguments, Error, ErrorKind, Result, Row, TransactionOptions};
 pub(super) struct Executor {
     handle: Handle,
     database: Arc<Database>,
-    cache: LruCache<Box<str>, Prepared>,
+    cache: LruCache<Box<str>, Arc<Prepared>>,
     lock_timeout: Duration,
     /// The permits of `write_lock` and `write_queue`, held until the transaction ends.
     lock: Option<OwnedPermit>,
@@ -104,7 +104,7 @@ impl Executor {
                     continue;
                 };
                 let result = executor.execute(&prepared, statement, context, output);
-                executor.keep(statement.sql, prepared);
+                executor.release(prepared);
                 result?;
             }
             match request.commit && executor.in_transaction() {
@@ -224,7 +224,7 @@ impl Executor {
         for statement in statements {
             if let Some(prepared) = self.prepare(statement.sql)? {
                 let writes = prepared.writes;
-                self.keep(statement.sql, prepared);
+                self.release(prepared);
                 if writes {
                     return Ok(true);
                 }
@@ -233,21 +233,30 @@ impl Executor {
         Ok(false)
     }
 
-    /// Takes the one statement of `sql` out of the cache, or prepares it. Pass it on to `keep`.
-    fn prepare(&mut self, sql: &str) -> Result<Option<Prepared>> {
-        if let Some(prepared) = self.cache.remove(sql) {
-            return Ok(Some(prepared));
+    /// Finds the one statement of `sql` in the cache, or prepares it. Pass it on to `release`.
+    fn prepare(&mut self, sql: &str) -> Result<Option<Arc<Prepared>>> {
+        if let Some(prepared) = self.cache.get(sql) {
+            return Ok(Some(prepared.clone()));
         }
-        let sql = c_string(sql)?;
-        let mut rest = sql.as_c_str();
-        match self.prepare_next(&mut rest)? {
-            Some(prepared) if !self.handle.is_blank(rest) => {
-                self.handle.finalize(prepared.slot);
-                let message = "this is several statements; run it as a script";
-                Err(Error::new(ErrorKind::Database, message))
+        let text = c_string(sql)?;
+        let mut rest = text.as_c_str();
+        let Some(prepared) = self.prepare_next(&mut rest)?.map(Arc::new) else {
+            return Ok(None);
+        };
+        if !self.handle.is_blank(rest) {
+            self.release(prepared);
+            let message = "this is several statements; run it as a script";
+            return Err(Error::new(ErrorKind::Database, message));
+        }
+        if prepared.reusable && self.cache.capacity() > 0 {
+            if self.cache.len() == self.cache.capacity()
+                && let Some((_, oldest)) = self.cache.remove_lru()
+            {
+                self.release(oldest);
             }
-            prepared => Ok(prepared),
+            self.cache.insert(sql.into(), prepared.clone());
         }
+        Ok(Some(prepared))
     }
 
     fn prepare_next(&mut self, sql: &mut &CStr) -> Result<Option<Prepared>> {
@@ -257,16 +266,11 @@ impl Executor {
         prepared
     }
 
-    fn keep(&mut self, sql: &str, prepared: Prepared) {
-        if !prepared.reusable || self.cache.capacity() == 0 {
-            return self.handle.finalize(prepared.slot);
+    /// Finalizes a statement that nothing else holds.
+    fn release(&mut self, prepared: Arc<Prepared>) {
+        if let Some(prepared) = Arc::into_inner(prepared) {
+            self.handle.finalize(prepared.slot);
         }
-        if self.cache.len() == self.cache.capacity()
-            && let Some((_, oldest)) = self.cache.remove_lru()
-        {
-            self.handle.finalize(oldest.slot);
-        }
-        self.cache.insert(sql.into(), prepared);
     }
 
     /// Runs one statement to its end, under the lock and in the transaction that it needs.
@@ -341,9 +345,8 @@ impl Executor {
                 while statement.step(interrupt)? {
                     rows += 1;
                     if output.wants_row(request.keep) {
-                        output
-                            .rows
-                            .push(convert::row(&mut statement, &mut columns)?);
+                        let row = convert::row(&mut statement, &mut columns)?;
+                        output.rows.push(row);
                     }
                 }
                 Ok(rows)
@@ -367,11 +370,7 @@ impl Executor {
     /// Runs a statement of the driver's own, and returns its first row if it has one.
     fn query(&mut self, mut sql: &CStr) -> Result<Option<Row>> {
         let prepared = self.prepare_next(&mut sql)?.expect("it is a statement");
-        let statement = Statement {
-            sql: "",
-            arguments: 0..0,
-            keep: 1,
-        };
+        let statement = Statement::prepared(1);
         let mut output = Output::default();
         let result = self.step_to_end(&prepared, &statement, &Arguments::new(), &mut output);
         self.handle.finalize(prepared.slot);

@@ -112,15 +112,12 @@ pub(super) fn c_string(sql: &str) -> Result<CString> {
 
 /// SQLite takes `$2` as a name, and numbers the names in the order that it meets them.
 fn argument_of(placeholder: String) -> Result<usize> {
-    let number = placeholder
-        .strip_prefix('$')
-        .and_then(|digits| digits.parse().ok());
-    number
-        .and_then(|number: usize| number.checked_sub(1))
-        .ok_or_else(|| {
-            let message = format!("write placeholders as $1, $2, …, not as {placeholder}");
-            Error::new(ErrorKind::Encode, message)
-        })
+    let number = placeholder.strip_prefix('$').map(str::parse::<usize>);
+    if let Some(Ok(number @ 1..)) = number {
+        return Ok(number - 1);
+    }
+    let message = format!("write placeholders as $1, $2, …, not as {placeholder}");
+    Err(Error::new(ErrorKind::Encode, message))
 }
 
 fn kind_of(actions: &[Action], writes: bool) -> Kind {

@@ -56,10 +56,7 @@ decode!(bool => |value| match value.parts()? {
 reads!(i16, i32, i64, u16, u32, u64, usize: INT8,
     Postgres(Pg::INT2 | Pg::INT4 | Pg::INT8 | Pg::OID | Pg::NUMERIC) | Sqlite(Integer));
 decode!(i64 => |value| integer(value));
-decode!(i16, i32, u16, u32, u64, usize => |value| {
-    let wide = integer(value)?;
-    Self::try_from(wide).map_err(|_| format!("{wide} is out of range").into())
-});
+decode!(i16, i32, u16, u32, u64, usize => |value| numeric::in_range(integer(value)?));
 
 fn integer(value: ValueRef) -> Decoded<i64> {
     match value.parts()? {

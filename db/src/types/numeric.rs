@@ -60,6 +60,10 @@ pub(super) fn exact(text: &str) -> Result<Decimal, BoxDynError> {
     })
 }
 
+pub(crate) fn in_range<T: TryFrom<i64>>(wide: i64) -> Result<T, BoxDynError> {
+    T::try_from(wide).map_err(|_| format!("{wide} is out of range").into())
+}
+
 /// Rounds to single precision, but does not turn a finite number into an infinity.
 pub(crate) fn narrow(wide: f64) -> Result<f32, BoxDynError> {
     match wide as f32 {

@@ -1,6 +1,5 @@
 //! A limit on the calls in flight to one downstream.
 
-use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
@@ -25,6 +24,7 @@ use super::{AdmitError, DEFAULT_ACQUIRE_TIMEOUT};
 /// assert_eq!(fraud.run(|| Ok("approved"))?, "approved");
 /// # anyhow::Ok(())
 /// ```
+#[derive(Debug)]
 pub struct Bulkhead {
     name: Arc<str>,
     permits: usize,
@@ -112,17 +112,6 @@ impl Bulkhead {
     /// How many callers are waiting.
     pub fn waiting(&self) -> usize {
         self.queued.load(Relaxed)
-    }
-}
-
-impl fmt::Debug for Bulkhead {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Bulkhead")
-            .field("name", &self.name)
-            .field("permits", &self.permits)
-            .field("in_use", &self.in_use())
-            .field("waiting", &self.waiting())
-            .finish_non_exhaustive()
     }
 }
 

@@ -1,6 +1,5 @@
 //! A limit on how often calls start: a token bucket behind a fair queue.
 
-use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -27,6 +26,7 @@ const LONGEST_REFILL: Duration = Duration::from_secs(100 * 365 * 24 * 60 * 60);
 /// assert!(matches!(emails.acquire(), Err(AdmitError::Overloaded(_))));
 /// # anyhow::Ok(())
 /// ```
+#[derive(Debug)]
 pub struct RateLimiter {
     name: Arc<str>,
     interval: Duration,
@@ -121,14 +121,5 @@ impl RateLimiter {
     #[must_use]
     pub fn try_acquire(&self) -> bool {
         self.front.available_permits() == 1 && self.bucket.try_take(time::now()).is_ok()
-    }
-}
-
-impl fmt::Debug for RateLimiter {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("RateLimiter")
-            .field("name", &self.name)
-            .field("interval", &self.interval)
-            .finish_non_exhaustive()
     }
 }

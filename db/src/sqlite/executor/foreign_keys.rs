@@ -56,9 +56,6 @@ pub(super) fn refuse_orphans(rows: &[Row]) -> Result<()> {
     let message = format!(
         "a row of {table} refers to one that {parent} lacks, as can happen with foreign_keys off"
     );
-    Err(Error::coded(
-        ErrorKind::ForeignKeyViolation,
-        message,
-        "23503",
-    ))
+    let kind = ErrorKind::ForeignKeyViolation;
+    Err(Error::coded(kind, message, "23503"))
 }

@@ -34,13 +34,9 @@ impl Executor {
         if afterwards.is_empty() {
             return Ok(());
         }
+        let context = "the script's writes are committed, but the rest failed";
         let ran = self.script(&afterwards, None);
-        ran.map_err(|error| {
-            error.wrap(
-                ErrorKind::Database,
-                "the script's writes are committed, but the rest failed",
-            )
-        })
+        ran.map_err(|error| error.wrap(ErrorKind::Database, context))
     }
 
     /// Returns whether the statement ran.
@@ -53,11 +49,7 @@ impl Executor {
         if self.implicit && prepared.kind == Kind::Maintenance {
             return Ok(false);
         }
-        let statement = Statement {
-            sql: "",
-            arguments: 0..0,
-            keep: usize::from(prepared.kind == Kind::ForeignKeyCheck),
-        };
+        let statement = Statement::prepared(usize::from(prepared.kind == Kind::ForeignKeyCheck));
         let context = Context {
             arguments: &Arguments::new(),
             transaction,

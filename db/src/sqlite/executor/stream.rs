@@ -16,8 +16,7 @@ const MOST_ROWS_AHEAD: usize = 256;
 const MOST_BYTES_AHEAD: usize = 256 * 1024;
 
 pub(super) struct Reading {
-    sql: Box<str>,
-    prepared: Prepared,
+    prepared: Arc<Prepared>,
     columns: Option<Arc<[Column]>>,
     /// How many rows to read next. It starts small, since the first ones may be all that is wanted.
     ahead: usize,
@@ -44,12 +43,11 @@ impl Executor {
                 };
                 let mut output = Output::default();
                 let result = executor.execute(&prepared, statement, context, &mut output);
-                executor.keep(statement.sql, prepared);
+                executor.release(prepared);
                 rows.extend(output.rows.into_iter().map(Ok));
                 return result;
             }
             let mut reading = Reading {
-                sql: statement.sql.into(),
                 prepared,
                 columns: None,
                 ahead: 1,
@@ -94,9 +92,9 @@ impl Executor {
 
     /// Lets go of the stream's snapshot. It may run on a carrier.
     pub(in crate::sqlite) fn end_stream(&mut self) {
-        if let Some(Reading { sql, prepared, .. }) = self.stream.take() {
+        if let Some(Reading { prepared, .. }) = self.stream.take() {
             self.handle.statement(&prepared.slot).reset();
-            self.keep(&sql, prepared);
+            self.release(prepared);
         }
     }
 }

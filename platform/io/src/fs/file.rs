@@ -9,9 +9,7 @@ use selvage_runtime::cancel::{self, Cancelled};
 use selvage_runtime::lowlevel::file::Durability;
 use selvage_runtime::sync::{Mutex, MutexGuard};
 
-use super::calls;
-
-use super::{Metadata, OpenOptions, Permissions};
+use super::{Metadata, OpenOptions, Permissions, calls};
 use crate::blocking::on_pool;
 use crate::grace::{self, Sink, WriteWith};
 
@@ -94,7 +92,8 @@ impl File {
 
     /// Writes all of `bytes` at `offset`. If it fails, part may have been written.
     pub fn write_all_at(&self, bytes: &[u8], offset: u64) -> io::Result<()> {
-        At { file: self, offset }.write_all(bytes)
+        let write = |rest: &[u8]| self.write_at(rest, offset + (bytes.len() - rest.len()) as u64);
+        WriteWith(write).write_all(bytes)
     }
 
     /// Parks until the contents and metadata have reached the device.
@@ -256,17 +255,5 @@ impl Read for At<'_> {
         self.file
             .read_at(buffer, self.offset)
             .inspect(|&read| self.offset += read as u64)
-    }
-}
-
-impl Write for At<'_> {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.file
-            .write_at(bytes, self.offset)
-            .inspect(|&written| self.offset += written as u64)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
     }
 }

@@ -6,9 +6,7 @@ use std::{fmt, io};
 
 use rustix::fs::{AtFlags, Statx, StatxFlags, StatxTimestamp};
 
-use super::calls;
-
-use super::Permissions;
+use super::{Permissions, calls};
 
 /// What the file system knows about a file. None of its methods parks.
 ///
@@ -107,15 +105,11 @@ impl Metadata {
             0.. => SystemTime::UNIX_EPOCH.checked_add(seconds),
             _ => SystemTime::UNIX_EPOCH.checked_sub(seconds),
         };
+        let missing = "the file system has no such time";
         whole
             .and_then(|whole| whole.checked_add(Duration::from_nanos(stamp.tv_nsec.into())))
             .filter(|_| self.0.stx_mask & field.bits() != 0)
-            .ok_or_else(|| {
-                io::Error::new(
-                    io::ErrorKind::Unsupported,
-                    "the file system has no such time",
-                )
-            })
+            .ok_or_else(|| io::Error::new(io::ErrorKind::Unsupported, missing))
     }
 }
 

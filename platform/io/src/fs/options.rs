@@ -3,9 +3,7 @@ use std::path::Path;
 
 use rustix::fs::{Mode, OFlags};
 
-use super::calls;
-
-use super::File;
+use super::{File, calls};
 
 /// How to open a [`File`], as [`std::fs::OpenOptions`] says it.
 ///

@@ -123,15 +123,9 @@ impl UnixDatagram {
     /// Sends one datagram to `path`, parking while that socket's queue is full.
     pub fn send_to(&self, bytes: &[u8], path: impl AsRef<Path>) -> io::Result<usize> {
         let address = kernel_address(path.as_ref())?;
+        let send = || rustix::net::sendto(self, bytes, SendFlags::NOSIGNAL, &address);
         // The kernel signals room in a receiver's queue only to a socket connected to it.
-        with_backoff(self.socket.write_timeout.deadline(), || {
-            Ok(rustix::net::sendto(
-                self,
-                bytes,
-                SendFlags::NOSIGNAL,
-                &address,
-            )?)
-        })
+        with_backoff(self.socket.write_timeout.deadline(), || Ok(send()?))
     }
 
     /// Closes one or both directions.
@@ -141,10 +135,8 @@ impl UnixDatagram {
 }
 
 fn bound(path: &Path, kind: SocketType) -> io::Result<Arc<Socket>> {
-    let (address, socket) = (
-        kernel_address(path)?,
-        Socket::open(AddressFamily::UNIX, kind)?,
-    );
+    let address = kernel_address(path)?;
+    let socket = Socket::open(AddressFamily::UNIX, kind)?;
     // Binding creates a file.
     on_pool(|| Ok(rustix::net::bind(&socket, &address)?))?;
     Ok(socket)

@@ -53,15 +53,13 @@ where
         shared: Arc::clone(&shared),
         incoming,
     };
-    (
-        reader,
-        TlsWriter {
-            shared,
-            outgoing: Vec::new(),
-            sent: 0,
-            on_drop: TlsWriter::send_late,
-        },
-    )
+    let writer = TlsWriter {
+        shared,
+        outgoing: Vec::new(),
+        sent: 0,
+        on_drop: TlsWriter::send_late,
+    };
+    (reader, writer)
 }
 
 #[derive(Debug)]

@@ -47,10 +47,8 @@ impl<S: Read + Write> TlsStream<S> {
 
     /// Parks until the handshake with a client is done. Bound it with a deadline: a client can stall.
     pub fn accept(config: Arc<ServerConfig>, transport: S) -> io::Result<Self> {
-        Self::handshake(
-            ServerConnection::new(config).map_err(invalid_data)?.into(),
-            transport,
-        )
+        let session = ServerConnection::new(config).map_err(invalid_data)?;
+        Self::handshake(session.into(), transport)
     }
 
     /// Tells the peer that nothing more will be written, and flushes. Reading can go on.
@@ -101,10 +99,8 @@ impl<S: Read + Write> Parts<S> {
 
     /// Sends with `write`, which has a grace after a cancellation.
     fn send_late(&mut self) -> io::Result<()> {
-        send(
-            &mut self.session,
-            &mut WriteWith(|bytes: &[u8]| self.transport.write(bytes)),
-        )
+        let write = |bytes: &[u8]| self.transport.write(bytes);
+        send(&mut self.session, &mut WriteWith(write))
     }
 
     fn finish(&mut self) {

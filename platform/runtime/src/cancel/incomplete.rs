@@ -91,6 +91,24 @@ pub fn mark_incomplete(cancelled: Cancelled) {
     task::current().mark_incomplete(cancelled);
 }
 
+/// Fails with `mark` if that cancellation is [in force](Cancelled::is_in_force). Any other came
+/// from inside the work, so it is left as a mark for the calls around this one.
+///
+/// ```
+/// # use selvage_runtime::cancel;
+/// let stopped = || cancel::propagate_incomplete(cancel::check().err());
+/// assert!(cancel::with_timeout(std::time::Duration::ZERO, stopped).is_err());
+/// ```
+#[inline]
+pub fn propagate_incomplete(mark: Option<Cancelled>) -> Result<(), Cancelled> {
+    match mark {
+        Some(mark) if mark.is_in_force() => return Err(mark),
+        Some(mark) => mark_incomplete(mark),
+        None => {}
+    }
+    Ok(())
+}
+
 /// Takes the mark that [`mark_incomplete`] has left so far. It is for code inside a [`track`] that
 /// must decide before the end, as a scope does at its join.
 ///

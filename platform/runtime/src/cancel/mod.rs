@@ -30,7 +30,7 @@ mod token;
 
 use std::time::{Duration, Instant};
 
-pub use incomplete::{complete, mark_incomplete, take_incomplete, track};
+pub use incomplete::{complete, mark_incomplete, propagate_incomplete, take_incomplete, track};
 pub use token::Token;
 
 pub use crate::core::cancel::{Cancelled, Origin, Reason};

@@ -1,6 +1,5 @@
 //! Why a channel operation failed.
 
-use std::error::Error;
 use std::fmt;
 
 use crate::cancel::Cancelled;
@@ -46,14 +45,17 @@ pub enum TryRecvError {
 }
 
 /// Why a message was not sent, with the message.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, thiserror::Error)]
 pub enum SendError<T> {
     /// The channel has no receivers.
+    #[error("{}", Closed)]
     Closed(T),
     /// The call's own timeout passed.
+    #[error("timed out sending on a channel")]
     TimedOut(T),
     /// The thread was cancelled.
-    Cancelled(T, Cancelled),
+    #[error("stopped sending on a channel")]
+    Cancelled(T, #[source] Cancelled),
 }
 
 impl<T> SendError<T> {
@@ -78,25 +80,6 @@ impl<T> fmt::Debug for SendError<T> {
             Self::Closed(_) => f.write_str("Closed(..)"),
             Self::TimedOut(_) => f.write_str("TimedOut(..)"),
             Self::Cancelled(_, cancelled) => write!(f, "Cancelled(.., {cancelled:?})"),
-        }
-    }
-}
-
-impl<T> fmt::Display for SendError<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Closed(_) => Closed.fmt(f),
-            Self::TimedOut(_) => f.write_str("timed out sending on a channel"),
-            Self::Cancelled(..) => f.write_str("stopped sending on a channel"),
-        }
-    }
-}
-
-impl<T> Error for SendError<T> {
-    fn source(&self) -> Option<&(dyn Error + 'static)> {
-        match self {
-            Self::Cancelled(_, cancelled) => Some(cancelled),
-            _ => None,
         }
     }
 }

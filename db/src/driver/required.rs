@@ -1,12 +1,63 @@
 //! What sqlx requires of a driver and this crate never calls.
 
+use std::borrow::Cow;
+use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
 
+use sqlx_core::encode::Encode;
+use sqlx_core::error::BoxDynError;
 use sqlx_core::sql_str::SqlStr;
 use sqlx_core::{Either, Url};
 
-use super::{Arguments, Column, Db, TypeInfo};
+use super::{Arguments, Column, Db, TypeInfo, ValueRef};
+
+/// A value copied out of its row.
+#[derive(Debug)]
+pub struct Value {
+    pub(super) ty: TypeInfo,
+    pub(super) raw: Option<Box<[u8]>>,
+}
+
+impl sqlx_core::value::Value for Value {
+    type Database = Db;
+
+    fn as_ref(&self) -> ValueRef<'_> {
+        let (ty, raw) = (&self.ty, self.raw.as_deref());
+        ValueRef { ty, raw }
+    }
+
+    fn type_info(&self) -> Cow<'_, TypeInfo> {
+        Cow::Borrowed(&self.ty)
+    }
+
+    fn is_null(&self) -> bool {
+        self.raw.is_none()
+    }
+}
+
+impl sqlx_core::arguments::Arguments for Arguments {
+    type Database = Db;
+
+    fn reserve(&mut self, values: usize, bytes: usize) {
+        self.values.reserve(values);
+        self.bytes.reserve(bytes);
+    }
+
+    fn add<'t, T: Encode<'t, Db>>(&mut self, value: T) -> Result<(), BoxDynError> {
+        self.try_push(value)
+    }
+
+    fn len(&self) -> usize {
+        self.values.len()
+    }
+
+    fn format_placeholder<W: fmt::Write>(&self, writer: &mut W) -> fmt::Result {
+        write!(writer, "${}", self.values.len())
+    }
+}
+
+sqlx_core::impl_into_arguments_for_arguments!(Arguments);
 
 /// Fills the asynchronous roles that sqlx requires of a driver. It has no values, so the blocking
 /// API is the only way to a connection.
