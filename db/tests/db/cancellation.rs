@@ -1,7 +1,7 @@
 //! Cancellation and lost replies on PostgreSQL.
 
 use anyhow::Result;
-use selvage_db::{Error, ErrorKind, Pool, TransactionOptions};
+use selvage_db::{ErrorKind, Pool};
 use selvage_runtime::cancel::{self, Reason, Token};
 use selvage_runtime::thread;
 
@@ -16,15 +16,13 @@ pub(crate) fn sleepers(pool: &Pool) -> i64 {
 
 /// Cancels a scope while its child sleeps on the server.
 pub(crate) fn cancel_a_sleep(pool: &Pool) -> Result<()> {
-    let result = std::sync::OnceLock::new();
-    thread::scope(|scope| {
-        scope
-            .spawn(|| result.set(pool.execute("SELECT pg_sleep(600)", ())))
-            .unwrap();
+    let result = thread::scope(|scope| {
+        let sleeper = scope.spawn(|| pool.execute("SELECT pg_sleep(600)", ()))?;
         eventually(|| sleepers(pool) == 1);
         scope.cancel(Reason::Explicit);
-    });
-    fails(result.into_inner().unwrap(), ErrorKind::Cancelled, &[]);
+        anyhow::Ok(cancel::shield(PATIENT, || sleeper.join())?)
+    })?;
+    fails(result, Cancelled, &[]);
     eventually(|| sleepers(pool) == 0);
     Ok(())
 }
@@ -43,22 +41,19 @@ enum Reply {
 
 /// Cancels a transaction when `step` messages have passed. Returns `None` if it had fewer.
 fn cancel_at(
-    local: &Local,
+    (url, port): &(String, u16),
     admin: &Pool,
     step: usize,
     reply: Reply,
-) -> Result<Option<Result<u64, Error>>> {
-    let proxy = Proxy::new(local.port);
-    let builder = patient()
-        .max_size(1)
-        .check_after(PATIENT)
-        .commit_timeout(ms(1000));
-    let pool = builder.connect(&local.url_through(proxy.port))?;
+) -> Result<Option<Result<u64, ErrorKind>>> {
+    let proxy = Proxy::new(url, *port);
+    let builder = patient().max_size(1).check_after(PATIENT);
+    let builder = builder.commit_timeout(ms(1000));
+    let pool = builder.connect(&proxy.url)?;
     let id = (step * 3 + reply as usize) as i64;
     let token = Token::new();
     proxy.with(|state| state.allowance = Some(step));
-    let insert =
-        || pool.transaction_with(TransactionOptions::new(), |tx| tx.execute(INSERT, (id,)));
+    let insert = || transact(&pool, |tx| tx.execute(INSERT, (id,)));
     let (struck, result) = thread::scope(|scope| {
         let worker = scope.spawn(|| token.run(insert)).unwrap();
         eventually(|| worker.is_finished() || proxy.with(|state| state.holding));
@@ -70,7 +65,7 @@ fn cancel_at(
             _ => worker.is_finished(),
         });
         proxy.with(|state| state.allowance = None);
-        (struck, worker.join().unwrap())
+        (struck, worker.join().unwrap().map_err(|e| e.kind()))
     });
 
     // In a transaction left over from before, the two times would differ.
@@ -78,31 +73,27 @@ fn cancel_at(
     pool.script(fresh)?;
     assert_eq!(pool.fetch_one::<i64>("SELECT $1::int8", (id,))?, id);
     let stored: bool = admin.fetch_one("SELECT count(*) = 1 FROM t WHERE n = $1", (id,))?;
-    match result.as_ref().map_err(Error::kind) {
+    match result {
         Ok(_) => assert!(stored, "step {step}, {reply:?}"),
-        Err(ErrorKind::Cancelled) => assert!(!stored, "step {step}, {reply:?}"),
-        Err(kind) => assert_eq!(kind, ErrorKind::CommitUnknown, "step {step}, {reply:?}"),
+        Err(Cancelled) => assert!(!stored, "step {step}, {reply:?}"),
+        Err(kind) => assert_eq!(kind, CommitUnknown, "step {step}, {reply:?}"),
     }
     Ok(struck.then_some(result))
 }
 
 #[test]
 fn cancelling_at_any_protocol_step_leaves_the_next_borrower_an_idle_session() {
-    let local = Local::new(-1);
+    let local = local_database(-1);
     run(|| {
-        let admin = patient().max_size(2).connect(&local.url())?;
+        let admin = patient().max_size(2).connect(&local.0)?;
         admin.script(TABLE)?;
         for reply in [Reply::Prompt, Reply::AfterTheCancelRequest, Reply::Never] {
             let outcomes = together(40, |step| cancel_at(&local, &admin, step, reply).unwrap());
             assert!(outcomes[39].is_none(), "every step is covered");
-            let kinds: Vec<_> = outcomes
-                .iter()
-                .flatten()
-                .map(|r| r.as_ref().err().map(Error::kind))
-                .collect();
-            assert_eq!(kinds[0], Some(ErrorKind::Cancelled));
+            let kinds: Vec<_> = outcomes.into_iter().flatten().collect();
+            assert_eq!(kinds[0], Err(Cancelled));
             if reply == Reply::Never {
-                assert_eq!(kinds.last(), Some(&Some(ErrorKind::CommitUnknown)));
+                assert_eq!(kinds.last(), Some(&Err(CommitUnknown)));
             }
         }
         Ok(())
@@ -111,18 +102,16 @@ fn cancelling_at_any_protocol_step_leaves_the_next_borrower_an_idle_session() {
 
 #[test]
 fn a_commit_whose_answer_is_lost_is_unknown_and_not_retried() {
-    let local = Local::new(-1);
-    let proxy = Proxy::new(local.port);
-    run(|| {
-        let pool = patient().connect(&local.url_through(proxy.port))?;
+    behind_proxy(|proxy, _| {
+        let pool = patient().connect(&proxy.url)?;
         pool.script(TABLE)?;
         proxy.with(|state| state.cut_at_commit = true);
-        let result = pool.transaction_with(TransactionOptions::new(), |tx| {
+        let result = transact(&pool, |tx| {
             let conflict = "DO $$ BEGIN RAISE SQLSTATE '40001'; END $$";
             assert!(tx.savepoint(|tx| tx.script(conflict)).is_err());
             tx.execute(INSERT, (1,))
         });
-        assert!(fails(result, ErrorKind::CommitUnknown, &[]).is_transient());
+        assert!(fails(result, CommitUnknown, &[]).is_transient());
         assert_eq!((numbers(&pool)?, pool.stats().retries), (vec![1], 0));
         Ok(())
     });
@@ -130,13 +119,9 @@ fn a_commit_whose_answer_is_lost_is_unknown_and_not_retried() {
 
 #[test]
 fn a_late_cancel_request_never_hits_the_next_borrower() {
-    let local = Local::new(-1);
-    let proxy = Proxy::new(local.port);
-    run(|| {
-        let admin = patient().connect(&local.url())?;
-        let pool = patient()
-            .max_size(1)
-            .connect(&local.url_through(proxy.port))?;
+    behind_proxy(|proxy, url| {
+        let admin = patient().connect(url)?;
+        let pool = patient().max_size(1).connect(&proxy.url)?;
         let blocked = "SELECT pg_advisory_xact_lock(1)";
         pool.execute(blocked, ())?;
         proxy.with(|state| state.hold_cancel_requests = true);
@@ -173,15 +158,9 @@ fn a_call_that_is_cancelled_beforehand_sends_nothing() {
     on_postgres(|pool, _| {
         pool.script(TABLE)?;
         let mut connection = pool.acquire()?;
-        fails(
-            cancel::with_timeout(ms(0), || connection.execute(INSERT, (1,))),
-            ErrorKind::Cancelled,
-            &[],
-        );
-        assert_eq!(
-            connection.fetch_one::<i64>("SELECT count(*) FROM t", ())?,
-            0
-        );
+        times_out(0, || connection.execute(INSERT, (1,)));
+        let count: i64 = connection.fetch_one("SELECT count(*) FROM t", ())?;
+        assert_eq!(count, 0);
         Ok(())
     });
 }

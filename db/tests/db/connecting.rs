@@ -3,7 +3,7 @@
 use std::io::{Read, Write};
 
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
-use selvage_db::{ErrorKind, redact};
+use selvage_db::redact;
 use selvage_testkit::Cluster;
 
 use crate::support::*;
@@ -27,42 +27,29 @@ fn passwords_work_and_are_never_shown() {
         for user in ["scram", "legacy", "plain"] {
             let pool = connect(&format!("{user}:hünter2%2F%40"))?;
             assert_eq!(pool.fetch_one::<String>("SELECT current_user", ())?, user);
-            let error = fails(
-                connect(&format!("{user}:hünter2")),
-                ErrorKind::Connect,
-                &["password", user],
-            );
+            let wrong = connect(&format!("{user}:hünter2"));
+            let error = fails(wrong, Connect, &["password", user]);
             assert_eq!(error.sqlstate(), Some("28P01"));
             assert!(!format!("{pool:?} {error} {error:?}").contains("nter2"));
             if std::env::var_os("PGPASSWORD").is_none() {
-                fails(connect(user), ErrorKind::Connect, &["PGPASSWORD"]);
+                fails(connect(user), Connect, &["PGPASSWORD"]);
             }
         }
 
-        let socket = format!(
-            "postgresql://postgres@/postgres?host={}&port={port}",
-            cluster.socket_dir().display()
-        );
-        let pool = patient().connect(&format!(
-            "{socket}&application_name=till&options=-c%20work_mem%3D9MB"
-        ))?;
+        let directory = cluster.socket_dir().display();
+        let socket = format!("postgresql://postgres@/postgres?host={directory}&port={port}");
+        let settings = "application_name=till&options=-c%20work_mem%3D9MB";
+        let pool = patient().connect(&format!("{socket}&{settings}"))?;
         let sql = "SELECT inet_client_addr() IS NULL, current_setting('application_name'), current_setting('work_mem')";
-        assert_eq!(
-            pool.fetch_one::<(bool, String, String)>(sql, ())?,
-            (true, "till".into(), "9MB".into())
-        );
+        let session: (bool, String, String) = pool.fetch_one(sql, ())?;
+        assert_eq!(session, (true, "till".into(), "9MB".into()));
         crate::cancellation::cancel_a_sleep(&pool)?;
-        fails(
-            patient().connect(&format!("{socket}&dbname=nope")),
-            ErrorKind::Connect,
-            &["nope"],
-        );
-        let insistent = format!("{}?sslmode=require", cluster.url());
-        fails(
-            patient().connect(&insistent),
-            ErrorKind::Connect,
-            &["requires TLS"],
-        );
+        for (url, word) in [
+            (socket + "&dbname=nope", "nope"),
+            (cluster.url() + "?sslmode=require", "requires TLS"),
+        ] {
+            fails(patient().connect(&url), Connect, &[word]);
+        }
         Ok(())
     });
 }
@@ -94,10 +81,8 @@ fn issue(name: &str, issuer: &CertifiedIssuer<KeyPair>) -> (String, String) {
     let mut params = CertificateParams::new([name.to_owned()]).unwrap();
     params.distinguished_name.push(DnType::CommonName, name);
     let key = KeyPair::generate().unwrap();
-    (
-        params.signed_by(&key, issuer).unwrap().pem(),
-        key.serialize_pem(),
-    )
+    let certificate = params.signed_by(&key, issuer).unwrap();
+    (certificate.pem(), key.serialize_pem())
 }
 
 #[test]
@@ -137,63 +122,34 @@ fn each_sslmode_checks_what_libpq_does() {
                 cluster.port()
             ))
         };
+        // The server's certificate is for its name, not its address.
+        let (by_address, by_name) = ("postgres@127.0.0.1", "postgres@localhost");
+        let (holder, refused) = ("holder@127.0.0.1", Err("certificate"));
         for (login, query, expected) in [
-            ("postgres@127.0.0.1", "disable", Ok(false)),
-            ("postgres@127.0.0.1", "allow", Ok(false)),
+            (by_address, "disable", Ok(false)),
+            (by_address, "allow", Ok(false)),
             ("sealed@127.0.0.1", "allow", Ok(true)),
             ("sealed@127.0.0.1", "disable", Err("pg_hba.conf")),
-            ("postgres@127.0.0.1", "prefer", Ok(true)),
+            (by_address, "prefer", Ok(true)),
             ("bare@127.0.0.1", "prefer", Ok(false)),
             ("bare@127.0.0.1", "require", Err("pg_hba.conf")),
-            ("postgres@127.0.0.1", "require", Ok(true)),
-            (
-                "postgres@127.0.0.1",
-                "require&sslrootcert=~/theirs",
-                Err("certificate"),
-            ),
-            (
-                "postgres@127.0.0.1",
-                "verify-ca&sslrootcert=~/ours",
-                Ok(true),
-            ),
-            (
-                "postgres@127.0.0.1",
-                "verify-ca&sslrootcert=~/theirs",
-                Err("certificate"),
-            ),
-            (
-                "postgres@127.0.0.1",
-                "verify-ca&sslrootcert=~/absent",
-                Err("absent"),
-            ),
-            (
-                "postgres@127.0.0.1",
-                "verify-full&sslrootcert=~/ours",
-                Err("certificate"),
-            ),
-            (
-                "postgres@localhost",
-                "verify-full&sslrootcert=~/ours",
-                Ok(true),
-            ),
-            (
-                "postgres@localhost",
-                "verify-full&sslrootcert=~/theirs",
-                Err("certificate"),
-            ),
-            ("postgres@localhost", "verify-full", Err("certificate")),
-            (
-                "holder@127.0.0.1",
-                "require&sslcert=~/cert&sslkey=~/key",
-                Ok(true),
-            ),
-            ("holder@127.0.0.1", "require", Err("certificate")),
+            (by_address, "require", Ok(true)),
+            (by_address, "require&sslrootcert=~/theirs", refused),
+            (by_address, "verify-ca&sslrootcert=~/ours", Ok(true)),
+            (by_address, "verify-ca&sslrootcert=~/theirs", refused),
+            (by_address, "verify-ca&sslrootcert=~/absent", Err("absent")),
+            (by_address, "verify-full&sslrootcert=~/ours", refused),
+            (by_name, "verify-full&sslrootcert=~/ours", Ok(true)),
+            (by_name, "verify-full&sslrootcert=~/theirs", refused),
+            (by_name, "verify-full", refused),
+            (holder, "require&sslcert=~/cert&sslkey=~/key", Ok(true)),
+            (holder, "require", refused),
         ] {
             let sql = "SELECT ssl FROM pg_stat_ssl WHERE pid = pg_backend_pid()";
             let encrypted = connect(login, query).and_then(|pool| pool.fetch_one::<bool>(sql, ()));
             match expected {
                 Ok(expected) => assert_eq!(encrypted?, expected, "{login} {query}"),
-                Err(word) => drop(fails(encrypted, ErrorKind::Connect, &[word])),
+                Err(word) => drop(fails(encrypted, Connect, &[word])),
             }
         }
         let pool = connect("sealed@localhost", "verify-full&sslrootcert=~/ours")?;
@@ -204,34 +160,22 @@ fn each_sslmode_checks_what_libpq_does() {
 
 #[test]
 fn a_server_that_is_not_postgres_is_a_clear_error() {
+    let http = &b"HTTP/1.1 400 Bad Request\r\n\r\n"[..];
     for (mode, answer, words) in [
-        (
-            "prefer",
-            &b"HTTP/1.1 400 Bad Request\r\n\r\n"[..],
-            "like PostgreSQL",
-        ),
-        (
-            "disable",
-            b"HTTP/1.1 400 Bad Request\r\n\r\n",
-            "like PostgreSQL",
-        ),
+        ("prefer", http, "like PostgreSQL"),
+        ("disable", http, "like PostgreSQL"),
         ("disable", b"", "did not accept a connection"),
     ] {
         let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
-        let url = format!(
-            "postgres://ada@{}/shop?sslmode={mode}",
-            listener.local_addr().unwrap()
-        );
+        let address = listener.local_addr().unwrap();
+        let url = format!("postgres://ada@{address}/shop?sslmode={mode}");
         std::thread::spawn(move || {
             let (mut stream, _) = listener.accept().unwrap();
             stream.write_all(answer).unwrap();
             let _ = stream.read_to_end(&mut Vec::new());
         });
         let limit = if answer.is_empty() { ms(100) } else { PATIENT };
-        fails(
-            patient().connect_timeout(limit).connect(&url),
-            ErrorKind::Connect,
-            &[words],
-        );
+        let builder = patient().connect_timeout(limit);
+        fails(builder.connect(&url), Connect, &[words]);
     }
 }

@@ -1,8 +1,8 @@
 //! What PostgreSQL did not confirm is never reported as done, or as undone.
 
 use anyhow::Result;
-use selvage_db::{Batch, Error, ErrorKind, Pool, TransactionOptions};
-use selvage_runtime::cancel::{self, Cancelled, Reason, Token};
+use selvage_db::{Batch, Error, Pool};
+use selvage_runtime::cancel::{self, Reason, Token};
 use selvage_runtime::{offload, thread};
 use selvage_testkit::Cluster;
 
@@ -50,20 +50,18 @@ fn a_commit_that_the_standby_lacks_is_unknown() {
         offload(|| standby.stop())?;
         let count = format!("SELECT count(*) = 1 {WAITING_FOR_STANDBY}");
         let waits = || admin.fetch_one::<bool>(&count, ()).unwrap();
-        let commit = |pool: &Pool, n: i64| {
-            pool.transaction_with(TransactionOptions::new(), |tx| tx.execute(INSERT, (n,)))
-        };
+        let commit = |pool: &Pool, n: i64| transact(pool, |tx| tx.execute(INSERT, (n,)));
 
         let mut numbers = 1..;
         for options in ["", "?options=-cclient_min_messages%3Derror"] {
             let url = primary.url() + options;
             let pool = patient().commit_timeout(ms(300)).connect(&url)?;
             let timed_out = commit(&pool, numbers.next().unwrap());
-            fails(timed_out, ErrorKind::CommitUnknown, &[]);
+            fails(timed_out, CommitUnknown, &[]);
             for (write, n) in WRITES.iter().zip(&mut numbers) {
                 eventually(|| !waits());
                 let cancelled = cancel_when(waits, || write(&pool, n));
-                fails(cancelled, ErrorKind::CommitUnknown, &[]);
+                fails(cancelled, CommitUnknown, &[]);
             }
         }
 
@@ -75,7 +73,7 @@ fn a_commit_that_the_standby_lacks_is_unknown() {
             admin.script(&format!(
                 "SELECT pg_cancel_backend(pid) {WAITING_FOR_STANDBY}"
             ))?;
-            fails(committer.join()?, ErrorKind::CommitUnknown, &["standby"]);
+            fails(committer.join()?, CommitUnknown, &["standby"]);
             Ok(())
         })
     });
@@ -87,17 +85,17 @@ fn a_commit_that_the_standby_lacks_is_unknown() {
 
 #[test]
 fn an_unanswered_write_is_unknown_and_an_unanswered_read_is_cancelled() {
-    let local = Local::new(-1);
+    let (url, port) = local_database(-1);
     run(|| {
-        let admin = patient().connect(&local.url())?;
+        let admin = patient().connect(&url)?;
         admin.script(TABLE)?;
         admin.script(
             "CREATE FUNCTION add(bigint) RETURNS void LANGUAGE sql AS 'INSERT INTO t VALUES ($1)'",
         )?;
         let unanswered = |n: i64, call: Write| {
-            let proxy = Proxy::new(local.port);
+            let proxy = Proxy::new(&url, port);
             let builder = patient().max_size(1).check_after(PATIENT);
-            let pool = builder.connect(&local.url_through(proxy.port))?;
+            let pool = builder.connect(&proxy.url)?;
             call(&pool, n)?;
             eventually(|| pool.stats().idle == 1);
             proxy.with(|state| state.allowance = Some(0));
@@ -106,14 +104,12 @@ fn an_unanswered_write_is_unknown_and_an_unanswered_read_is_cancelled() {
         let function: Write = |pool, n| pool.execute("SELECT add($1)", (n,)).map(drop);
         let writes = [WRITES[0], WRITES[1], WRITES[2], function];
         for result in together(4, |index| unanswered(index as i64 + 1, writes[index])) {
-            let error = fails(result, ErrorKind::CommitUnknown, &["unknown"]);
-            assert!(
-                Cancelled::find(&error).is_none(),
-                "a scope must not drop it"
-            );
+            let error = fails(result, CommitUnknown, &["unknown"]);
+            let cause = cancel::Cancelled::find(&error);
+            assert!(cause.is_none(), "a scope must not drop it");
         }
         let read: Write = |pool, n| pool.execute("SELECT max(n) + $1 FROM t", (n,)).map(drop);
-        fails(unanswered(9, read), ErrorKind::Cancelled, &[]);
+        fails(unanswered(9, read), Cancelled, &[]);
         Ok(())
     });
 }
@@ -130,7 +126,7 @@ fn a_cancelled_stream_of_a_write_is_rolled_back() {
                 .last()
                 .unwrap()
         });
-        fails(last, ErrorKind::Cancelled, &[]);
+        fails(last, Cancelled, &[]);
         drop(connection);
         assert_eq!(cancel::with_timeout(PATIENT, || numbers(pool))?, [0; 0]);
         Ok(())

@@ -3,7 +3,7 @@
 use std::fs;
 
 use anyhow::Result;
-use selvage_db::{Engine, ErrorKind, Migrations, Pool};
+use selvage_db::{Migrations, Pool};
 
 use crate::support::*;
 
@@ -51,19 +51,15 @@ fn apply_in_order_and_once(pool: &Pool, _: &str) -> Result<()> {
 
 fn edits_and_removals_are_refused(pool: &Pool, _: &str) -> Result<()> {
     pool.migrate(&both(&[CREATE, FILL]))?;
-    let refused = |migrations, words| fails(pool.migrate(&migrations), ErrorKind::Migration, words);
-    refused(
-        both(&[CREATE, ("10_fill.sql", "SELECT 1")]),
-        &["10", "edited"],
-    );
+    let refused = |migrations, words| fails(pool.migrate(&migrations), Migration, words);
+    const EDITED: (&str, &str) = ("10_fill.sql", "SELECT 1");
+    const MAC: (&str, &str) = ("1_mac.sql", "-- note\rSELECT 1");
+    refused(both(&[CREATE, EDITED]), &["10", "edited"]);
     refused(both(&[CREATE]), &["10", "not among"]);
     refused(both(&[FILL]).allow_newer(), &["1", "not among"]);
     refused(both(&[CREATE, ("01_again.sql", "")]), &["two migrations"]);
     refused(both(&[("schema.sql", "")]), &["schema.sql"]);
-    refused(
-        both(&[("1_mac.sql", "-- note\rSELECT 1")]),
-        &["1_mac.sql", "CR"],
-    );
+    refused(both(&[MAC]), &["1_mac.sql", "CR"]);
     refused(Migrations::new(), &["no migrations"]);
     assert_eq!(pool.migrate(&both(&[CREATE]).allow_newer())?, 0);
     Ok(())
@@ -71,26 +67,17 @@ fn edits_and_removals_are_refused(pool: &Pool, _: &str) -> Result<()> {
 
 fn a_failure_keeps_earlier_steps_only(pool: &Pool, _: &str) -> Result<()> {
     let broken = both(&[CREATE, ("10_fill.sql", "INSERT INTO t VALUES (7); SELEKT")]);
-    fails(
-        pool.migrate(&broken),
-        ErrorKind::Database,
-        &["migration 10 (fill)", "SELEKT"],
-    );
+    let words = ["migration 10 (fill)", "SELEKT"];
+    fails(pool.migrate(&broken), Database, &words);
     assert_eq!(pool.migrate(&both(&[CREATE, FILL]))?, 1);
     assert_eq!(numbers(pool)?, [1, 2]);
     Ok(())
 }
 
 fn replicas_start_together(pool: &Pool, url: &str) -> Result<()> {
+    const INDEX: &str = "-- no-transaction\nCREATE INDEX CONCURRENTLY ON t (n)";
     let concurrently = Migrations::new()
-        .postgres(&[
-            CREATE,
-            FILL,
-            (
-                "11_i.sql",
-                "-- no-transaction\nCREATE INDEX CONCURRENTLY ON t (n)",
-            ),
-        ])
+        .postgres(&[CREATE, FILL, ("11_i.sql", INDEX)])
         .sqlite(&[CREATE, FILL, ("11_i.sql", "-- no-transaction\nVACUUM")]);
     for (migrations, expected) in [(both(&[CREATE, FILL]), 2), (concurrently, 1)] {
         let applied = together(6, |_| {
@@ -101,49 +88,32 @@ fn replicas_start_together(pool: &Pool, url: &str) -> Result<()> {
         });
         assert_eq!(applied.iter().sum::<usize>(), expected);
     }
-    assert_eq!(
-        pool.fetch_one::<i64>("SELECT count(*) FROM _sqlx_migrations WHERE success", ())?,
-        3
-    );
+    let recorded = "SELECT count(*) FROM _sqlx_migrations WHERE success";
+    assert_eq!(pool.fetch_one::<i64>(recorded, ())?, 3);
     Ok(())
 }
 
 fn an_interrupted_step_outside_a_transaction_is_flagged(pool: &Pool, _: &str) -> Result<()> {
     let broken = both(&[("1_a.sql", "-- no-transaction\nSELEKT")]);
-    fails(pool.migrate(&broken), ErrorKind::Database, &["migration 1"]);
-    fails(
-        pool.migrate(&broken),
-        ErrorKind::Migration,
-        &["partly applied"],
-    );
+    fails(pool.migrate(&broken), Database, &["migration 1"]);
+    fails(pool.migrate(&broken), Migration, &["partly applied"]);
     Ok(())
 }
 
 fn files_load_as_people_save_them(pool: &Pool, _: &str) -> Result<()> {
     let root = tempfile::tempdir()?;
-    fails(
-        Migrations::from_dir(root.path()),
-        ErrorKind::Migration,
-        &["no .sql files"],
-    );
-    let folder = root.path().join(if pool.engine() == Engine::Postgres {
-        "postgres"
-    } else {
-        "sqlite"
-    });
+    let load = || Migrations::from_dir(root.path());
+    fails(load(), Migration, &["no .sql files"]);
+    let folder = root.path().join(by_engine(pool, "postgres", "sqlite"));
     fs::create_dir(&folder)?;
     pool.migrate(&both(&[CREATE]))?;
     fs::write(folder.join(CREATE.0), CREATE.1.replace('\n', "\r\n"))?;
     fs::write(folder.join("10_Fill.SQL"), format!("\u{feff}{}", FILL.1))?;
     fs::write(folder.join("README.md"), "Not a migration")?;
     fs::write(folder.join("._10_Fill.sql"), [0xff])?;
-    assert_eq!(pool.migrate(&Migrations::from_dir(root.path())?)?, 1);
+    assert_eq!(pool.migrate(&load()?)?, 1);
     assert_eq!(numbers(pool)?, [1, 2]);
     fs::write(folder.join("11_wide.sql"), b"\xff\xfeS\0")?;
-    fails(
-        Migrations::from_dir(root.path()),
-        ErrorKind::Migration,
-        &["11_wide.sql", "utf-8"],
-    );
+    fails(load(), Migration, &["11_wide.sql", "utf-8"]);
     Ok(())
 }

@@ -2,11 +2,10 @@
 
 use std::time::Duration;
 
-use selvage_db::{Batch, ErrorKind};
+use selvage_db::Batch;
 use selvage_runtime::{cancel, thread};
 
 use crate::cancellation::sleepers;
-use crate::proxy::Proxy;
 use crate::support::*;
 
 #[test]
@@ -20,32 +19,22 @@ fn sessions_have_limits_unless_their_url_or_database_chose_others() {
         let name: String = pool.fetch_one("SELECT current_database()", ())?;
         let longer = "SET idle_in_transaction_session_timeout = '3h'";
         pool.script(&format!("ALTER DATABASE {name} {longer}"))?;
-        assert_eq!(
-            patient().connect(url)?.fetch_one::<String>(limit, ())?,
-            "3h"
-        );
+        let pool = patient().connect(url)?;
+        assert_eq!(pool.fetch_one::<String>(limit, ())?, "3h");
         Ok(())
     });
-    let local = Local::new(-1);
-    run(|| {
-        let pool = patient().connect(&local.url())?;
-        assert_eq!(
-            pool.fetch_one::<String>("SHOW tcp_keepalives_idle", ())?,
-            "15"
-        );
-        Ok(())
-    });
+    let pool = patient().connect(&local_database(-1).0).unwrap();
+    let idle: String = pool.fetch_one("SHOW tcp_keepalives_idle", ()).unwrap();
+    assert_eq!(idle, "15");
 }
 
 #[test]
 fn a_vanished_client_loses_its_row_locks() {
-    let local = Local::new(-1);
-    let proxy = Proxy::new(local.port);
-    run(|| {
-        let other = patient().connect(&local.url())?;
+    behind_proxy(|proxy, url| {
+        let other = patient().connect(url)?;
         other.script("CREATE TABLE t (n BIGINT); INSERT INTO t VALUES (0)")?;
         let builder = patient().idle_in_transaction_timeout(Duration::from_secs(1));
-        let mut connection = builder.connect(&local.url_through(proxy.port))?.acquire()?;
+        let mut connection = builder.connect(&proxy.url)?.acquire()?;
         let mut tx = connection.begin()?;
         tx.execute("UPDATE t SET n = n + 1", ())?;
         proxy.unplug();
@@ -57,12 +46,10 @@ fn a_vanished_client_loses_its_row_locks() {
 
 #[test]
 fn a_statement_with_no_deadline_ends_on_a_dead_network_and_not_on_a_live_one() {
-    let local = Local::new(-1);
-    let proxy = Proxy::new(local.port);
-    run(|| {
-        let admin = patient().connect(&local.url())?;
+    behind_proxy(|proxy, url| {
+        let admin = patient().connect(url)?;
         let builder = patient().network_timeout(Duration::from_secs(2));
-        let pool = builder.connect(&local.url_through(proxy.port))?;
+        let pool = builder.connect(&proxy.url)?;
         pool.execute("SELECT pg_sleep(3)", ())?;
 
         let mut idle = pool.acquire()?;
@@ -71,12 +58,8 @@ fn a_statement_with_no_deadline_ends_on_a_dead_network_and_not_on_a_live_one() {
                 scope.spawn(|| pool.acquire_nested()?.execute("SELECT pg_sleep(60)", ()))?;
             eventually(|| sleepers(&admin) == 1);
             proxy.unplug();
-            fails(
-                idle.execute("SELECT 1", ()),
-                ErrorKind::Disconnected,
-                &["timed out"],
-            );
-            fails(waiting.join()?, ErrorKind::Disconnected, &["timed out"]);
+            fails(idle.execute("SELECT 1", ()), Disconnected, &["timed out"]);
+            fails(waiting.join()?, Disconnected, &["timed out"]);
             Ok(())
         })
     });
@@ -84,10 +67,8 @@ fn a_statement_with_no_deadline_ends_on_a_dead_network_and_not_on_a_live_one() {
 
 #[test]
 fn a_batch_that_fills_the_buffers_outlasts_the_limit_only_on_a_live_network() {
-    let local = Local::new(-1);
-    let proxy = Proxy::new(local.port);
-    run(|| {
-        let admin = patient().connect(&local.url())?;
+    behind_proxy(|proxy, url| {
+        let admin = patient().connect(url)?;
         let builder = patient().network_timeout(Duration::from_secs(2));
         let stall = |url: &str, seconds: f64| {
             let (mut batch, text) = (Batch::new(), "x".repeat(10_000));
@@ -97,12 +78,12 @@ fn a_batch_that_fills_the_buffers_outlasts_the_limit_only_on_a_live_network() {
             }
             builder.clone().connect(url)?.run(batch)
         };
-        stall(&local.url(), 4.0)?;
+        stall(url, 4.0)?;
         thread::scope(|scope| {
-            let waiting = scope.spawn(|| stall(&local.url_through(proxy.port), 60.0))?;
+            let waiting = scope.spawn(|| stall(&proxy.url, 60.0))?;
             eventually(|| sleepers(&admin) == 1);
             proxy.unplug();
-            fails(waiting.join()?, ErrorKind::Disconnected, &["timed out"]);
+            fails(waiting.join()?, Disconnected, &["timed out"]);
             Ok(())
         })
     });

@@ -6,13 +6,12 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use selvage_io::net::UnixStream;
 use selvage_runtime::{Runtime, sync, thread};
-use selvage_testkit::Database;
 
 use crate::support::*;
 
 #[test]
 fn a_neighbour_never_sees_a_panic_that_holds_a_transaction_and_a_socket() {
-    let database = Database::new();
+    let database = selvage_testkit::Database::new();
     run_on(1, || {
         let pool = patient().max_size(1).connect(database.url())?;
         pool.script(TABLE)?;
@@ -53,7 +52,7 @@ fn a_neighbour_never_sees_a_panic_that_holds_a_transaction_and_a_socket() {
 #[test]
 fn a_std_mutex_across_a_query_is_reported_and_ours_works() {
     const SLOW: &str = "SELECT pg_sleep(0.01)";
-    let database = Database::new();
+    let database = selvage_testkit::Database::new();
     run_on(1, || {
         let (pool, mutex) = (patient().connect(database.url())?, sync::Mutex::new(0));
         together(4, |_| {

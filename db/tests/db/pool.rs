@@ -4,12 +4,11 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
-use selvage_db::{ErrorKind, Pool};
+use selvage_db::Pool;
 use selvage_runtime::runtime::Handle;
 use selvage_runtime::{cancel, offload, thread, time};
-use selvage_testkit::{Cluster, Database};
+use selvage_testkit::Cluster;
 
-use crate::proxy::Proxy;
 use crate::support::*;
 
 on_both_engines!(
@@ -21,17 +20,15 @@ on_both_engines!(
     it_grows_shrinks_and_renews,
 );
 
+fn exactly(connections: usize) -> selvage_db::PoolBuilder {
+    patient().min_size(connections).max_size(connections)
+}
+
 fn a_second_connection_needs_opting_in(pool: &Pool, _: &str) -> Result<()> {
     let (held, line) = (pool.acquire()?, line!());
-    fails(
-        pool.ping(),
-        ErrorKind::NestedAcquire,
-        &[&format!("pool.rs:{line}")],
-    );
-    let grandchild = together(1, |_| together(1, |_| pool.ping()))
-        .remove(0)
-        .remove(0);
-    fails(grandchild, ErrorKind::NestedAcquire, &[]);
+    fails(pool.ping(), NestedAcquire, &[&format!("pool.rs:{line}")]);
+    let mut grandchild = together(1, |_| together(1, |_| pool.ping()).remove(0));
+    fails(grandchild.remove(0), NestedAcquire, &[]);
     pool.acquire_nested()?.execute("SELECT 1", ())?;
     let stranger = pool.clone();
     thread::spawn(move || stranger.ping()).join()??;
@@ -55,9 +52,9 @@ fn the_queue_is_bounded_in_length_and_time(_: &Pool, url: &str) -> Result<()> {
         let wait = || pool.acquire_nested().map(drop);
         let (first, second) = (scope.spawn(wait)?, scope.spawn(wait)?);
         eventually(|| pool.stats().waiting == 2);
-        fails(wait(), ErrorKind::Overloaded, &[]);
+        fails(wait(), Overloaded, &[]);
         first.cancel();
-        fails(first.join()?, ErrorKind::Cancelled, &[]);
+        fails(first.join()?, Cancelled, &[]);
         drop(held);
         anyhow::Ok(second.join()??)
     })?;
@@ -68,17 +65,11 @@ fn the_queue_is_bounded_in_length_and_time(_: &Pool, url: &str) -> Result<()> {
     );
     assert!(!stats.wait_time.is_zero() && !stats.use_time.is_zero());
 
-    let pool = patient()
-        .max_size(1)
-        .check_after(PATIENT)
-        .acquire_timeout(ms(20))
-        .connect(url)?;
+    let builder = patient().max_size(1).check_after(PATIENT);
+    let pool = builder.acquire_timeout(ms(20)).connect(url)?;
     let _held = pool.acquire()?;
-    fails(
-        pool.acquire_nested(),
-        ErrorKind::PoolTimeout,
-        &["1 of 1 in use", "pool.rs"],
-    );
+    let words = ["1 of 1 in use", "pool.rs"];
+    fails(pool.acquire_nested(), PoolTimeout, &words);
     assert_eq!(pool.stats().timeouts, 1);
     Ok(())
 }
@@ -90,11 +81,11 @@ fn closing_refuses_waiters_and_spares_loans(_: &Pool, url: &str) -> Result<()> {
         let waiter = scope.spawn(|| pool.acquire_nested()).unwrap();
         eventually(|| pool.stats().waiting == 1);
         pool.close();
-        fails(waiter.join().unwrap(), ErrorKind::Closed, &[]);
+        fails(waiter.join().unwrap(), Closed, &[]);
     });
     held.execute("SELECT 1", ())?;
     drop(held);
-    fails(pool.ping(), ErrorKind::Closed, &[]);
+    fails(pool.ping(), Closed, &[]);
     eventually(|| pool.stats().size == 0);
     Ok(())
 }
@@ -107,16 +98,9 @@ fn setup_sql_runs_on_each_connection(_: &Pool, url: &str) -> Result<()> {
     for mut connection in [pool.acquire()?, pool.acquire_nested()?] {
         assert_eq!(connection.fetch_all::<i64>("SELECT n FROM t", ())?, [7]);
     }
-    fails(
-        patient().setup_sql("SELEKT").connect(url),
-        ErrorKind::Database,
-        &["set-up SQL"],
-    );
-    fails(
-        patient().setup_sql("BEGIN").connect(url),
-        ErrorKind::Config,
-        &["transaction open"],
-    );
+    let connect_with = |sql| patient().setup_sql(sql).connect(url);
+    fails(connect_with("SELEKT"), Database, &["set-up SQL"]);
+    fails(connect_with("BEGIN"), Config, &["transaction open"]);
     Ok(())
 }
 
@@ -133,11 +117,7 @@ fn it_grows_shrinks_and_renews(_: &Pool, url: &str) -> Result<()> {
     drop(held);
     eventually(|| pool.stats().size == 2);
 
-    let pool = patient()
-        .min_size(1)
-        .max_size(1)
-        .max_lifetime(ms(50))
-        .connect(url)?;
+    let pool = exactly(1).max_lifetime(ms(50)).connect(url)?;
     eventually(|| pool.stats().opened >= 3);
     let mut held = pool.acquire()?;
     time::sleep(ms(100))?;
@@ -150,20 +130,9 @@ fn it_grows_shrinks_and_renews(_: &Pool, url: &str) -> Result<()> {
 
 #[test]
 fn a_leak_is_logged_with_its_holder() {
-    struct Log(Arc<Mutex<Vec<u8>>>);
-    impl std::io::Write for Log {
-        fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
-            self.0.lock().unwrap().write(bytes)
-        }
-        fn flush(&mut self) -> std::io::Result<()> {
-            Ok(())
-        }
-    }
-    let log = Arc::new(Mutex::new(Vec::new()));
-    let sink = log.clone();
-    let subscriber = tracing_subscriber::fmt()
-        .with_writer(move || Log(sink.clone()))
-        .finish();
+    let log = tempfile::NamedTempFile::new().unwrap();
+    let sink = Arc::new(log.reopen().unwrap());
+    let subscriber = tracing_subscriber::fmt().with_writer(sink).finish();
     tracing::subscriber::set_global_default(subscriber).unwrap();
     run(|| {
         let pool = patient()
@@ -176,7 +145,7 @@ fn a_leak_is_logged_with_its_holder() {
             .spawn(hoard)?
             .join()??;
         let expected = format!("(hoarder), which acquired it at {}:{line}", file!());
-        eventually(|| String::from_utf8_lossy(&log.lock().unwrap()).contains(&expected));
+        eventually(|| std::fs::read_to_string(&log).unwrap().contains(&expected));
         assert_eq!(pool.stats().leaks, 1);
         Ok(())
     });
@@ -184,7 +153,7 @@ fn a_leak_is_logged_with_its_holder() {
 
 #[test]
 fn it_serves_plain_os_threads() {
-    let database = Database::new();
+    let database = selvage_testkit::Database::new();
     let pool = patient().max_size(2).connect(database.url()).unwrap();
     std::thread::scope(|scope| {
         for n in 0..6 {
@@ -201,15 +170,12 @@ fn it_serves_plain_os_threads() {
 #[test]
 fn five_thousand_borrowers_are_served_in_order_without_spinning() {
     const BORROWERS: usize = 5000;
-    let database = Database::new();
+    let database = selvage_testkit::Database::new();
     run_on(1, || {
         let pool = patient().max_size(2).connect(database.url())?;
         let switches = || Handle::current().stats().carriers[0].switches;
-        let (arrivals, served, beats) = (
-            AtomicUsize::new(0),
-            Mutex::new(Vec::new()),
-            AtomicUsize::new(0),
-        );
+        let (arrivals, served) = (AtomicUsize::new(0), Mutex::new(Vec::new()));
+        let mut beats = 0;
         let held = [pool.acquire()?, pool.acquire_nested()?];
         thread::scope(|scope| {
             for _ in 0..BORROWERS {
@@ -227,19 +193,16 @@ fn five_thousand_borrowers_are_served_in_order_without_spinning() {
             drop(held);
             while served.lock().unwrap().len() < BORROWERS {
                 time::sleep(ms(1))?;
-                beats.fetch_add(1, Relaxed);
+                beats += 1;
             }
             anyhow::Ok(())
         })?;
         // Two connections are handed over in order, but their borrowers may wake in either.
         let served = served.into_inner()?;
-        let worst = served
-            .iter()
-            .enumerate()
-            .map(|(turn, &arrival)| arrival.saturating_sub(turn))
-            .max();
+        let jump = |(turn, arrival): (usize, usize)| arrival.saturating_sub(turn);
+        let worst = served.into_iter().enumerate().map(jump).max();
         assert!(worst <= Some(1), "a borrower jumped {worst:?} places");
-        assert!(beats.into_inner() > 5, "the heartbeat starved");
+        assert!(beats > 5, "the heartbeat starved");
         Ok(())
     });
 }
@@ -247,12 +210,9 @@ fn five_thousand_borrowers_are_served_in_order_without_spinning() {
 #[test]
 fn ten_thousand_threads_share_ten_connections() {
     // The server itself refuses an eleventh.
-    let local = Local::new(10);
+    let (url, _) = local_database(10);
     run(|| {
-        let pool = patient()
-            .max_size(10)
-            .max_lifetime(ms(500))
-            .connect(&local.url())?;
+        let pool = patient().max_size(10).max_lifetime(ms(500)).connect(&url)?;
         let echoes = together(10_000, |n| {
             pool.fetch_one::<usize>("SELECT $1::int8", (n,)).unwrap()
         });
@@ -270,7 +230,7 @@ fn overload_does_not_churn_connections() {
         together(200, |_| {
             for _ in 0..10 {
                 if let Err(error) = pool.execute("SELECT pg_sleep(0.005)", ()) {
-                    assert_eq!(error.kind(), ErrorKind::PoolTimeout);
+                    assert_eq!(error.kind(), PoolTimeout);
                 }
             }
         });
@@ -285,17 +245,11 @@ fn overload_does_not_churn_connections() {
 
 #[test]
 fn connecting_outlives_the_waiter_that_caused_it() {
-    let local = Local::new(-1);
-    let proxy = Proxy::new(local.port);
-    run(|| {
+    behind_proxy(|proxy, _| {
         proxy.with(|state| state.allowance = Some(0));
-        let pool = patient().connect_lazy(&local.url_through(proxy.port))?;
+        let pool = patient().connect_lazy(&proxy.url)?;
         for _ in 0..3 {
-            fails(
-                cancel::with_timeout(ms(10), || pool.ping()),
-                ErrorKind::Cancelled,
-                &[],
-            );
+            times_out(10, || pool.ping());
         }
         eventually(|| {
             cancel::with_timeout(ms(10), || pool.ping()).is_err() && pool.stats().size == 1
@@ -309,12 +263,9 @@ fn connecting_outlives_the_waiter_that_caused_it() {
 
 #[test]
 fn an_idle_connection_is_used_while_new_ones_are_refused() {
-    let local = Local::new(1);
+    let (url, _) = local_database(1);
     run(|| {
-        let pool = patient()
-            .min_size(3)
-            .check_after(ms(0))
-            .connect(&local.url())?;
+        let pool = patient().min_size(3).check_after(ms(0)).connect(&url)?;
         eventually(|| pool.stats().connect_errors > 0);
         Ok(pool.ping()?)
     });
@@ -322,23 +273,16 @@ fn an_idle_connection_is_used_while_new_ones_are_refused() {
 
 #[test]
 fn full_capacity_returns_after_the_network_goes_silent() {
-    let local = Local::new(-1);
-    let proxy = Proxy::new(local.port);
-    run(|| {
+    behind_proxy(|proxy, _| {
         let builder = patient().max_size(4).check_after(ms(0));
         let builder = builder.check_timeout(ms(1000)).connect_timeout(ms(1000));
-        let pool = builder.connect_lazy(&local.url_through(proxy.port))?;
-        let all = || {
-            (0..4)
-                .map(|_| pool.acquire_nested().unwrap())
-                .collect::<Vec<_>>()
-        };
+        let pool = builder.connect_lazy(&proxy.url)?;
+        let all = || [(); 4].map(|()| pool.acquire_nested().unwrap());
         let mut held = all();
         // Each connection is caught in another state: in a transaction, in a query, or idle.
         held[0].begin()?.execute("SELECT 1", ())?;
         proxy.with(|state| state.silent_below = usize::MAX);
-        let stuck = cancel::with_timeout(ms(20), || held[1].execute("SELECT 1", ()));
-        fails(stuck, ErrorKind::Cancelled, &[]);
+        times_out(20, || held[1].execute("SELECT 1", ()));
         drop(held);
         eventually(|| {
             cancel::with_timeout(ms(50), || pool.ping()).is_err() && pool.stats().closed > 0
@@ -357,11 +301,7 @@ fn full_capacity_returns_after_the_network_goes_silent() {
 fn it_recovers_by_itself_when_the_server_restarts() {
     let cluster = Cluster::start();
     run(|| {
-        let pool = patient()
-            .min_size(3)
-            .max_size(3)
-            .check_after(PATIENT)
-            .connect(&cluster.url())?;
+        let pool = exactly(3).check_after(PATIENT).connect(&cluster.url())?;
         pool.script(TABLE)?;
         eventually(|| pool.stats().idle == 3);
         offload(|| cluster.restart())?;
@@ -379,7 +319,7 @@ fn it_recovers_by_itself_when_the_server_restarts() {
         together(9, |role| {
             while role > 0 && !stop.load(Relaxed) {
                 let n = next.fetch_add(1, Relaxed) as i64;
-                match pool.transaction_with(Default::default(), |tx| tx.execute(INSERT, (n,))) {
+                match transact(&pool, |tx| tx.execute(INSERT, (n,))) {
                     Ok(_) => acknowledged.lock().unwrap().push(n),
                     Err(error) => assert!(error.is_transient(), "{error:?}"),
                 }
@@ -387,10 +327,8 @@ fn it_recovers_by_itself_when_the_server_restarts() {
             if role == 0 {
                 progress();
                 offload(|| cluster.crash()).unwrap();
-                let hasty = patient()
-                    .acquire_timeout(ms(20))
-                    .connect_lazy(&cluster.url())
-                    .unwrap();
+                let hasty = patient().acquire_timeout(ms(20));
+                let hasty = hasty.connect_lazy(&cluster.url()).unwrap();
                 eventually(|| hasty.ping().unwrap_err().to_string().contains("refused"));
                 offload(|| cluster.resume()).unwrap();
                 progress();
@@ -398,12 +336,8 @@ fn it_recovers_by_itself_when_the_server_restarts() {
             }
         });
         let stored = numbers(&pool)?;
-        assert!(
-            acknowledged
-                .into_inner()?
-                .iter()
-                .all(|n| stored.binary_search(n).is_ok())
-        );
+        let acknowledged = acknowledged.into_inner()?;
+        assert!(acknowledged.iter().all(|n| stored.binary_search(n).is_ok()));
         Ok(())
     });
 }
@@ -411,11 +345,7 @@ fn it_recovers_by_itself_when_the_server_restarts() {
 #[test]
 fn keepalive_replaces_a_dead_idle_connection() {
     on_postgres(|admin, url| {
-        let pool = patient()
-            .min_size(1)
-            .max_size(1)
-            .keepalive(ms(20))
-            .connect(url)?;
+        let pool = exactly(1).keepalive(ms(20)).connect(url)?;
         let pid: i32 = pool.fetch_one("SELECT pg_backend_pid()", ())?;
         admin.execute("SELECT pg_terminate_backend($1)", (pid,))?;
         eventually(|| pool.stats().opened == 2);

@@ -19,10 +19,8 @@ fn clients_never_run_each_others_statements() {
         admin.script("CREATE TABLE t (n BIGINT); INSERT INTO t VALUES (0)")?;
         let client = |client: usize| {
             let pool = patient().connect(url)?;
-            let (own, add) = (
-                format!("SELECT {client} + $1"),
-                format!("UPDATE t SET n = n + $1 * {client}"),
-            );
+            let own = format!("SELECT {client} + $1");
+            let add = format!("UPDATE t SET n = n + $1 * {client}");
             for round in 0..20 {
                 assert_eq!(pool.fetch_one::<usize>(&own, (round,))?, client + round);
                 let mut connection = pool.acquire()?;
@@ -50,10 +48,8 @@ fn what_a_borrower_leaves_never_reaches_another_client() {
         let left = "SELECT coalesce(current_setting('app.tenant', true), ''), \
                     (SELECT count(*) FROM pg_locks WHERE locktype = 'advisory')";
         let check = || {
-            assert_eq!(
-                other.fetch_one::<(String, i64)>(left, ())?,
-                (String::new(), 0)
-            );
+            let seen: (String, i64) = other.fetch_one(left, ())?;
+            assert_eq!(seen, (String::new(), 0));
             anyhow::Ok(())
         };
         // The other client is always waiting, so it gets the server before the pool could.
@@ -102,15 +98,10 @@ fn a_borrower_keeps_its_session_while_it_has_state_there() {
             for _ in 0..5 {
                 let mut held = pool.acquire()?;
                 held.script("CREATE TEMP TABLE mine (n BIGINT PRIMARY KEY)")?;
-                held.execute("INSERT INTO mine VALUES ($1)", (100,))?;
-                assert!(
-                    held.execute("INSERT INTO mine VALUES ($1)", (100,))
-                        .is_err()
-                );
-                assert!(
-                    held.execute("INSERT INTO mine VALUES ($1)", ("text",))
-                        .is_err()
-                );
+                let insert = "INSERT INTO mine VALUES ($1)";
+                held.execute(insert, (100,))?;
+                assert!(held.execute(insert, (100,)).is_err());
+                assert!(held.execute(insert, ("text",)).is_err());
                 held.begin()?.execute("DELETE FROM mine", ())?;
                 held.transaction(|tx| Ok(tx.execute("INSERT INTO mine VALUES (200)", ())?))?;
                 held.script("VACUUM mine")?;
@@ -123,10 +114,8 @@ fn a_borrower_keeps_its_session_while_it_has_state_there() {
                 if attempts == 1 {
                     tx.script("DO $$ BEGIN RAISE SQLSTATE '40001'; END $$")?;
                 }
-                Ok(tx.execute(
-                    "INSERT INTO t VALUES (current_setting('app.client')::int)",
-                    (),
-                )?)
+                let insert = "INSERT INTO t VALUES (current_setting('app.client')::int)";
+                Ok(tx.execute(insert, ())?)
             })?;
             anyhow::Ok(())
         };
@@ -140,13 +129,9 @@ fn a_borrower_keeps_its_session_while_it_has_state_there() {
 #[test]
 fn replicas_can_migrate_outside_a_transaction() {
     through_pooler(8, |admin, url| {
-        let migrations = Migrations::new().postgres(&[
-            ("1_table.sql", TABLE),
-            (
-                "2_index.sql",
-                "-- no-transaction\nCREATE INDEX CONCURRENTLY ON t (n)",
-            ),
-        ]);
+        const INDEX: &str = "-- no-transaction\nCREATE INDEX CONCURRENTLY ON t (n)";
+        let files = &[("1_table.sql", TABLE), ("2_index.sql", INDEX)];
+        let migrations = Migrations::new().postgres(files);
         let applied = together(4, |_| patient().connect(url)?.migrate(&migrations));
         assert_eq!(applied.into_iter().sum::<Result<usize, _>>()?, 2);
         let locks = "SELECT count(*) = 0 FROM pg_locks WHERE locktype = 'advisory'";

@@ -1,23 +1,19 @@
 //! Pipelining, the statement cache, retries and notifications.
 
 use anyhow::Result;
-use selvage_db::{Batch, Error, ErrorKind, Isolation, Pool, Row, TransactionOptions};
-use selvage_runtime::cancel;
+use selvage_db::{Batch, Isolation, Pool, TransactionOptions};
 
-use crate::proxy::Proxy;
 use crate::support::*;
 
 #[test]
 fn begin_batches_and_commit_share_round_trips() {
-    let local = Local::new(-1);
-    let proxy = Proxy::new(local.port);
-    run(|| {
+    behind_proxy(|proxy, url| {
+        patient()
+            .connect(url)?
+            .script("CREATE TABLE t (n BIGINT)")?;
         for cache in [256, 0] {
             let builder = patient().statement_cache(cache).check_after(PATIENT);
-            let pool = builder.connect(&local.url_through(proxy.port))?;
-            patient()
-                .connect(&local.url())?
-                .script("CREATE TABLE IF NOT EXISTS t (n BIGINT)")?;
+            let pool = builder.connect(&proxy.url)?;
             let batch = || {
                 let mut batch = Batch::new();
                 for n in 0..20 {
@@ -39,10 +35,8 @@ fn begin_batches_and_commit_share_round_trips() {
             assert_eq!(trips(&order)?, 3, "one more, to prepare");
             assert_eq!(trips(&order)?, 2);
             assert_eq!(trips(&|| Ok(pool.run(batch()).map(drop)?))?, 1);
-            assert_eq!(
-                trips(&|| pool.transaction(|tx| Ok(tx.execute(INSERT, (1,)).map(drop)?)))?,
-                2
-            );
+            let insert = || pool.transaction(|tx| Ok(tx.execute(INSERT, (1,)).map(drop)?));
+            assert_eq!(trips(&insert)?, 2);
             assert_eq!(trips(&|| pool.transaction(|_| Ok(())))?, 0);
         }
         Ok(())
@@ -57,16 +51,11 @@ fn the_cache_is_bounded_and_can_be_off() {
             let sql: Vec<_> = (0..10).map(|n| format!("SELECT {n} + $1")).collect();
             for _ in 0..2 {
                 let mut batch = Batch::new();
-                let sums: Vec<_> = sql
-                    .iter()
-                    .map(|sql| batch.fetch_one::<i32>(sql, (1,)))
-                    .collect();
+                let queue = sql.iter().map(|sql| batch.fetch_one::<i32>(sql, (1,)));
+                let sums: Vec<_> = queue.collect();
                 let results = pool.run(batch)?;
-                assert!(
-                    sums.into_iter()
-                        .map(|sum| results.take(sum).unwrap())
-                        .eq(1..=10)
-                );
+                let sums = sums.into_iter().map(|sum| results.take(sum).unwrap());
+                assert!(sums.eq(1..=10));
             }
             let mut broken = Batch::new();
             broken.execute("SELECT 'prepared'", ());
@@ -82,53 +71,6 @@ fn the_cache_is_bounded_and_can_be_off() {
 }
 
 #[test]
-fn the_cache_recovers_from_schema_changes() {
-    on_postgres(|admin, url| {
-        for capacity in [256, 0] {
-            let pool = patient()
-                .max_size(1)
-                .statement_cache(capacity)
-                .connect(url)?;
-            admin.script(
-                "DROP TABLE IF EXISTS t; CREATE TABLE t (n int4); INSERT INTO t VALUES (1)",
-            )?;
-            let width = |row: Row| row.names().len();
-            let all = "SELECT * FROM t";
-            assert_eq!(width(pool.fetch_one(all, ())?), 1);
-
-            admin.script("ALTER TABLE t ADD a int")?;
-            assert_eq!(width(pool.acquire()?.stream(all, ())?.next().unwrap()?), 2);
-            admin.script("ALTER TABLE t ADD b int")?;
-            assert_eq!(width(pool.acquire()?.begin()?.fetch_one(all, ())?), 3);
-            admin.script("ALTER TABLE t ADD c int")?;
-            let late = pool.transaction(|tx| {
-                tx.execute("INSERT INTO t (n) VALUES (2)", ())?;
-                Ok(tx.fetch_one(all, ())?)
-            })?;
-            assert_eq!((width(late), numbers(&pool)?), (4, vec![1, 2]));
-
-            let set = "UPDATE t SET n = $1";
-            pool.execute(set, (3,))?;
-            admin.script("ALTER TABLE t ALTER n TYPE int8")?;
-            pool.execute(set, (i64::MAX,))?;
-            admin.script("ALTER TABLE t ALTER n TYPE text")?;
-            pool.execute(set, ("three",))?;
-            admin.script("ALTER TABLE t ALTER n TYPE inet USING NULL")?;
-            pool.execute(set, ("192.0.2.1",))?;
-            pool.script("DISCARD ALL")?;
-            assert_eq!(pool.execute(set, ("192.0.2.2",))?, 2);
-            admin.script("DROP TABLE t")?;
-            fails(
-                pool.execute(set, ("192.0.2.3",)),
-                ErrorKind::Database,
-                &["42P01"],
-            );
-        }
-        Ok(())
-    });
-}
-
-#[test]
 fn isolation_levels_reach_the_server() {
     on_postgres(|pool, _| {
         for (isolation, name) in [
@@ -138,10 +80,8 @@ fn isolation_levels_reach_the_server() {
         ] {
             let options = TransactionOptions::new().isolation(isolation);
             let sql = "SHOW transaction_isolation";
-            assert_eq!(
-                pool.transaction_with(options, |tx| tx.fetch_one::<String>(sql, ()))?,
-                name
-            );
+            let level: String = pool.transaction_with(options, |tx| tx.fetch_one(sql, ()))?;
+            assert_eq!(level, name);
         }
         Ok(())
     });
@@ -151,9 +91,9 @@ fn isolation_levels_reach_the_server() {
 fn retries_are_bounded_and_only_for_conflicts() {
     on_postgres(|pool, _| {
         for (code, kind, expected) in [
-            ("40001", ErrorKind::SerializationFailure, 3),
-            ("40P01", ErrorKind::Deadlock, 3),
-            ("23505", ErrorKind::UniqueViolation, 1),
+            ("40001", SerializationFailure, 3),
+            ("40P01", Deadlock, 3),
+            ("23505", UniqueViolation, 1),
         ] {
             let raise = format!("DO $$ BEGIN RAISE SQLSTATE '{code}'; END $$");
             let mut runs = 0;
@@ -173,13 +113,13 @@ fn retries_are_bounded_and_only_for_conflicts() {
 fn a_failure_in_unread_rows_fails_the_commit() {
     on_postgres(|pool, _| {
         pool.script(TABLE)?;
-        let result = pool.transaction_with(TransactionOptions::new(), |tx| {
+        let result = transact(pool, |tx| {
             tx.execute(INSERT, (1,))?;
             tx.stream::<i32>("SELECT 1 / (5 - n) FROM generate_series(1, 9) n", ())?
                 .next();
-            Ok::<_, Error>(())
+            Ok(())
         });
-        fails(result, ErrorKind::Aborted, &["rolled"]);
+        fails(result, Aborted, &["rolled"]);
         assert!(numbers(pool)?.is_empty());
         Ok(())
     });
@@ -189,16 +129,9 @@ fn a_failure_in_unread_rows_fails_the_commit() {
 fn copy_is_refused_without_hanging() {
     on_postgres(|pool, _| {
         pool.script(TABLE)?;
-        fails(
-            pool.execute("COPY t FROM STDIN", ()),
-            ErrorKind::Unsupported,
-            &["COPY"],
-        );
-        fails(
-            pool.script("COPY t TO STDOUT"),
-            ErrorKind::Unsupported,
-            &["COPY"],
-        );
+        let copy_in = pool.execute("COPY t FROM STDIN", ());
+        fails(copy_in, Unsupported, &["COPY"]);
+        fails(pool.script("COPY t TO STDOUT"), Unsupported, &["COPY"]);
         Ok(pool.ping()?)
     });
 }
@@ -215,11 +148,7 @@ fn a_listener_hears_in_order_and_reports_gaps() {
             .keepalive(ms(5))
             .connect(url)?
             .listen(&["orders", odd])?;
-        fails(
-            cancel::with_timeout(ms(1), || listener.recv()),
-            ErrorKind::Cancelled,
-            &[],
-        );
+        times_out(1, || listener.recv());
         for (channel, payload) in [("orders", "1"), ("other", "2"), (odd, "é")] {
             notify(pool, channel, payload)?;
         }
@@ -231,7 +160,7 @@ fn a_listener_hears_in_order_and_reports_gaps() {
             "SELECT pg_terminate_backend(pid) FROM pg_stat_activity \
              WHERE datname = current_database() AND query LIKE 'LISTEN%'",
         )?;
-        fails(listener.recv(), ErrorKind::Disconnected, &[]);
+        fails(listener.recv(), Disconnected, &[]);
         listener.reconnect()?;
         notify(pool, "orders", "3")?;
         assert_eq!(listener.recv()?.payload, "3");
@@ -241,19 +170,11 @@ fn a_listener_hears_in_order_and_reports_gaps() {
 
 #[test]
 fn a_listener_notices_a_silent_network() {
-    let local = Local::new(-1);
-    let proxy = Proxy::new(local.port);
-    run(|| {
+    behind_proxy(|proxy, _| {
         let builder = patient().keepalive(ms(20)).check_timeout(ms(20));
-        let mut listener = builder
-            .connect_lazy(&local.url_through(proxy.port))?
-            .listen(&["a"])?;
+        let mut listener = builder.connect_lazy(&proxy.url)?.listen(&["a"])?;
         proxy.with(|state| state.silent_below = usize::MAX);
-        fails(
-            listener.recv(),
-            ErrorKind::Disconnected,
-            &["did not answer"],
-        );
+        fails(listener.recv(), Disconnected, &["did not answer"]);
         Ok(())
     });
 }

@@ -10,7 +10,8 @@ use socket2::{SockFilter, SockRef, Socket};
 const CANCEL_REQUEST: [u8; 4] = 80_877_102_u32.to_be_bytes();
 
 pub(crate) struct Proxy {
-    pub(crate) port: u16,
+    /// The server's URL, with the proxy's port.
+    pub(crate) url: String,
     shared: Arc<Shared>,
 }
 
@@ -42,21 +43,19 @@ pub(crate) struct State {
 }
 
 impl Proxy {
-    pub(crate) fn new(server_port: u16) -> Self {
+    pub(crate) fn new(server_url: &str, server_port: u16) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let port = listener.local_addr().unwrap().port();
         let proxy = Self {
-            port: listener.local_addr().unwrap().port(),
+            url: server_url.replace(&format!(":{server_port}/"), &format!(":{port}/")),
             shared: Arc::default(),
         };
         let shared = proxy.shared.clone();
         let socket = SockRef::from(&listener).try_clone().unwrap();
         shared.lock().sockets.push(socket);
         thread::spawn(move || {
-            for client in listener
-                .incoming()
-                .take_while(|_| !shared.lock().stopped)
-                .flatten()
-            {
+            let clients = listener.incoming().take_while(|_| !shared.lock().stopped);
+            for client in clients.flatten() {
                 let shared = shared.clone();
                 thread::spawn(move || shared.serve(&client, server_port));
             }
@@ -109,11 +108,10 @@ impl Shared {
     }
 
     fn serve(&self, client: &TcpStream, server_port: u16) -> io::Result<()> {
-        let number = {
-            let mut state = self.lock();
-            state.connections += 1;
-            state.connections - 1
-        };
+        let mut state = self.lock();
+        let number = state.connections;
+        state.connections += 1;
+        drop(state);
         let first = read_message(client, 0)?;
         drop(self.wait_while(|state| number < state.silent_below));
         let cancels = first[4..8] == CANCEL_REQUEST;

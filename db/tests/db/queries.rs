@@ -1,7 +1,7 @@
 //! Statements, batches and streams, on both engines.
 
 use anyhow::Result;
-use selvage_db::{Arguments, Batch, ErrorKind, Pool, Row};
+use selvage_db::{Arguments, Batch, Pool, Row};
 
 use crate::support::*;
 
@@ -22,37 +22,20 @@ on_both_engines!(
 
 fn executes_and_fetches(pool: &Pool, _: &str) -> Result<()> {
     assert_eq!(pool.execute(TABLE, ())?, 0);
-    assert_eq!(
-        pool.execute("INSERT INTO t VALUES ($2), ($1), (3)", (1, 2))?,
-        3
-    );
+    let insert = "INSERT INTO t VALUES ($2), ($1), (3)";
+    assert_eq!(pool.execute(insert, (1, 2))?, 3);
     assert_eq!(pool.execute("CREATE INDEX i ON t (n)", ())?, 0);
     assert_eq!(pool.execute("SELECT * FROM t", ())?, 3);
     assert_eq!(pool.execute(" -- nothing", ())?, 0);
     assert_eq!(numbers(pool)?, [1, 2, 3]);
-    assert_eq!(
-        pool.fetch_one::<(i64, i64)>("SELECT n, -n FROM t ORDER BY n DESC", ())?,
-        (3, -3)
-    );
-    assert_eq!(
-        pool.fetch_optional::<i64>("SELECT n FROM t WHERE n > $1", (3,))?,
-        None
-    );
-    fails(
-        pool.fetch_one::<i64>("SELECT n FROM t WHERE n > 3", ()),
-        ErrorKind::RowNotFound,
-        &[],
-    );
-    fails(
-        pool.fetch_one::<i64>("SELECT 1, 2", ()),
-        ErrorKind::Decode,
-        &["one column"],
-    );
-    fails(
-        pool.execute("SELECT 1; SELECT 2", ()),
-        ErrorKind::Database,
-        &[],
-    );
+    let last: (i64, i64) = pool.fetch_one("SELECT n, -n FROM t ORDER BY n DESC", ())?;
+    assert_eq!(last, (3, -3));
+    let above = "SELECT n FROM t WHERE n > $1";
+    assert_eq!(pool.fetch_optional::<i64>(above, (3,))?, None);
+    let one = |sql| pool.fetch_one::<i64>(sql, ());
+    fails(one("SELECT n FROM t WHERE n > 3"), RowNotFound, &[]);
+    fails(one("SELECT 1, 2"), Decode, &["one column"]);
+    fails(pool.execute("SELECT 1; SELECT 2", ()), Database, &[]);
     Ok(())
 }
 
@@ -82,30 +65,18 @@ fn derives_records(pool: &Pool, _: &str) -> Result<()> {
     let row: Row = pool.fetch_one(sql, ("jam",))?;
     assert_eq!(row.names().collect::<Vec<_>>(), ["note", "qty", "sku"]);
     assert_eq!((row.get::<&str>("sku")?, row.get::<i16>(1)?), ("jam", 3));
-    fails(row.get::<i64>("price"), ErrorKind::Decode, &["price"]);
-    fails(row.get::<i64>(3), ErrorKind::Decode, &["3"]);
+    fails(row.get::<i64>("price"), Decode, &["price"]);
+    fails(row.get::<i64>(3), Decode, &["3"]);
     Ok(())
 }
 
 fn arguments_are_counted_and_stay_data(pool: &Pool, _: &str) -> Result<()> {
     pool.script(TABLE)?;
     for _ in 0..2 {
-        fails(
-            pool.execute(INSERT, ()),
-            ErrorKind::Encode,
-            &["takes 1", "got 0"],
-        );
-        fails(
-            pool.execute(INSERT, (1, 2)),
-            ErrorKind::Encode,
-            &["takes 1", "got 2"],
-        );
-        fails(
-            pool.execute(INSERT, (u64::MAX,)),
-            ErrorKind::Encode,
-            &["too large"],
-        );
-        fails(pool.execute("SELECT 1\0", ()), ErrorKind::Encode, &[]);
+        fails(pool.execute(INSERT, ()), Encode, &["takes 1", "got 0"]);
+        fails(pool.execute(INSERT, (1, 2)), Encode, &["takes 1", "got 2"]);
+        fails(pool.execute(INSERT, (u64::MAX,)), Encode, &["too large"]);
+        fails(pool.execute("SELECT 1\0", ()), Encode, &[]);
     }
     let awkward = "'); DROP TABLE t; -- $2 \\ é 🧵";
     let mut arguments = Arguments::new();
@@ -129,40 +100,19 @@ fn errors_are_classified(pool: &Pool, _: &str) -> Result<()> {
          INSERT INTO u VALUES (1)",
     )?;
     for (sql, kind, sqlstate) in [
-        (
-            "INSERT INTO t VALUES (1)",
-            ErrorKind::UniqueViolation,
-            "23505",
-        ),
-        (
-            "INSERT INTO u VALUES (2)",
-            ErrorKind::ForeignKeyViolation,
-            "23503",
-        ),
-        ("DELETE FROM t", ErrorKind::ForeignKeyViolation, "23"),
-        (
-            "INSERT INTO u VALUES (NULL)",
-            ErrorKind::NotNullViolation,
-            "23502",
-        ),
+        ("INSERT INTO t VALUES (1)", UniqueViolation, "23505"),
+        ("INSERT INTO u VALUES (2)", ForeignKeyViolation, "23503"),
+        ("DELETE FROM t", ForeignKeyViolation, "23"),
+        ("INSERT INTO u VALUES (NULL)", NotNullViolation, "23502"),
     ] {
         let error = fails(pool.execute(sql, ()), kind, &[]);
         assert!(error.sqlstate().unwrap().starts_with(sqlstate) && !error.is_transient());
     }
-    let error = fails(
-        pool.execute("INSERT INTO u VALUES (9)", ()),
-        ErrorKind::CheckViolation,
-        &[],
-    );
-    assert_eq!(
-        (error.constraint(), error.sqlstate()),
-        (Some("small"), Some("23514"))
-    );
-    fails(
-        pool.execute("SELECT * FROM missing", ()),
-        ErrorKind::Database,
-        &["missing"],
-    );
+    let execute = |sql| pool.execute(sql, ());
+    let error = fails(execute("INSERT INTO u VALUES (9)"), CheckViolation, &[]);
+    assert_eq!(error.constraint(), Some("small"));
+    assert_eq!(error.sqlstate(), Some("23514"));
+    fails(execute("SELECT * FROM missing"), Database, &["missing"]);
     assert_eq!(pool.stats().opened, 1);
     Ok(())
 }
@@ -172,12 +122,10 @@ fn a_statement_runs_to_its_end(pool: &Pool, _: &str) -> Result<()> {
     pool.script("CREATE TABLE u (n BIGINT REFERENCES t DEFERRABLE INITIALLY DEFERRED)")?;
     // The row comes before the failure, which only the implicit commit finds.
     let lost = pool.fetch_one::<i64>("INSERT INTO u VALUES (1) RETURNING n", ());
-    fails(lost, ErrorKind::ForeignKeyViolation, &[]);
+    fails(lost, ForeignKeyViolation, &[]);
     pool.fetch_one::<i64>("INSERT INTO t VALUES (1), (2) RETURNING n", ())?;
-    drop(
-        pool.acquire()?
-            .stream::<i64>("INSERT INTO t VALUES (3), (4) RETURNING n", ())?,
-    );
+    let insert = "INSERT INTO t VALUES (3), (4) RETURNING n";
+    drop(pool.acquire()?.stream::<i64>(insert, ())?);
     eventually(|| numbers(pool).unwrap() == [1, 2, 3, 4]);
     Ok(())
 }
@@ -185,10 +133,10 @@ fn a_statement_runs_to_its_end(pool: &Pool, _: &str) -> Result<()> {
 fn scripts_are_atomic(pool: &Pool, _: &str) -> Result<()> {
     pool.script(TABLE)?;
     let script = "INSERT INTO t VALUES (1); INSERT INTO t VALUES (1)";
-    fails(pool.script(script), ErrorKind::UniqueViolation, &[]);
+    fails(pool.script(script), UniqueViolation, &[]);
     pool.script("BEGIN; INSERT INTO t VALUES (2); COMMIT; -- done")?;
     let unfinished = pool.script("BEGIN; INSERT INTO t VALUES (3)");
-    fails(unfinished, ErrorKind::Aborted, &["transaction open"]);
+    fails(unfinished, Aborted, &["transaction open"]);
     pool.script("")?;
     pool.execute(INSERT, (3,))?;
     assert_eq!(numbers(pool)?, [2, 3]);
@@ -211,12 +159,10 @@ fn batches_return_typed_results(pool: &Pool, _: &str) -> Result<()> {
         (None, (1, "x".into()))
     );
     assert_eq!(results.take(deleted)?, 2);
-    fails(results.take(missing), ErrorKind::RowNotFound, &[]);
-    assert!(
-        inserted
-            .into_iter()
-            .all(|ticket| results.take(ticket).unwrap() == 1)
-    );
+    fails(results.take(missing), RowNotFound, &[]);
+    for ticket in inserted {
+        assert_eq!(results.take(ticket)?, 1);
+    }
     pool.run(Batch::new())?;
     Ok(())
 }
@@ -224,9 +170,9 @@ fn batches_return_typed_results(pool: &Pool, _: &str) -> Result<()> {
 fn batches_are_atomic(pool: &Pool, _: &str) -> Result<()> {
     pool.script(TABLE)?;
     for (last, kind) in [
-        ("INSERT INTO t VALUES (1)", ErrorKind::UniqueViolation),
-        ("INSERT INTO missing VALUES (1)", ErrorKind::Database),
-        (INSERT, ErrorKind::Encode),
+        ("INSERT INTO t VALUES (1)", UniqueViolation),
+        ("INSERT INTO missing VALUES (1)", Database),
+        (INSERT, Encode),
     ] {
         let mut batch = Batch::new();
         batch.execute(INSERT, (1,));
@@ -244,11 +190,9 @@ pub(crate) fn batches_can_be_huge_in_both_directions(pool: &Pool, _: &str) -> Re
     let echo = |_| batch.fetch_one::<String>("SELECT CAST($1 AS TEXT)", (&text,));
     let echoes: Vec<_> = (0..200).map(echo).collect();
     let results = pool.run(batch)?;
-    assert!(
-        echoes
-            .into_iter()
-            .all(|echo| results.take(echo).unwrap() == text)
-    );
+    for echo in echoes {
+        assert!(results.take(echo)? == text);
+    }
     Ok(())
 }
 
@@ -266,12 +210,8 @@ fn streams_are_lazy_and_can_be_dropped(pool: &Pool, _: &str) -> Result<()> {
     let mut connection = pool.acquire()?;
     let whole = connection.stream::<i64>(&format!("{endless} LIMIT $1"), (2 * 8192,))?;
     assert_eq!(whole.map(Result::unwrap).last(), Some(2 * 8192));
-    assert_eq!(
-        connection
-            .stream::<i64>("SELECT n FROM t WHERE n < 0", ())?
-            .count(),
-        0
-    );
+    let none = connection.stream::<i64>("SELECT n FROM t WHERE n < 0", ())?;
+    assert_eq!(none.count(), 0);
     assert_eq!(connection.stream::<i64>(&endless, ())?.next().unwrap()?, 1);
     drop(connection);
     eventually(|| pool.stats().idle == 1);
@@ -285,9 +225,9 @@ fn streams_end_with_their_failure(pool: &Pool, _: &str) -> Result<()> {
     let mut connection = pool.acquire()?;
     let mut tx = connection.begin()?;
     let mut rows: Vec<_> = tx.stream::<i64>(&sql, ())?.collect();
-    fails(rows.pop().unwrap(), ErrorKind::Database, &[]);
+    fails(rows.pop().unwrap(), Database, &[]);
     assert_eq!(rows.into_iter().flatten().count(), 9);
-    fails(tx.commit(), ErrorKind::Aborted, &[]);
+    fails(tx.commit(), Aborted, &[]);
     assert_eq!(connection.fetch_one::<i64>("SELECT 1", ())?, 1);
     Ok(())
 }
@@ -300,11 +240,8 @@ fn a_changed_table_is_noticed(pool: &Pool, url: &str) -> Result<()> {
     assert_eq!(pool.fetch_one::<String>("SELECT n FROM t", ())?, "one");
 
     let names = || -> Result<Vec<String>> {
-        Ok(pool
-            .fetch_one::<Row>("SELECT * FROM t", ())?
-            .names()
-            .map(String::from)
-            .collect())
+        let row: Row = pool.fetch_one("SELECT * FROM t", ())?;
+        Ok(row.names().map(String::from).collect())
     };
     assert_eq!(names()?, ["n"]);
     other.script("ALTER TABLE t ADD COLUMN m BIGINT")?;

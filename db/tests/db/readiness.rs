@@ -2,19 +2,15 @@
 
 use std::time::Duration;
 
-use selvage_db::ErrorKind;
 use selvage_runtime::{cancel, thread};
 
-use crate::proxy::Proxy;
 use crate::support::*;
 
 #[test]
 fn a_busy_pool_passes_and_a_frozen_database_fails() {
-    let local = Local::new(-1);
-    let proxy = Proxy::new(local.port);
-    run(|| {
+    behind_proxy(|proxy, _| {
         let builder = patient().max_size(1).check_timeout(Duration::from_secs(4));
-        let pool = builder.connect(&local.url_through(proxy.port))?;
+        let pool = builder.connect(&proxy.url)?;
         let ping = || {
             let pool = pool.clone();
             thread::spawn(move || cancel::with_timeout(PATIENT / 4, || pool.ping())).join()
@@ -22,7 +18,7 @@ fn a_busy_pool_passes_and_a_frozen_database_fails() {
         let _held = pool.acquire()?;
         ping()??;
         proxy.with(|state| state.silent_below = usize::MAX);
-        fails(ping()?, ErrorKind::Disconnected, &["did not answer"]);
+        fails(ping()?, Disconnected, &["did not answer"]);
         Ok(())
     });
 }
@@ -36,15 +32,13 @@ fn a_full_database_fails_until_there_is_room() {
         pool.script("CREATE TABLE t (data BLOB)")?;
         let add = || pool.execute("INSERT INTO t VALUES (zeroblob(50000))", ());
         let error = (0..100).find_map(|_| add().err()).unwrap();
-        assert!(error.kind() == ErrorKind::Full && error.is_transient());
-        fails(pool.ping(), ErrorKind::Full, &["full"]);
+        assert!(error.kind() == Full && error.is_transient());
+        fails(pool.ping(), Full, &["full"]);
 
         roomy.script("DELETE FROM t")?;
         pool.ping()?;
-        assert_eq!(
-            pool.fetch_all::<String>("SELECT name FROM sqlite_schema", ())?,
-            ["t"]
-        );
+        let tables: Vec<String> = pool.fetch_all("SELECT name FROM sqlite_schema", ())?;
+        assert_eq!(tables, ["t"]);
         Ok(())
     });
 }

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use selvage_db::types::Decimal;
-use selvage_db::{ErrorKind, Pool};
+use selvage_db::{Pool, Row};
 
 use crate::support::*;
 
@@ -14,6 +14,41 @@ fn with_and_without_names(test: fn(&Pool, &Pool) -> Result<()>) {
             test(&builder.connect(url)?, admin)
         });
     }
+}
+
+#[test]
+fn the_cache_recovers_from_schema_changes() {
+    with_and_without_names(|pool, admin| {
+        admin.script("CREATE TABLE t (n int4); INSERT INTO t VALUES (1)")?;
+        let width = |row: Row| row.names().len();
+        let all = "SELECT * FROM t";
+        assert_eq!(width(pool.fetch_one(all, ())?), 1);
+
+        admin.script("ALTER TABLE t ADD a int")?;
+        assert_eq!(width(pool.acquire()?.stream(all, ())?.next().unwrap()?), 2);
+        admin.script("ALTER TABLE t ADD b int")?;
+        assert_eq!(width(pool.acquire()?.begin()?.fetch_one(all, ())?), 3);
+        admin.script("ALTER TABLE t ADD c int")?;
+        let late = pool.transaction(|tx| {
+            tx.execute("INSERT INTO t (n) VALUES (2)", ())?;
+            Ok(tx.fetch_one(all, ())?)
+        })?;
+        assert_eq!((width(late), numbers(pool)?), (4, vec![1, 2]));
+
+        let set = "UPDATE t SET n = $1";
+        pool.execute(set, (3,))?;
+        admin.script("ALTER TABLE t ALTER n TYPE int8")?;
+        pool.execute(set, (i64::MAX,))?;
+        admin.script("ALTER TABLE t ALTER n TYPE text")?;
+        pool.execute(set, ("three",))?;
+        admin.script("ALTER TABLE t ALTER n TYPE inet USING NULL")?;
+        pool.execute(set, ("192.0.2.1",))?;
+        pool.script("DISCARD ALL")?;
+        assert_eq!(pool.execute(set, ("192.0.2.2",))?, 2);
+        admin.script("DROP TABLE t")?;
+        fails(pool.execute(set, ("192.0.2.3",)), Database, &["42P01"]);
+        Ok(())
+    });
 }
 
 #[test]
@@ -34,10 +69,8 @@ fn a_widened_column_gets_the_whole_value() {
             pool.execute("UPDATE t SET f = $1", ("192.0.2.1",))
         };
         write()?;
-        assert_eq!(
-            pool.fetch_one::<i64>("SELECT count(*) FROM t WHERE a = $1", (0.1,))?,
-            1
-        );
+        let matching = "SELECT count(*) FROM t WHERE a = $1";
+        assert_eq!(pool.fetch_one::<i64>(matching, (0.1,))?, 1);
         admin.script(
             "ALTER TABLE t ALTER a TYPE float8, ALTER b TYPE int8, ALTER c TYPE float8[],
                  ALTER d TYPE numeric, ALTER e TYPE text, ALTER f TYPE text",
@@ -89,7 +122,7 @@ fn a_replaced_enum_is_noticed() {
         let mut connection = pool.acquire()?;
         let mut tx = connection.begin()?;
         tx.execute(set, ("v8",))?;
-        let error = fails(tx.execute(set, ("other",)), ErrorKind::Database, &["22P02"]);
+        let error = fails(tx.execute(set, ("other",)), Database, &["22P02"]);
         assert!(!error.is_transient());
         Ok(())
     });

@@ -1,9 +1,7 @@
 //! What one borrower leaves on a connection never reaches the next.
 
 use anyhow::Result;
-use selvage_db::Pool;
 
-use crate::proxy::Proxy;
 use crate::support::*;
 
 #[test]
@@ -45,11 +43,8 @@ fn postgres_forgets_each_borrower_and_keeps_the_connection() {
                     1 => drop(connection.execute(change, ())?),
                     _ => drop(connection.transaction(|tx| Ok(tx.execute(change, ())?))?),
                 }
-                assert_ne!(
-                    connection.fetch_one::<String>(everything, ())?,
-                    fresh,
-                    "{change}"
-                );
+                let changed: String = connection.fetch_one(everything, ())?;
+                assert_ne!(changed, fresh, "{change}");
                 drop(connection);
                 assert_eq!(pool.fetch_one::<String>(everything, ())?, fresh, "{change}");
             }
@@ -61,12 +56,10 @@ fn postgres_forgets_each_borrower_and_keeps_the_connection() {
 
 #[test]
 fn only_a_borrower_that_changed_something_costs_a_round_trip() {
-    let local = Local::new(-1);
-    let proxy = Proxy::new(local.port);
-    run(|| {
-        patient().connect(&local.url())?.script(TABLE)?;
+    behind_proxy(|proxy, url| {
+        patient().connect(url)?.script(TABLE)?;
         let builder = patient().max_size(1).check_after(PATIENT);
-        let pool = builder.connect(&local.url_through(proxy.port))?;
+        let pool = builder.connect(&proxy.url)?;
         for (sql, expected) in [
             ("SELECT count(*) AS temp, now() FROM t", 1),
             ("UPDATE t SET n = abs(n)", 1),
@@ -103,17 +96,11 @@ fn sqlite_forgets_each_borrower(url: &str) -> Result<()> {
     ] {
         let mut connection = pool.acquire()?;
         connection.execute(change, ())?;
-        assert_ne!(
-            connection.fetch_one::<String>(everything, ())?,
-            "1 77 0 0 0",
-            "{change}"
-        );
+        let changed: String = connection.fetch_one(everything, ())?;
+        assert_ne!(changed, "1 77 0 0 0", "{change}");
         drop(connection);
-        assert_eq!(
-            pool.fetch_one::<String>(everything, ())?,
-            "1 77 0 0 0",
-            "{change}"
-        );
+        let reset: String = pool.fetch_one(everything, ())?;
+        assert_eq!(reset, "1 77 0 0 0", "{change}");
         assert_eq!(numbers(&pool)?, [1]);
     }
     Ok(())
@@ -128,18 +115,12 @@ fn an_sqlite_file_forgets_each_borrower() {
 fn a_database_in_memory_forgets_each_borrower_and_keeps_its_data() {
     run(|| {
         sqlite_forgets_each_borrower("sqlite::memory:")?;
-        let pool = Pool::builder()
-            .setup_sql(TABLE)
-            .connect("sqlite::memory:")?;
-        pool.script("PRAGMA cache_size = 5; INSERT INTO t VALUES (1)")?;
-        assert_eq!(numbers(&pool)?, [1]);
-
         let attach = "ATTACH ':memory:' AS other; CREATE TABLE other.t (n)";
-        let pool = Pool::builder()
-            .setup_sql(attach)
-            .connect("sqlite::memory:")?;
-        pool.script("PRAGMA cache_size = 5; INSERT INTO t VALUES (2)")?;
-        assert_eq!(numbers(&pool)?, [2]);
+        for setup in [TABLE, attach] {
+            let pool = patient().setup_sql(setup).connect("sqlite::memory:")?;
+            pool.script("PRAGMA cache_size = 5; INSERT INTO t VALUES (1)")?;
+            assert_eq!(numbers(&pool)?, [1]);
+        }
         Ok(())
     });
 }

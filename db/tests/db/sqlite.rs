@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use selvage_db::{ErrorKind, Pool};
+use selvage_db::Pool;
 use selvage_runtime::{cancel, thread};
 
 use crate::support::*;
@@ -16,18 +16,10 @@ fn files_are_durable_and_enforce_keys() {
         assert!(pool.fetch_one::<bool>("PRAGMA foreign_keys", ())?);
         pool.script(TABLE)?;
         let reader = patient().connect(&format!("{url}?mode=ro"))?;
-        fails(
-            reader.execute(INSERT, (1,)),
-            ErrorKind::Database,
-            &["readonly"],
-        );
-        fails(
-            pool.execute(INSERT, (f64::NAN,)),
-            ErrorKind::Encode,
-            &["NaN"],
-        );
-        fails(pool.execute(INSERT, ([1],)), ErrorKind::Encode, &["arrays"]);
-        fails(pool.listen(&["a"]), ErrorKind::Unsupported, &[]);
+        fails(reader.execute(INSERT, (1,)), Database, &["readonly"]);
+        fails(pool.execute(INSERT, (f64::NAN,)), Encode, &["NaN"]);
+        fails(pool.execute(INSERT, ([1],)), Encode, &["arrays"]);
+        fails(pool.listen(&["a"]), Unsupported, &[]);
         Ok(())
     });
 }
@@ -42,13 +34,9 @@ fn a_waiting_writer_can_be_cancelled_or_time_out() {
         tx.execute(INSERT, (1,))?;
 
         let mut queued = pool.acquire_nested()?;
-        fails(
-            cancel::with_timeout(ms(20), || queued.execute(INSERT, (2,))),
-            ErrorKind::Cancelled,
-            &[],
-        );
+        times_out(20, || queued.execute(INSERT, (2,)));
         assert_eq!(queued.fetch_one::<i64>("SELECT count(*) FROM t", ())?, 0);
-        assert!(fails(other.execute(INSERT, (3,)), ErrorKind::Busy, &[]).is_transient());
+        assert!(fails(other.execute(INSERT, (3,)), Busy, &[]).is_transient());
         tx.commit()?;
         queued.execute(INSERT, (4,))?;
         assert_eq!(numbers(&other)?, [1, 4]);
@@ -64,11 +52,7 @@ fn each_memory_pool_is_one_private_database() {
             .idle_timeout(ms(1))
             .connect("sqlite::memory:")?;
         pool.script(TABLE)?;
-        assert!(
-            together(20, |n| pool.execute(INSERT, (n,)))
-                .iter()
-                .all(Result::is_ok)
-        );
+        together(20, |n| pool.execute(INSERT, (n,)).unwrap());
         assert_eq!((numbers(&pool)?.len(), pool.stats().opened), (20, 1));
         assert!(numbers(&Pool::connect("sqlite::memory:")?).is_err());
         Ok(())
@@ -81,28 +65,14 @@ fn bad_files_and_urls_name_the_cause() {
     let path = directory.path().join("notes.txt");
     std::fs::write(&path, "These notes are not a database.\n".repeat(40)).unwrap();
     let open = |path: &std::path::Path| Pool::connect(&format!("sqlite://{}", path.display()));
-    fails(
-        open(&path),
-        ErrorKind::Connect,
-        &["notes.txt", "not a database"],
-    );
-    fails(
-        open(&directory.path().join("no/such.db")),
-        ErrorKind::Connect,
-        &["no/such.db"],
-    );
-    fails(Pool::connect("sqlite://"), ErrorKind::Config, &["PATH"]);
-    fails(
-        Pool::connect("sqlite://a.db?mood=ro"),
-        ErrorKind::Config,
-        &["mood"],
-    );
-    fails(Pool::connect("shop.db"), ErrorKind::Config, &["sqlite:"]);
-    fails(
-        Pool::builder().max_size(0).connect("sqlite::memory:"),
-        ErrorKind::Config,
-        &["max_size"],
-    );
+    fails(open(&path), Connect, &["notes.txt", "not a database"]);
+    let nowhere = directory.path().join("no/such.db");
+    fails(open(&nowhere), Connect, &["no/such.db"]);
+    fails(Pool::connect("sqlite://"), Config, &["PATH"]);
+    fails(Pool::connect("sqlite://a.db?mood=ro"), Config, &["mood"]);
+    fails(Pool::connect("shop.db"), Config, &["sqlite:"]);
+    let empty = Pool::builder().max_size(0);
+    fails(empty.connect("sqlite::memory:"), Config, &["max_size"]);
 }
 
 #[test]
@@ -153,9 +123,7 @@ fn a_writer_with_something_on_its_connection_keeps_it() {
             connection.execute("INSERT INTO a (n) VALUES ($1)", (n,))?;
             connection.execute("INSERT INTO b VALUES (last_insert_rowid(), $1)", (n,))
         });
-        results
-            .into_iter()
-            .try_for_each(|result| result.map(drop))?;
+        results.into_iter().collect::<Result<Vec<_>, _>>()?;
         let pairs = "SELECT count(*) FROM a JOIN b USING (id, n)";
         assert_eq!(pool.fetch_one::<i64>(pairs, ())?, 30);
         Ok(())
@@ -174,7 +142,7 @@ fn a_cancelled_write_has_no_effect_whenever_the_cancellation_lands() {
             match cancel::with_timeout(limit, || pool.execute(&insert, (n,))) {
                 Ok(_) => Some(n as i64),
                 Err(error) => {
-                    assert_eq!(error.kind(), ErrorKind::Cancelled);
+                    assert_eq!(error.kind(), Cancelled);
                     None
                 }
             }
@@ -193,7 +161,7 @@ fn an_odd_placeholder_is_refused_and_a_database_in_memory_survives() {
         pool.execute(INSERT, (1,))?;
         for odd in ["#x", "?", "?1", ":name", "@name", "$0", "$1x"] {
             let refused = pool.execute(&format!("SELECT {odd}"), ());
-            fails(refused, ErrorKind::Encode, &["$1, $2", odd]);
+            fails(refused, Encode, &["$1, $2", odd]);
         }
         assert_eq!(numbers(&pool)?, [1]);
         Ok(())

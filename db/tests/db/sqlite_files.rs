@@ -46,9 +46,8 @@ fn however_the_pool_ends() {
         |pool| {
             // The last connection outlives the pool, and has a snapshot older than a commit.
             let mut reader = pool.acquire().unwrap();
-            let mut tx = reader
-                .begin_with(TransactionOptions::new().read_only())
-                .unwrap();
+            let read_only = TransactionOptions::new().read_only();
+            let mut tx = reader.begin_with(read_only).unwrap();
             tx.execute("SELECT * FROM t", ()).unwrap();
             let mut writer = pool.acquire_nested().unwrap();
             writer.execute("UPDATE t SET padding = NULL", ()).unwrap();
@@ -65,11 +64,8 @@ fn however_the_pool_ends() {
                 // With another program connected, SQLite does not checkpoint on closing.
                 let _other = shared.then(|| patient().connect(&url(&path)).unwrap());
                 end(pool);
-                assert_eq!(
-                    numbers_in_a_copy(&path).ok(),
-                    Some(vec![0, 1, 2]),
-                    "{index}"
-                );
+                let copied = numbers_in_a_copy(&path).ok();
+                assert_eq!(copied, Some(vec![0, 1, 2]), "{index}");
             }
         }
         Ok(())

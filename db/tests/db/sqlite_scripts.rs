@@ -1,7 +1,7 @@
 //! On SQLite, a script or a migration does all that it says, or nothing.
 
 use anyhow::Result;
-use selvage_db::{ErrorKind, Migrations, Pool, TransactionOptions};
+use selvage_db::{Migrations, Pool, TransactionOptions};
 
 use crate::support::*;
 
@@ -43,7 +43,7 @@ fn statements_end_where_sqlite_says() {
         let mut connection = pool.acquire()?;
         assert_eq!(connection.fetch_one::<i64>("; SELECT 1; ; -- end", ())?, 1);
         let second = connection.execute("SELECT 1; PRAGMA foreign_keys = OFF", ());
-        fails(second, ErrorKind::Database, &["several"]);
+        fails(second, Database, &["several"]);
         assert!(connection.fetch_one::<bool>("PRAGMA foreign_keys", ())?);
         Ok(())
     });
@@ -64,25 +64,12 @@ fn a_migration_can_rebuild_a_table_with_foreign_keys_off() {
 #[test]
 fn a_migration_that_breaks_a_key_is_rolled_back() {
     on_sqlite(|pool, _| {
-        let careless = Migrations::new().sqlite(&[
-            FAMILY,
-            (
-                "2_orphan.sql",
-                "PRAGMA foreign_keys = 0; DELETE FROM parent",
-            ),
-        ]);
+        const ORPHAN: &str = "PRAGMA foreign_keys = 0; DELETE FROM parent";
+        let careless = Migrations::new().sqlite(&[FAMILY, ("2_orphan.sql", ORPHAN)]);
         let words = ["migration 2", "a row of t", "parent"];
-        fails(
-            pool.migrate(&careless),
-            ErrorKind::ForeignKeyViolation,
-            &words,
-        );
+        fails(pool.migrate(&careless), ForeignKeyViolation, &words);
         assert_eq!(pool.fetch_one::<i64>("SELECT count(*) FROM parent", ())?, 2);
-        fails(
-            pool.execute(INSERT, (9,)),
-            ErrorKind::ForeignKeyViolation,
-            &[],
-        );
+        fails(pool.execute(INSERT, (9,)), ForeignKeyViolation, &[]);
         Ok(())
     });
 }
@@ -94,16 +81,12 @@ fn foreign_keys_are_turned_off_or_the_statement_is_refused() {
         connection.script(FAMILY.1)?;
         let inside =
             connection.transaction_with(TransactionOptions::new(), |tx| tx.script(REBUILD.1));
-        fails(inside, ErrorKind::Database, &["foreign_keys"]);
+        fails(inside, Database, &["foreign_keys"]);
         connection.script(REBUILD.1)?;
         assert!(connection.fetch_one::<bool>("PRAGMA foreign_keys", ())?);
 
         let late = format!("{} INSERT INTO t VALUES (9)", REBUILD.1);
-        fails(
-            connection.script(&late),
-            ErrorKind::ForeignKeyViolation,
-            &[],
-        );
+        fails(connection.script(&late), ForeignKeyViolation, &[]);
         drop(connection);
         assert_eq!(numbers(pool)?, [1, 2]);
         Ok(())
@@ -119,12 +102,9 @@ fn a_pragma_leaves_a_script_atomic() {
             "PRAGMA user_version = 5; INSERT INTO t VALUES (1), (1)",
             "PRAGMA cache_size = 9; INSERT INTO t VALUES (1); INSERT INTO t VALUES (1)",
         ] {
-            fails(pool.script(script), ErrorKind::UniqueViolation, &[]);
-            assert_eq!(
-                (numbers(pool)?, user_version(pool)?),
-                (vec![], 0),
-                "{script}"
-            );
+            fails(pool.script(script), UniqueViolation, &[]);
+            let left = (numbers(pool)?, user_version(pool)?);
+            assert_eq!(left, (vec![], 0), "{script}");
         }
         pool.script("PRAGMA wal_checkpoint(TRUNCATE); VACUUM; INSERT INTO t VALUES (2)")?;
         pool.script(
@@ -142,10 +122,8 @@ fn a_read_only_transaction_reads_pragmas_and_writes_nothing() {
     on_sqlite(|pool, _| {
         let read_only = TransactionOptions::new().read_only();
         for write in ["PRAGMA user_version = 5", "COMMIT; PRAGMA user_version = 5"] {
-            assert!(
-                pool.transaction_with(read_only, |tx| tx.script(write))
-                    .is_err()
-            );
+            let written = pool.transaction_with(read_only, |tx| tx.script(write));
+            assert!(written.is_err());
             assert_eq!(user_version(pool)?, 0);
         }
         let mode = pool.transaction_with(read_only, |tx| {
@@ -161,18 +139,12 @@ fn a_failed_script_leaves_no_transaction_and_no_pragma() {
     on_sqlite(|pool, _| {
         pool.script(TABLE)?;
         let mut connection = pool.acquire()?;
-        assert!(
-            connection
-                .script("BEGIN; INSERT INTO t VALUES (1), (1); COMMIT")
-                .is_err()
-        );
+        let conflicting = "BEGIN; INSERT INTO t VALUES (1), (1); COMMIT";
+        assert!(connection.script(conflicting).is_err());
         connection.execute(INSERT, (2,))?;
         connection.script("ROLLBACK")?;
-        assert!(
-            connection
-                .script("PRAGMA foreign_keys = OFF SELECT 1")
-                .is_err()
-        );
+        let malformed = "PRAGMA foreign_keys = OFF SELECT 1";
+        assert!(connection.script(malformed).is_err());
         drop(connection);
         assert!(pool.fetch_one::<bool>("PRAGMA foreign_keys", ())?);
         assert_eq!(numbers(pool)?, [2]);

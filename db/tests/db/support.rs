@@ -6,9 +6,12 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
 use anyhow::Result;
-use selvage_db::{Error, ErrorKind, Pool, PoolBuilder};
-use selvage_runtime::{Runtime, thread, time};
-use selvage_testkit::{Cluster, Database};
+pub(crate) use selvage_db::ErrorKind::*;
+use selvage_db::{Error, ErrorKind, Pool, PoolBuilder, Transaction, TransactionOptions};
+use selvage_runtime::{Runtime, cancel, thread, time};
+use selvage_testkit::Cluster;
+
+use crate::proxy::Proxy;
 
 /// A limit that only a hang reaches.
 pub(crate) const PATIENT: Duration = Duration::from_secs(120);
@@ -38,12 +41,8 @@ pub(crate) fn patient() -> PoolBuilder {
 }
 
 pub(crate) fn run_on(carriers: usize, test: impl FnOnce() -> Result<()> + Send) {
-    Runtime::builder()
-        .carriers(carriers)
-        .build()
-        .unwrap()
-        .run(test)
-        .unwrap();
+    let runtime = Runtime::builder().carriers(carriers).build().unwrap();
+    runtime.run(test).unwrap();
 }
 
 pub(crate) fn run(test: impl FnOnce() -> Result<()> + Send) {
@@ -51,7 +50,7 @@ pub(crate) fn run(test: impl FnOnce() -> Result<()> + Send) {
 }
 
 pub(crate) fn on_postgres(test: impl FnOnce(&Pool, &str) -> Result<()> + Send) {
-    let database = Database::new();
+    let database = selvage_testkit::Database::new();
     run(|| test(&patient().connect(database.url())?, database.url()));
 }
 
@@ -61,38 +60,32 @@ pub(crate) fn on_sqlite(test: impl FnOnce(&Pool, &str) -> Result<()> + Send) {
     run(|| test(&patient().connect(&url)?, &url));
 }
 
-/// A database on a loopback server of our own, for tests that stand between it and the pool.
-pub(crate) struct Local {
-    pub(crate) name: String,
-    pub(crate) port: u16,
+/// Runs `test` with the URL of a database on a loopback server of our own, and a proxy before it.
+pub(crate) fn behind_proxy(test: impl FnOnce(&Proxy, &str) -> Result<()> + Send) {
+    let (url, port) = local_database(-1);
+    let proxy = Proxy::new(&url, port);
+    run(|| test(&proxy, &url));
 }
 
-impl Local {
-    /// The database and its owner, who is no superuser, share a name.
-    pub(crate) fn new(connection_limit: i32) -> Self {
-        static CLUSTER: LazyLock<Cluster> = LazyLock::new(Cluster::start);
-        static COUNT: AtomicU32 = AtomicU32::new(0);
-        let name = format!("local_{}", COUNT.fetch_add(1, Ordering::Relaxed));
-        CLUSTER.psql(&format!(
-            "CREATE ROLE {name} LOGIN CONNECTION LIMIT {connection_limit}"
-        ));
-        CLUSTER.psql(&format!("CREATE DATABASE {name} OWNER {name}"));
-        Self {
-            name,
-            port: CLUSTER.port(),
-        }
-    }
+/// The URL and port of a new database on that server. Its owner is no superuser.
+pub(crate) fn local_database(connection_limit: i32) -> (String, u16) {
+    static CLUSTER: LazyLock<Cluster> = LazyLock::new(Cluster::start);
+    static COUNT: AtomicU32 = AtomicU32::new(0);
+    let name = format!("local_{}", COUNT.fetch_add(1, Ordering::Relaxed));
+    let role = format!("CREATE ROLE {name} LOGIN CONNECTION LIMIT {connection_limit}");
+    CLUSTER.psql(&role);
+    CLUSTER.psql(&format!("CREATE DATABASE {name} OWNER {name}"));
+    let port = CLUSTER.port();
+    let url = format!("postgres://{name}@127.0.0.1:{port}/{name}?sslmode=disable");
+    (url, port)
+}
 
-    pub(crate) fn url(&self) -> String {
-        self.url_through(self.port)
-    }
-
-    pub(crate) fn url_through(&self, port: u16) -> String {
-        format!(
-            "postgres://{0}@127.0.0.1:{port}/{0}?sslmode=disable",
-            self.name
-        )
-    }
+/// A transaction that fails with the database's own error type.
+pub(crate) fn transact<T>(
+    pool: &Pool,
+    body: impl FnMut(&mut Transaction) -> Result<T, Error>,
+) -> Result<T, Error> {
+    pool.transaction_with(TransactionOptions::new(), body)
 }
 
 /// Parks until `condition` holds.
@@ -109,13 +102,9 @@ pub(crate) fn eventually(mut condition: impl FnMut() -> bool) {
 pub(crate) fn together<T: Send>(count: usize, task: impl Fn(usize) -> T + Sync) -> Vec<T> {
     let task = &task;
     thread::scope(|scope| {
-        let threads: Vec<_> = (0..count)
-            .map(|n| scope.spawn(move || task(n)).unwrap())
-            .collect();
-        threads
-            .into_iter()
-            .map(|thread| thread.join().unwrap())
-            .collect()
+        let spawn = |n| scope.spawn(move || task(n)).unwrap();
+        let threads: Vec<_> = (0..count).map(spawn).collect();
+        threads.into_iter().map(|t| t.join().unwrap()).collect()
     })
 }
 
@@ -124,13 +113,24 @@ pub(crate) fn together<T: Send>(count: usize, task: impl Fn(usize) -> T + Sync) 
 pub(crate) fn fails<T: Debug>(result: Result<T, Error>, kind: ErrorKind, words: &[&str]) -> Error {
     let error = result.unwrap_err();
     assert_eq!(error.kind(), kind, "{error}");
+    let message = error.to_string();
     for word in words {
-        assert!(
-            error.to_string().contains(word),
-            "{word:?} is not in: {error}"
-        );
+        assert!(message.contains(word), "{word:?} is not in: {message}");
     }
     error
+}
+
+/// Asserts that a deadline `millis` from now cancels `call`.
+#[track_caller]
+pub(crate) fn times_out<T: Debug>(millis: u64, call: impl FnOnce() -> Result<T, Error>) -> Error {
+    fails(cancel::with_timeout(ms(millis), call), Cancelled, &[])
+}
+
+pub(crate) fn by_engine<T>(pool: &Pool, postgres: T, sqlite: T) -> T {
+    match pool.engine() {
+        selvage_db::Engine::Postgres => postgres,
+        _ => sqlite,
+    }
 }
 
 pub(crate) fn numbers(pool: &Pool) -> Result<Vec<i64>> {

@@ -3,7 +3,7 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use anyhow::{Result, bail};
-use selvage_db::{Batch, Error, ErrorKind, Isolation, Pool, TransactionOptions};
+use selvage_db::{Batch, Error, Isolation, Pool, TransactionOptions};
 use selvage_runtime::cancel::{self, Reason, Token};
 
 use crate::support::*;
@@ -54,16 +54,14 @@ fn commit_on_ok_and_roll_back_otherwise(pool: &Pool, _: &str) -> Result<()> {
 
 fn a_swallowed_failure_is_not_a_commit(pool: &Pool, _: &str) -> Result<()> {
     pool.script(TABLE)?;
-    let result = pool.transaction_with(TransactionOptions::new(), |tx| {
+    let result = transact(pool, |tx| {
         tx.execute(INSERT, (1,))?;
-        fails(tx.execute(INSERT, (1,)), ErrorKind::UniqueViolation, &[]);
-        fails(tx.execute(INSERT, (2,)), ErrorKind::Aborted, &[]);
+        fails(tx.execute(INSERT, (1,)), UniqueViolation, &[]);
+        fails(tx.execute(INSERT, (2,)), Aborted, &[]);
         Ok(())
     });
-    assert_eq!(
-        fails(result, ErrorKind::Aborted, &["earlier"]).sqlstate(),
-        Some("23505")
-    );
+    let error = fails(result, Aborted, &["earlier"]);
+    assert_eq!(error.sqlstate(), Some("23505"));
     assert!(numbers(pool)?.is_empty());
     Ok(())
 }
@@ -71,11 +69,11 @@ fn a_swallowed_failure_is_not_a_commit(pool: &Pool, _: &str) -> Result<()> {
 fn a_refused_commit_is_an_error(pool: &Pool, _: &str) -> Result<()> {
     pool.script(TABLE)?;
     pool.script("CREATE TABLE u (n BIGINT REFERENCES t DEFERRABLE INITIALLY DEFERRED)")?;
-    let result = pool.transaction_with(TransactionOptions::new(), |tx| {
+    let result = transact(pool, |tx| {
         tx.execute(INSERT, (1,))?;
         tx.execute("INSERT INTO u VALUES (2)", ())
     });
-    fails(result, ErrorKind::ForeignKeyViolation, &[]);
+    fails(result, ForeignKeyViolation, &[]);
     assert!(numbers(pool)?.is_empty());
     Ok(())
 }
@@ -85,9 +83,9 @@ fn sql_that_ends_the_transaction_is_caught(pool: &Pool, _: &str) -> Result<()> {
     let mut connection = pool.acquire()?;
     let mut tx = connection.begin()?;
     tx.execute(INSERT, (1,))?;
-    fails(tx.execute("ROLLBACK", ()), ErrorKind::Aborted, &["ended"]);
-    fails(tx.execute(INSERT, (2,)), ErrorKind::Aborted, &[]);
-    fails(tx.commit(), ErrorKind::Aborted, &[]);
+    fails(tx.execute("ROLLBACK", ()), Aborted, &["ended"]);
+    fails(tx.execute(INSERT, (2,)), Aborted, &[]);
+    fails(tx.commit(), Aborted, &[]);
     drop(connection);
     assert!(numbers(pool)?.is_empty());
     Ok(())
@@ -102,12 +100,8 @@ fn savepoints_nest(pool: &Pool, _: &str) -> Result<()> {
                 tx.savepoint(|tx| tx.execute(INSERT, (2,)))?;
                 tx.execute(INSERT, (1,))
             });
-            fails(inner, ErrorKind::UniqueViolation, &[]);
-            fails(
-                tx.commit_with(Batch::new()),
-                ErrorKind::Unsupported,
-                &["savepoint"],
-            );
+            fails(inner, UniqueViolation, &[]);
+            fails(tx.commit_with(Batch::new()), Unsupported, &["savepoint"]);
             tx.execute(INSERT, (3,))
         })?;
         let nested = tx.transaction::<()>(|tx| {
@@ -119,12 +113,12 @@ fn savepoints_nest(pool: &Pool, _: &str) -> Result<()> {
     })?;
     assert_eq!(numbers(pool)?, [1, 3, 5]);
 
-    let half_done = pool.transaction_with(TransactionOptions::new(), |tx| {
+    let half_done = transact(pool, |tx| {
         let panicking = || tx.savepoint::<(), Error>(|tx| panic!("{:?}", tx.execute(INSERT, (6,))));
         assert!(catch_unwind(AssertUnwindSafe(panicking)).is_err());
         Ok(())
     });
-    fails(half_done, ErrorKind::Aborted, &["panicked"]);
+    fails(half_done, Aborted, &["panicked"]);
     assert_eq!(numbers(pool)?, [1, 3, 5]);
     Ok(())
 }
@@ -149,17 +143,17 @@ fn a_savepoint_is_undone_though_one_inside_it_panicked(pool: &Pool, _: &str) -> 
 fn a_last_batch_commits(pool: &Pool, _: &str) -> Result<()> {
     pool.script(TABLE)?;
     let place = |first: i64, second: i64| {
-        pool.transaction_with(TransactionOptions::new(), |tx| {
+        transact(pool, |tx| {
             tx.execute(INSERT, (first,))?;
             let mut batch = Batch::new();
             let added = batch.execute(INSERT, (second,));
             let added = tx.commit_with(batch)?.take(added);
-            fails(tx.execute(INSERT, (9,)), ErrorKind::Aborted, &["ended"]);
+            fails(tx.execute(INSERT, (9,)), Aborted, &["ended"]);
             added
         })
     };
     assert_eq!(place(1, 2)?, 1);
-    fails(place(3, 2), ErrorKind::UniqueViolation, &[]);
+    fails(place(3, 2), UniqueViolation, &[]);
     assert_eq!(numbers(pool)?, [1, 2]);
     Ok(())
 }
@@ -174,10 +168,8 @@ fn read_only_sees_one_snapshot(pool: &Pool, _: &str) -> Result<()> {
     assert_eq!(tx.stream::<i64>("SELECT n FROM t", ())?.count(), 0);
     pool.acquire_nested()?.execute(INSERT, (1,))?;
     assert_eq!(tx.fetch_one::<i64>("SELECT count(*) FROM t", ())?, 0);
-    assert_eq!(
-        fails(tx.execute(INSERT, (2,)), ErrorKind::Database, &[]).sqlstate(),
-        Some("25006")
-    );
+    let error = fails(tx.execute(INSERT, (2,)), Database, &[]);
+    assert_eq!(error.sqlstate(), Some("25006"));
     Ok(())
 }
 
@@ -185,16 +177,14 @@ fn cancellation_before_commit_rolls_back(pool: &Pool, _: &str) -> Result<()> {
     pool.script(TABLE)?;
     let token = Token::new();
     let result = token.run(|| {
-        pool.transaction_with(TransactionOptions::new(), |tx| {
+        transact(pool, |tx| {
             tx.execute(INSERT, (1,))
                 .inspect(|_| token.cancel(Reason::Explicit))
         })
     });
-    let error = fails(result, ErrorKind::Cancelled, &[]);
-    assert_eq!(
-        cancel::Cancelled::find(&error).unwrap().reason(),
-        Reason::Explicit
-    );
+    let error = fails(result, Cancelled, &[]);
+    let cause = cancel::Cancelled::find(&error).unwrap();
+    assert_eq!(cause.reason(), Reason::Explicit);
     assert!(numbers(pool)?.is_empty());
     assert_eq!(pool.stats().closed, 0);
     Ok(())
@@ -203,33 +193,21 @@ fn cancellation_before_commit_rolls_back(pool: &Pool, _: &str) -> Result<()> {
 fn cancellation_stops_a_running_write(pool: &Pool, _: &str) -> Result<()> {
     pool.script(TABLE)?;
     let endless = format!("{ENDLESS} INSERT INTO t SELECT n FROM c WHERE n < 0");
-    let result = pool.transaction_with(TransactionOptions::new(), |tx| {
+    let result = transact(pool, |tx| {
         tx.execute(INSERT, (1,))?;
         let stopped = tx.savepoint(|tx| cancel::with_timeout(ms(50), || tx.execute(&endless, ())));
-        assert_eq!(
-            fails(stopped, ErrorKind::Cancelled, &[])
-                .cancelled()
-                .unwrap()
-                .reason(),
-            Reason::Deadline
-        );
+        let cause = fails(stopped, Cancelled, &[]).cancelled().unwrap();
+        assert_eq!(cause.reason(), Reason::Deadline);
         // The whole transaction went with it, so this must not commit by itself.
         assert!(tx.execute(INSERT, (2,)).is_err());
-        Ok::<_, Error>(())
+        Ok(())
     });
     assert!(result.is_err());
-    fails(
-        cancel::with_timeout(ms(50), || pool.execute(&endless, ())),
-        ErrorKind::Cancelled,
-        &[],
-    );
-    let last = cancel::with_timeout(ms(50), || {
-        pool.acquire()?
-            .stream::<i64>(&format!("{ENDLESS} SELECT n FROM c"), ())?
-            .last()
-            .unwrap()
+    times_out(50, || pool.execute(&endless, ()));
+    let count = format!("{ENDLESS} SELECT n FROM c");
+    times_out(50, || {
+        pool.acquire()?.stream::<i64>(&count, ())?.last().unwrap()
     });
-    fails(last, ErrorKind::Cancelled, &[]);
     pool.execute(INSERT, (1,))?;
     assert_eq!(numbers(pool)?, [1]);
     Ok(())
@@ -248,9 +226,7 @@ fn concurrent_increments_all_count(pool: &Pool, url: &str) -> Result<()> {
             tx.execute("UPDATE t SET n = $1", (n + 1,))
         })
     });
-    increments
-        .into_iter()
-        .try_for_each(|increment| increment.map(drop))?;
+    increments.into_iter().collect::<Result<Vec<_>, _>>()?;
     assert_eq!(numbers(pool)?, [100]);
     Ok(())
 }

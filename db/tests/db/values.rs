@@ -3,7 +3,7 @@
 use std::fmt::Debug;
 
 use anyhow::Result;
-use selvage_db::types::*;
+use selvage_db::types::{Decode, Encode, *};
 use selvage_db::{Engine, ErrorKind, Pool};
 
 use crate::support::*;
@@ -15,15 +15,20 @@ on_both_engines!(
     timestamps_sort
 );
 
-/// Stores each value and a null in a column of the engine's type.
-fn check<T>(pool: &Pool, postgres: &str, sqlite: &str, values: &[T]) -> Result<()>
-where
-    T: for<'a> Encode<'a, Db> + for<'a> Decode<'a, Db> + Type<Db> + PartialEq + Debug,
+trait Stored: for<'a> Encode<'a, Db> + for<'a> Decode<'a, Db> + Type<Db> + PartialEq + Debug {}
+
+impl<T: for<'a> Encode<'a, Db> + for<'a> Decode<'a, Db> + Type<Db> + PartialEq + Debug> Stored
+    for T
 {
-    let column = match pool.engine() {
-        Engine::Postgres => format!("(v {postgres})"),
-        _ => format!("(v {sqlite}) STRICT"),
-    };
+}
+
+/// Stores each value and a null in a column of the engine's type.
+fn check<T: Stored>(pool: &Pool, postgres: &str, sqlite: &str, values: &[T]) -> Result<()> {
+    let column = by_engine(
+        pool,
+        format!("(v {postgres})"),
+        format!("(v {sqlite}) STRICT"),
+    );
     pool.script(&format!("DROP TABLE IF EXISTS v; CREATE TABLE v {column}"))?;
     for value in values.iter().map(Some).chain([None]) {
         let stored: Option<T> =
@@ -37,6 +42,14 @@ fn parsed<T: std::str::FromStr<Err: Debug>>(texts: &[&str]) -> Vec<T> {
     texts.iter().map(|text| text.parse().unwrap()).collect()
 }
 
+/// Checks values that SQLite stores as text.
+fn check_parsed<T>(pool: &Pool, postgres: &str, texts: &[&str]) -> Result<()>
+where
+    T: Stored + std::str::FromStr<Err: Debug>,
+{
+    check(pool, postgres, "TEXT", &parsed::<T>(texts))
+}
+
 fn round_trips(pool: &Pool, _: &str) -> Result<()> {
     check(pool, "bool", "INTEGER", &[true, false])?;
     check(pool, "int2", "INTEGER", &[i16::MIN, i16::MAX])?;
@@ -44,70 +57,28 @@ fn round_trips(pool: &Pool, _: &str) -> Result<()> {
     check(pool, "int8", "INTEGER", &[i64::MIN, i64::MAX])?;
     check(pool, "int8", "INTEGER", &[0, u32::MAX])?;
     check(pool, "numeric", "INTEGER", &[i64::MIN, 0, 10_000, i64::MAX])?;
-    check(
-        pool,
-        "float4",
-        "REAL",
-        &[0.1_f32, f32::MAX, f32::NEG_INFINITY],
-    )?;
-    check(
-        pool,
-        "float8",
-        "REAL",
-        &[0.1, 2.0, f64::MIN_POSITIVE, f64::INFINITY],
-    )?;
-    check(
-        pool,
-        "text",
-        "TEXT",
-        &[String::new(), "né 🧵".into(), "0012".into()],
-    )?;
-    check(pool, "varchar(9)", "TEXT", &[String::from("tea")])?;
+    let singles = [0.1_f32, f32::MAX, f32::NEG_INFINITY];
+    check(pool, "float4", "REAL", &singles)?;
+    let doubles = [0.1, 2.0, f64::MIN_POSITIVE, f64::INFINITY];
+    check(pool, "float8", "REAL", &doubles)?;
+    check_parsed::<String>(pool, "text", &["", "né 🧵", "0012"])?;
+    check_parsed::<String>(pool, "varchar(9)", &["tea"])?;
     check(pool, "bytea", "BLOB", &[vec![], vec![0_u8, 255]])?;
-    check(
-        pool,
-        "uuid",
-        "TEXT",
-        &[Uuid::nil(), Uuid::from_u128(0x0123_4567_89ab_cdef << 40)],
-    )?;
+    let uuids = [Uuid::nil(), Uuid::from_u128(0x0123_4567_89ab_cdef << 40)];
+    check(pool, "uuid", "TEXT", &uuids)?;
     let instants = [
         "1969-12-31T23:59:59.999999Z",
         "2026-02-28T12:00:00Z",
         "0001-01-01T00:00:00Z",
     ];
-    check(pool, "timestamptz", "TEXT", &parsed::<Timestamp>(&instants))?;
-    check(
-        pool,
-        "timestamp",
-        "TEXT",
-        &parsed::<DateTime>(&["1999-12-31T23:59:59.5"]),
-    )?;
-    check(
-        pool,
-        "date",
-        "TEXT",
-        &parsed::<Date>(&["2024-02-29", "1066-10-14"]),
-    )?;
-    check(
-        pool,
-        "time",
-        "TEXT",
-        &parsed::<Time>(&["00:00", "23:59:59.999999"]),
-    )?;
-    let decimals = [
-        "0",
-        "-2.55",
-        "0.0000000001",
-        "79228162514264337593543950335",
-    ];
-    check(pool, "numeric", "TEXT", &parsed::<Decimal>(&decimals))?;
+    check_parsed::<Timestamp>(pool, "timestamptz", &instants)?;
+    check_parsed::<DateTime>(pool, "timestamp", &["1999-12-31T23:59:59.5"])?;
+    check_parsed::<Date>(pool, "date", &["2024-02-29", "1066-10-14"])?;
+    check_parsed::<Time>(pool, "time", &["00:00", "23:59:59.999999"])?;
+    let largest = "79228162514264337593543950335";
+    check_parsed::<Decimal>(pool, "numeric", &["0", "-2.55", "0.0000000001", largest])?;
     for json in ["json", "jsonb"] {
-        check(
-            pool,
-            json,
-            "TEXT",
-            &parsed::<JsonValue>(&[r#"{"a": [1, null, "é"]}"#, "null", "7"]),
-        )?;
+        check_parsed::<JsonValue>(pool, json, &[r#"{"a": [1, null, "é"]}"#, "null", "7"])?;
         check(pool, json, "TEXT", &[Json(vec![(1, true)])])?;
         check(pool, json, "TEXT", &[String::from("[1]")])?;
     }
@@ -116,52 +87,27 @@ fn round_trips(pool: &Pool, _: &str) -> Result<()> {
     Ok(())
 }
 
+#[track_caller]
+fn unreadable<T: selvage_db::Record + Debug>(pool: &Pool, sql: &str, words: &[&str]) {
+    fails(pool.fetch_one::<T>(sql, ()), ErrorKind::Decode, words);
+}
+
 fn mismatches_name_the_column_and_both_types(pool: &Pool, _: &str) -> Result<()> {
-    let text = if pool.engine() == Engine::Postgres {
-        "text"
-    } else {
-        "TEXT"
-    };
-    let sql = "SELECT 1 AS id, 'tea' AS sku";
-    fails(
-        pool.fetch_one::<(i64, i64)>(sql, ()),
-        ErrorKind::Decode,
-        &["\"sku\"", text, "i64"],
+    let (sql, text) = (
+        "SELECT 1 AS id, 'tea' AS sku",
+        by_engine(pool, "text", "TEXT"),
     );
-    fails(
-        pool.fetch_one::<i16>("SELECT 70000 AS big", ()),
-        ErrorKind::Decode,
-        &["big", "i16", "range"],
-    );
-    fails(
-        pool.fetch_one::<u64>("SELECT -1 AS low", ()),
-        ErrorKind::Decode,
-        &["low", "u64"],
-    );
-    fails(
-        pool.fetch_one::<i64>("SELECT 1.5 AS part", ()),
-        ErrorKind::Decode,
-        &["part"],
-    );
-    fails(
-        pool.fetch_one::<String>("SELECT NULL AS gap", ()),
-        ErrorKind::Decode,
-        &["gap", "Option"],
-    );
-    let huge = "SELECT CAST(1e300 AS DOUBLE PRECISION)";
-    fails(
-        pool.fetch_one::<f32>(huge, ()),
-        ErrorKind::Decode,
-        &["range"],
-    );
+    unreadable::<(i64, i64)>(pool, sql, &["\"sku\"", text, "i64"]);
+    unreadable::<i16>(pool, "SELECT 70000 AS big", &["big", "i16", "range"]);
+    unreadable::<u64>(pool, "SELECT -1 AS low", &["low", "u64"]);
+    unreadable::<i64>(pool, "SELECT 1.5 AS part", &["part"]);
+    unreadable::<String>(pool, "SELECT NULL AS gap", &["gap", "Option"]);
+    unreadable::<f32>(pool, "SELECT CAST(1e300 AS DOUBLE PRECISION)", &["range"]);
     Ok(())
 }
 
 fn decimals_are_exact_or_refused(pool: &Pool, _: &str) -> Result<()> {
-    let ty = match pool.engine() {
-        Engine::Postgres => "numeric",
-        _ => "TEXT",
-    };
+    let ty = by_engine(pool, "numeric", "TEXT");
     let read =
         |text: &str| pool.fetch_one::<Decimal>(&format!("SELECT CAST('{text}' AS {ty})"), ());
     for too_fine in [
@@ -183,27 +129,26 @@ fn decimals_are_exact_or_refused(pool: &Pool, _: &str) -> Result<()> {
         assert_eq!(read(&number.to_string())?.to_string(), number.to_string());
     }
     if pool.engine() == Engine::Postgres {
-        let nearly = "SELECT 1.0000000000000000000000000000000001";
-        fails(pool.fetch_one::<i64>(nearly, ()), ErrorKind::Decode, &[]);
+        unreadable::<i64>(pool, "SELECT 1.0000000000000000000000000000000001", &[]);
         assert_eq!(pool.fetch_one::<f64>("SELECT 1.5e-40", ())?, 1.5e-40);
     }
     Ok(())
 }
 
 fn timestamps_sort(pool: &Pool, _: &str) -> Result<()> {
-    let ty = if pool.engine() == Engine::Postgres {
-        "timestamptz"
-    } else {
-        "TEXT"
-    };
+    let ty = by_engine(pool, "timestamptz", "TEXT");
     pool.script(&format!("CREATE TABLE t (at {ty})"))?;
     let sorted = parsed::<Timestamp>(&["2026-01-01T00:00:00Z", "2026-01-01T00:00:00.5Z"]);
     pool.execute("INSERT INTO t VALUES ($1), ($2)", (sorted[1], sorted[0]))?;
-    assert_eq!(
-        pool.fetch_all::<Timestamp>("SELECT at FROM t ORDER BY at", ())?,
-        sorted
-    );
+    let stored: Vec<Timestamp> = pool.fetch_all("SELECT at FROM t ORDER BY at", ())?;
+    assert_eq!(stored, sorted);
     Ok(())
+}
+
+#[track_caller]
+fn unbindable<'q>(pool: &Pool, ty: &str, value: impl Encode<'q, Db>, words: &[&str]) {
+    let sql = format!("SELECT 1, $1::{ty}");
+    fails(pool.execute(&sql, (value,)), ErrorKind::Encode, words);
 }
 
 #[test]
@@ -213,12 +158,7 @@ fn postgres_has_arrays_enums_and_domains() {
             "CREATE TYPE mood AS ENUM ('calm', 'keen'); CREATE DOMAIN units AS int4 CHECK (VALUE >= 0)",
         )?;
         check(pool, "int4[]", "", &[vec![], vec![Some(1_i64), None]])?;
-        check(
-            pool,
-            "text[]",
-            "",
-            &[vec![String::from("a,\"b\""), String::new()]],
-        )?;
+        check(pool, "text[]", "", &[parsed::<String>(&["a,\"b\"", ""])])?;
         check(pool, "bytea[]", "", &[vec![vec![1_u8], vec![]]])?;
         check(pool, "uuid[]", "", &[vec![Uuid::max()]])?;
         check(pool, "jsonb[]", "", &[vec![Json(1), Json(2)]])?;
@@ -227,48 +167,19 @@ fn postgres_has_arrays_enums_and_domains() {
         check(pool, "units", "", &[7])?;
         check(pool, "units[]", "", &[vec![7, 8]])?;
         assert!(pool.fetch_one::<bool>("SELECT 'b' = ANY($1)", (["a", "b"],))?);
-        assert_eq!(
-            pool.fetch_one::<String>("SELECT $1::interval::text", ("90 min",))?,
-            "01:30:00"
-        );
+        let interval: String = pool.fetch_one("SELECT $1::interval::text", ("90 min",))?;
+        assert_eq!(interval, "01:30:00");
 
-        let select = |ty: &str| format!("SELECT 1, $1::{ty}");
-        fails(
-            pool.execute(&select("int4"), ("7",)),
-            ErrorKind::Encode,
-            &["$1", "string", "int4"],
-        );
-        fails(
-            pool.execute(&select("int2"), (70_000,)),
-            ErrorKind::Encode,
-            &["int2", "range"],
-        );
-        fails(
-            pool.execute(&select("int8[]"), (["x"],)),
-            ErrorKind::Encode,
-            &["int8[]"],
-        );
-        fails(
-            pool.execute(&select("text"), ("a\0",)),
-            ErrorKind::Encode,
-            &["NUL"],
-        );
-        let square = pool.fetch_one::<Vec<i32>>("SELECT ARRAY[[1], [2]]", ());
-        fails(square, ErrorKind::Decode, &["dimension"]);
-        fails(
-            pool.fetch_one::<Vec<i32>>("SELECT ARRAY['a']", ()),
-            ErrorKind::Decode,
-            &["text[]"],
-        );
+        unbindable(pool, "int4", "7", &["$1", "string", "int4"]);
+        unbindable(pool, "int2", 70_000, &["int2", "range"]);
+        unbindable(pool, "int8[]", ["x"], &["int8[]"]);
+        unbindable(pool, "text", "a\0", &["NUL"]);
+        unreadable::<Vec<i32>>(pool, "SELECT ARRAY[[1], [2]]", &["dimension"]);
+        unreadable::<Vec<i32>>(pool, "SELECT ARRAY['a']", &["text[]"]);
         for beyond in ["'NaN'", "9e28", "1e32", "1e36", "1e40"] {
-            let read = pool.fetch_one::<Decimal>(&format!("SELECT {beyond}::numeric"), ());
-            fails(read, ErrorKind::Decode, &[]);
+            unreadable::<Decimal>(pool, &format!("SELECT {beyond}::numeric"), &[]);
         }
-        fails(
-            pool.fetch_one::<Timestamp>("SELECT 'infinity'::timestamptz", ()),
-            ErrorKind::Decode,
-            &[],
-        );
+        unreadable::<Timestamp>(pool, "SELECT 'infinity'::timestamptz", &[]);
         Ok(())
     });
 }

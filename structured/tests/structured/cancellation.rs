@@ -19,10 +19,6 @@ fn only_child<T: Send>(builder: Builder, child: impl FnOnce() -> Result<T> + Sen
     })
 }
 
-fn within(millis: u64) -> Builder {
-    Builder::new().timeout(ms(millis))
-}
-
 #[test]
 fn a_deadline_counts_from_the_opening_and_never_fires_early() {
     simulate(|| {
@@ -61,9 +57,8 @@ fn a_deadline_wakes_children_before_the_owner_joins() {
 #[test]
 fn a_deadline_that_wakes_the_owner_is_a_timeout_too() {
     simulate(|| {
-        assert!(timed_out(
-            &takes(10, || within(10).run(|_| succeed(HOUR, ())))
-        ));
+        let result = takes(10, || within(10).run(|_| succeed(HOUR, ())));
+        assert!(timed_out(&result));
         Ok(())
     });
 }
@@ -95,11 +90,8 @@ fn work_that_beats_the_deadline_succeeds_however_late_the_join() {
 
 #[test]
 fn the_longest_timeout_means_never() {
-    simulate(|| {
-        only_child(Builder::new().timeout(std::time::Duration::MAX), || {
-            succeed(HOUR, ())
-        })
-    });
+    let never = || Builder::new().timeout(std::time::Duration::MAX);
+    simulate(|| only_child(never(), || succeed(HOUR, ())));
 }
 
 #[test]
@@ -107,14 +99,8 @@ fn nested_scopes_inherit_the_earliest_deadline_and_a_thread_can_ask_what_is_left
     simulate(|| {
         let left = || succeed(10, ()).map(|()| cancel::remaining());
         assert_eq!(only_child(Builder::new(), left)?, None);
-        assert_eq!(
-            only_child(within(50), || only_child(within(90), left))?,
-            Some(ms(40))
-        );
-        assert_eq!(
-            only_child(within(50), || only_child(within(30), left))?,
-            Some(ms(20))
-        );
+        let nested = |inner| only_child(within(50), || only_child(within(inner), left));
+        assert_eq!((nested(90)?, nested(30)?), (Some(ms(40)), Some(ms(20))));
         let both = within(50).deadline(time::after(ms(30)));
         assert_eq!(only_child(both, left)?, Some(ms(20)));
 
@@ -181,10 +167,8 @@ fn cancellation_reaches_a_child_parked_on_a_socket_which_stays_usable() {
         let (socket, mut peer) = UnixStream::pair()?;
         socket.set_nonblocking(true)?;
         let socket = lowlevel::Fd::new(socket.into());
-        reaches(
-            || succeed(20, ()),
-            || Ok(socket.recv(&mut [0], None).map(drop)?),
-        );
+        let receive = || Ok(socket.recv(&mut [0], None).map(drop)?);
+        reaches(|| succeed(20, ()), receive);
         peer.write_all(b"x")?;
         assert_eq!(socket.recv(&mut [0; 2], None)?, 1);
         Ok(())
@@ -210,10 +194,8 @@ fn cancellation_carries_its_reason_and_stays_in_force() {
         let failure = |scope: &Scope<'_, '_>| scope.fork_unit(|| fail(1, "planned"));
         assert_eq!(seen(Builder::new(), failure)?, Some(Reason::SiblingFailed));
         assert_eq!(seen(within(10), |_| ())?, Some(Reason::Deadline));
-        assert_eq!(
-            seen(Builder::new(), |scope| scope.cancel())?,
-            Some(Reason::Explicit)
-        );
+        let explicit = seen(Builder::new(), |scope| scope.cancel())?;
+        assert_eq!(explicit, Some(Reason::Explicit));
         let token = Token::new();
         let shutdown = token.run(|| seen(Builder::new(), |_| token.cancel(Reason::Shutdown)));
         assert_eq!(shutdown?, Some(Reason::Shutdown));
@@ -227,10 +209,8 @@ fn a_childs_failure_cancels_the_owner_until_join_returns() {
         scope(|scope| {
             scope.fork_unit(|| fail(10, "planned"));
             assert!(!scope.is_cancelled());
-            assert_eq!(
-                reason(&takes(10, || succeed(HOUR, ()))),
-                Some(Reason::SiblingFailed)
-            );
+            let slept = takes(10, || succeed(HOUR, ()));
+            assert_eq!(reason(&slept), Some(Reason::SiblingFailed));
             assert!(scope.is_cancelled());
             assert_eq!(message(scope.join()), "planned");
             takes(5, || succeed(5, ()))
@@ -243,9 +223,8 @@ fn a_shield_hides_outside_cancellation_from_a_whole_scope() {
     simulate(|| {
         let mut refunded = None;
         let result = only_child(within(10), || {
-            refunded = Some(shielded(|| {
-                only_child(Builder::new(), || succeed(50, "refunded"))
-            })?);
+            let refund = || only_child(Builder::new(), || succeed(50, "refunded"));
+            refunded = Some(shielded(refund)?);
             succeed(1, ())
         });
         assert!(timed_out(&result));

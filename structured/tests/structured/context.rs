@@ -53,12 +53,9 @@ fn bindings_survive_parking_and_neighbours_on_one_carrier_never_see_each_others(
             }
             Ok(())
         };
-        let neighbour = |n| {
-            if n % 2 == 0 {
-                ID.bind(n, || watch(Some(n)))
-            } else {
-                watch(None)
-            }
+        let neighbour = |n| match n % 2 {
+            0 => ID.bind(n, || watch(Some(n))),
+            _ => watch(None),
         };
         parallel_map(0..50, 50, neighbour).map(drop)
     });
@@ -123,10 +120,7 @@ fn spans_follow_forks_and_parks_so_a_log_line_carries_its_own_request() {
         let id = line.split_whitespace().last().unwrap();
         let expected = usize::from(id != "0");
         assert_eq!(line.matches("request{").count(), expected, "{line}");
-        assert_eq!(
-            line.matches(&format!("request{{id={id}}}")).count(),
-            expected,
-            "{line}"
-        );
+        let own = format!("request{{id={id}}}");
+        assert_eq!(line.matches(&own).count(), expected, "{line}");
     }
 }

@@ -51,17 +51,9 @@ fn dump_nested_scopes() -> Result<Value> {
     })
 }
 
-fn on_one_carrier(test: impl FnOnce() -> Result<()> + Send) {
-    let runtime = selvage_runtime::Runtime::builder()
-        .carriers(1)
-        .build()
-        .unwrap();
-    runtime.run(test).unwrap();
-}
-
 #[test]
 fn scopes_appear_as_a_tree_and_two_nested_on_one_thread_are_parent_and_child() {
-    on_one_carrier(|| {
+    on_carriers(1, || {
         let dump = dump_nested_scopes()?;
         let outer = named(&dump, "checkout").unwrap();
         let inner = &outer["scopes"][0];
@@ -77,16 +69,14 @@ fn scopes_appear_as_a_tree_and_two_nested_on_one_thread_are_parent_and_child() {
 
 #[test]
 fn each_thread_shows_its_state_what_it_waits_on_for_how_long_and_its_stack() {
-    on_one_carrier(|| {
+    on_carriers(1, || {
         let dump = dump_nested_scopes()?;
         let charge = named(&dump, "charge").unwrap();
         assert_eq!(charge["state"], "parked");
         assert_eq!(charge["waits_on"], "semaphore");
         assert!(charge["waited_ms"].as_u64().unwrap() >= 10, "{charge}");
-        assert!(
-            charge["spawned_at"].as_str().unwrap().contains(file!()),
-            "{charge}"
-        );
+        let spawned_at = charge["spawned_at"].as_str().unwrap();
+        assert!(spawned_at.contains(file!()), "{charge}");
         let stack = &dump["stacks"][usize::try_from(charge["stack"].as_u64().unwrap())?];
         assert!(stack.to_string().contains("wait_for_the_bank"), "{stack:#}");
         Ok(())

@@ -27,11 +27,8 @@ fn every_fork_is_its_own_thread() {
 fn a_fork_can_be_named_and_knows_its_spawn_site() {
     let whoami = || {
         let me = thread::current();
-        Ok((
-            me.name().map(str::to_owned),
-            me.spawned_at().file(),
-            me.spawned_at().line(),
-        ))
+        let (name, site) = (me.name().map(str::to_owned), me.spawned_at());
+        Ok((name, site.file(), site.line()))
     };
     simulate(|| {
         scope(|scope| {
@@ -78,66 +75,44 @@ fn a_scope_works_on_a_plain_os_thread() {
 
 #[test]
 fn joining_an_empty_scope_returns_at_once() {
-    simulate(|| {
-        takes(0, || {
-            Builder::new()
-                .timeout(ms(50))
-                .run(|scope| scope.join().map(drop))
+    simulate(|| takes(0, || within(50).run(|scope| scope.join_unit())));
+}
+
+/// Runs `leave` in a scope with one child that takes 30 ms to clean up after a cancellation, and
+/// checks that the scope waits for it. Returns what `end` makes of the scope's ending.
+fn leave_early<T>(
+    leave: fn(Scope<'_, '_>) -> Result<()>,
+    end: impl FnOnce(&dyn Fn() -> Result<()>) -> T,
+) -> T {
+    let cleaned_up = Counter::default();
+    let child = || {
+        let cancelled = succeed(HOUR, ());
+        shielded(|| time::sleep(ms(30)))?;
+        cleaned_up.bump();
+        cancelled
+    };
+    let run = || {
+        scope(|scope| {
+            mem::forget(scope.fork(child));
+            leave(scope)
         })
-    });
-}
-
-/// Runs `leave` in a scope with one child that takes 30 ms to clean up after a cancellation.
-fn leave_early(
-    leave: impl FnOnce(Scope<'_, '_>) -> Result<()>,
-    check: impl FnOnce(&mut dyn FnMut() -> Result<()>),
-) {
-    let (cleaned_up, mut leave) = (Counter::default(), Some(leave));
-    takes(30, || {
-        check(&mut || {
-            scope(|scope| {
-                mem::forget(scope.fork(|| {
-                    let cancelled = succeed(HOUR, ());
-                    shielded(|| time::sleep(ms(30)))?;
-                    cleaned_up.bump();
-                    cancelled
-                }));
-                leave.take().unwrap()(scope)
-            })
-        });
-    });
+    };
+    let ending = takes(30, || end(&run));
     assert_eq!(cleaned_up.get(), 1);
+    ending
 }
 
 #[test]
-fn no_child_outlives_an_early_return() {
+fn no_child_outlives_an_early_return_a_question_mark_or_a_panic_of_the_owner() {
     simulate(|| {
-        leave_early(
-            |_| bail!("early"),
-            |run| assert_eq!(message(run()), "early"),
+        assert_eq!(
+            message(leave_early(|_| bail!("early"), |run| run())),
+            "early"
         );
-        Ok(())
-    });
-}
-
-#[test]
-fn no_child_outlives_a_question_mark() {
-    let parse = |_: Scope<'_, '_>| Ok("x".parse::<u8>().map(drop)?);
-    simulate(|| {
-        leave_early(parse, |run| {
-            assert!(message(run()).contains("invalid digit"))
-        });
-        Ok(())
-    });
-}
-
-#[test]
-fn no_child_outlives_a_panic_of_the_owner() {
-    simulate(|| {
-        leave_early(
-            |_| panic_with(7),
-            |run| assert_eq!(panic_of::<u32, _>(run), 7),
-        );
+        let parsed = leave_early(|_| Ok("x".parse::<u8>().map(drop)?), |run| run());
+        assert!(message(parsed).contains("invalid digit"));
+        let payload: u32 = leave_early(|_| panic_with(7), |run| panic_of(run));
+        assert_eq!(payload, 7);
         Ok(())
     });
 }
@@ -153,7 +128,7 @@ fn no_child_outlives_forgetting_the_scope_and_its_handles() {
         bail!("forgotten")
     };
     simulate(|| {
-        leave_early(forget, |run| assert_eq!(message(run()), "forgotten"));
+        assert_eq!(message(leave_early(forget, |run| run())), "forgotten");
         let ended = Counter::default();
         let result: Result<()> = scope_with(AwaitAll, |scope| {
             scope.fork(|| shielded(|| succeed(30, ())).map(|()| ended.bump()));
@@ -168,14 +143,9 @@ fn no_child_outlives_forgetting_the_scope_and_its_handles() {
 #[test]
 fn returning_ok_without_a_join_cancels_waits_and_then_panics() {
     simulate(|| {
-        leave_early(
-            |_| Ok(()),
-            |run| {
-                let message = panic_message(run);
-                assert!(message.contains("call `scope.join()?`"), "{message}");
-                assert!(message.contains(file!()), "{message}");
-            },
-        );
+        let message = leave_early(|_| Ok(()), |run| panic_message(run));
+        assert!(message.contains("call `scope.join()?`"), "{message}");
+        assert!(message.contains(file!()), "{message}");
         let message = panic_message(|| {
             Builder::new().name("prices").run_with(Collect, |scope| {
                 scope.fork(|| Ok(()));
@@ -235,27 +205,21 @@ fn a_failure_to_create_a_thread_fails_the_scope_under_every_policy() {
     }
 
     fn check(open: impl FnOnce(&(dyn Fn() -> Result<()> + Sync)) -> Result<()> + Send) {
-        let runtime = Runtime::builder()
-            .carriers(1)
-            .max_threads(4)
-            .build()
-            .unwrap();
+        let runtime = Runtime::builder().carriers(1).max_threads(4);
         let test = || {
             let (started, ended) = (Counter::default(), Counter::default());
             let result = open(&|| {
                 let _ending = (started.bump(), ended.on_drop());
                 succeed(HOUR, ())
             });
-            assert!(matches!(
-                result.unwrap_err().downcast()?,
-                ScopeError::Spawn(_)
-            ));
+            let error = result.unwrap_err().downcast()?;
+            assert!(matches!(error, ScopeError::Spawn(_)));
             assert!(started.get() < 8);
             assert_eq!(ended.get(), started.get());
             assert_eq!(race(|| Ok(1), || Ok(1))?, 1, "the threads were given back");
             Ok(())
         };
-        runtime.run(test).unwrap();
+        runtime.build().unwrap().run(test).unwrap();
     }
 
     fn check_policy(policy: impl Policy<()>) {

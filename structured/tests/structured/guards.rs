@@ -59,10 +59,8 @@ fn a_bulkhead_loses_no_permit_to_a_deadline_a_failure_or_a_panic() {
         assert!(timed_out(&takes(5, || timeout(ms(5), nested))));
         assert!(timed_out(&timeout(ms(0), || bulkhead.run(|| Ok(())))));
         assert_eq!(message(bulkhead.run(|| fail::<()>(1, "down"))), "down");
-        assert_eq!(
-            panic_of::<u32, _>(|| bulkhead.run::<()>(|| panic_with(7))),
-            7
-        );
+        let panicking = || bulkhead.run::<()>(|| panic_with(7));
+        assert_eq!(panic_of::<u32, _>(panicking), 7);
         assert_eq!((bulkhead.in_use(), bulkhead.waiting()), (0, 0));
         Ok(())
     });
@@ -87,16 +85,8 @@ fn a_rate_limiter_refuses_callers_whose_turn_is_past_the_longest_wait() {
     simulate(|| {
         let limiter = RateLimiter::new("emails", 1, ms(100)).acquire_timeout(ms(150));
         let ends = arrivals(5, |_| Ok(limiter.acquire()?))?;
-        assert_eq!(
-            ends,
-            [
-                (true, 0),
-                (true, 100),
-                (false, 100),
-                (false, 100),
-                (false, 4)
-            ]
-        );
+        assert_eq!(ends[..2], [(true, 0), (true, 100)]);
+        assert_eq!(ends[2..], [(false, 100), (false, 100), (false, 4)]);
 
         let impatient = RateLimiter::new("emails", 1, ms(100)).acquire_timeout(Duration::ZERO);
         impatient.acquire()?;
@@ -112,10 +102,8 @@ fn a_cancelled_caller_uses_none_of_the_rate() {
     simulate(|| {
         let limiter = RateLimiter::new("emails", 1, ms(100));
         let ends = arrivals(3, |n| {
-            timeout(
-                ms(if n == 1 { 10 } else { HOUR }),
-                || Ok(limiter.acquire()?),
-            )
+            let limit = if n == 1 { 10 } else { HOUR };
+            timeout(ms(limit), || Ok(limiter.acquire()?))
         })?;
         assert_eq!(ends, [(true, 0), (false, 11), (true, 100)]);
         Ok(())
@@ -139,16 +127,10 @@ fn pauses(retry: Retry) -> Vec<Duration> {
         calls.push(time::now());
         bail!("call {}", calls.len())
     });
-    assert_eq!(
-        message(result),
-        format!("call {}", calls.len()),
-        "the last error is returned"
-    );
-    assert_eq!(
-        calls.last(),
-        Some(&time::now()),
-        "no pause follows the last call"
-    );
+    let last = format!("call {}", calls.len());
+    assert_eq!(message(result), last, "the last error is returned");
+    let pause = time::now() - *calls.last().unwrap();
+    assert!(pause.is_zero(), "no pause follows the last call");
     calls.windows(2).map(|pair| pair[1] - pair[0]).collect()
 }
 

@@ -16,10 +16,8 @@ fn race_gives_the_first_success_and_waits_for_the_loser_to_end() {
         assert_eq!(takes(10, || race(slow, || succeed(10, "fast")))?, "fast");
         assert_eq!(ended.get(), 1);
         assert_eq!(race(|| fail(1, "down"), || succeed(10, "up"))?, "up");
-        assert_eq!(
-            message(race::<()>(|| fail(2, "second"), || fail(1, "first"))),
-            "first"
-        );
+        let neither = race::<()>(|| fail(2, "second"), || fail(1, "first"));
+        assert_eq!(message(neither), "first");
         Ok(())
     });
 }
@@ -27,18 +25,14 @@ fn race_gives_the_first_success_and_waits_for_the_loser_to_end() {
 #[test]
 fn timeout_cancels_slow_work_and_passes_everything_else_on() {
     simulate(|| {
-        assert!(timed_out(&takes(10, || timeout(ms(10), || succeed(
-            HOUR,
-            ()
-        )))));
-        let nested = || race(|| succeed(HOUR, ()), || succeed(HOUR, ()));
+        let slow = || succeed(HOUR, ());
+        assert!(timed_out(&takes(10, || timeout(ms(10), slow))));
+        let nested = || race(slow, slow);
         assert!(timed_out(&takes(10, || timeout(ms(10), nested))));
         assert_eq!(timeout(ms(10), || succeed(9, 1))?, 1);
         assert_eq!(timeout(ms(10), || shielded(|| succeed(20, 1)))?, 1);
-        assert_eq!(
-            message(timeout(ms(10), || shielded(|| fail::<()>(20, "own")))),
-            "own"
-        );
+        let own = timeout(ms(10), || shielded(|| fail::<()>(20, "own")));
+        assert_eq!(message(own), "own");
         Ok(cancel::check()?)
     });
 }
@@ -83,9 +77,7 @@ fn parallel_map_stops_reading_its_items_at_the_first_failure() {
 fn parallel_map_never_passes_off_part_of_its_items_as_all() {
     simulate(|| {
         let slow_source = (0..3).inspect(|_| shielded(|| succeed(10, ())).unwrap());
-        assert!(timed_out(
-            &Builder::new().timeout(ms(15)).map(slow_source, Ok)
-        ));
+        assert!(timed_out(&within(15).map(slow_source, Ok)));
         Ok(())
     });
 }

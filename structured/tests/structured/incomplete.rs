@@ -24,8 +24,7 @@ fn partial_sum() -> Result<u32> {
 fn a_timeout_or_scope_body_that_is_cut_short_times_out() {
     simulate(|| {
         assert!(timed_out(&timeout(ms(10), partial_sum)));
-        let builder = Builder::new().timeout(ms(10));
-        assert!(timed_out(&builder.run(|_| partial_sum())));
+        assert!(timed_out(&within(10).run(|_| partial_sum())));
         Ok(())
     });
 }
@@ -56,7 +55,7 @@ fn an_outer_cancellation_fails_each_boundary_that_it_cuts_short() {
 fn a_join_fails_if_the_loop_that_forked_was_cut_short() {
     simulate(|| {
         let (_sender, numbers) = unfinished();
-        Builder::new().timeout(ms(10)).run(|scope| {
+        within(10).run(|scope| {
             for n in &numbers {
                 scope.fork(move || Ok(n));
             }
@@ -69,13 +68,12 @@ fn a_join_fails_if_the_loop_that_forked_was_cut_short() {
 #[test]
 fn a_child_that_is_cut_short_has_no_value() {
     simulate(|| {
-        let builder = || Builder::new().timeout(ms(10));
-        let outcomes = builder().run_with(Until::new(|_| false), |scope| {
+        let outcomes = within(10).run_with(Until::new(|_| false), |scope| {
             scope.fork(partial_sum);
             scope.join()
         })?;
         assert!(matches!(outcomes[..], [Outcome::Unavailable]));
-        builder().run(|scope| {
+        within(10).run(|scope| {
             let sum = scope.fork(partial_sum);
             let failed = scope.settle().unwrap_err();
             assert_eq!(failed.take(sum), None);

@@ -23,12 +23,8 @@ fn the_owner_can_read_late_successes_and_later_errors() {
             let failed = scope.settle().unwrap_err();
             let values = [early, late, cancelled, first].map(|fork| failed.take(fork));
             assert_eq!(values, [Some("early"), Some("late"), None, None]);
-            let errors: Vec<_> = failed
-                .take_late_errors()
-                .iter()
-                .map(ToString::to_string)
-                .collect();
-            assert_eq!(errors, ["second", "third"]);
+            let late = failed.take_late_errors().into_iter();
+            assert!(late.map(|error| error.to_string()).eq(["second", "third"]));
             assert_eq!(failed.error().to_string(), "first");
             Ok(time::sleep(ms(1))?)
         })
@@ -50,9 +46,8 @@ fn a_success_after_the_deadline_is_late_and_not_lost() {
 
 #[test]
 fn the_owner_can_read_what_a_policy_did_not_use() {
-    type Values = Vec<(usize, u32)>;
-
-    fn rest<P: Policy<u32>>(policy: P) -> Result<(Values, Vec<String>)> {
+    /// The values and errors that are left, each after the index of its child.
+    fn rest<P: Policy<u32>>(policy: P) -> Result<Vec<String>> {
         scope_with(policy, |scope| {
             scope.fork(|| fail(5, "early"));
             scope.fork(|| shielded(|| succeed(10, 1)));
@@ -61,25 +56,27 @@ fn the_owner_can_read_what_a_policy_did_not_use() {
             scope.fork(|| succeed(HOUR, 3));
             let (_, mut rest) = scope.settle();
             assert_eq!(rest.as_slice().len(), 5);
-            let errors = rest.take_errors().into_iter();
-            Ok((
-                rest.take_values(),
-                errors.map(|(n, error)| format!("{n} {error}")).collect(),
-            ))
+            let (values, errors) = (rest.take_values(), rest.take_errors());
+            let values = values.iter().map(|(n, value)| format!("{n} = {value}"));
+            let errors = errors.iter().map(|(n, error)| format!("{n} {error}"));
+            Ok(values.chain(errors).collect())
         })
     }
 
     simulate(|| {
-        assert_eq!(
-            rest(Collect)?,
-            (vec![(1, 1), (2, 2)], vec!["3 late".into()])
-        );
-        assert_eq!(
-            rest(FirstSuccess)?,
-            (vec![(2, 2)], vec!["0 early".into(), "3 late".into()])
-        );
+        assert_eq!(rest(Collect)?, ["1 = 1", "2 = 2", "3 late"]);
+        assert_eq!(rest(FirstSuccess)?, ["2 = 2", "0 early", "3 late"]);
         Ok(())
     });
+}
+
+/// Asserts that there is one line for each list of `parts`, which holds them all.
+#[track_caller]
+fn assert_lines(lines: &[String], parts: &[&[&str]]) {
+    assert_eq!(lines.len(), parts.len(), "{lines:?}");
+    for (line, parts) in lines.iter().zip(parts) {
+        assert!(parts.iter().all(|part| line.contains(part)), "{line}");
+    }
 }
 
 #[test]
@@ -104,19 +101,8 @@ fn unread_errors_are_logged_and_read_ones_are_not() {
             scope.join()
         })
     });
-    assert_eq!(lines.len(), 2, "{lines:?}");
-    assert!(
-        lines[0].contains(r#"fork=1 error="refund: refused""#),
-        "{lines:?}"
-    );
-    assert!(
-        lines[0].contains("WARN") && lines[0].contains(file!()),
-        "{lines:?}"
-    );
-    assert!(
-        lines[1].contains(r#"fork=0 error="mirror down""#),
-        "{lines:?}"
-    );
+    let refund = ["WARN", file!(), r#"fork=1 error="refund: refused""#];
+    assert_lines(&lines, &[&refund, &[r#"fork=0 error="mirror down""#]]);
 }
 
 #[test]
@@ -133,9 +119,7 @@ fn errors_are_logged_when_a_panic_or_an_earlier_error_takes_their_place() {
         assert_eq!(message(after_a_failure(|| bail!("owner"))), "child");
         Ok(())
     });
-    assert_eq!(lines.len(), 2, "{lines:?}");
-    assert!(lines[0].contains(r#"error="child""#), "{lines:?}");
-    assert!(lines[1].contains(r#"error="owner""#), "{lines:?}");
+    assert_lines(&lines, &[&[r#"error="child""#], &[r#"error="owner""#]]);
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -174,8 +158,7 @@ fn cancelled_siblings_are_not_logged_however_they_wrap_the_cancellation() {
         assert!(matches!(result, Err(Wrapper::Scope(ScopeError::TimedOut))));
         Ok(())
     });
-    assert_eq!(lines.len(), 1, "{lines:?}");
-    assert!(lines[0].contains("OrderCancelled"), "{lines:?}");
+    assert_lines(&lines, &[&["OrderCancelled"]]);
 }
 
 /// Outlasts a cancellation, then runs out of a time limit of its own.
@@ -196,9 +179,8 @@ fn an_inner_timeout_is_not_taken_for_the_scopes_own() {
         let builder = || Builder::new().name("inner-timeout").timeout(ms(10));
         assert!(timed_out(&builder().map([()], |()| undo_too_slowly())));
         let typed = builder().error::<Wrapper>().map([()], |()| {
-            Err::<(), _>(Wrapper::Cancelled(
-                undo_too_slowly().unwrap_err().downcast().unwrap(),
-            ))
+            let cancelled = undo_too_slowly().unwrap_err().downcast().unwrap();
+            Err::<(), _>(Wrapper::Cancelled(cancelled))
         });
         assert!(matches!(typed, Err(Wrapper::Scope(ScopeError::TimedOut))));
         Ok(())
@@ -214,8 +196,7 @@ fn what_an_error_adds_to_the_scopes_cancellation_can_be_read() {
         assert!(timed_out(&result));
         assert!(format!("{:#}", result.unwrap_err()).contains("seat 4"));
 
-        let builder = || Builder::new().timeout(ms(10));
-        builder().run(|scope| {
+        within(10).run(|scope| {
             scope.fork(annotated);
             scope.fork(|| succeed(HOUR, ()));
             scope.fork(|| {
@@ -227,7 +208,7 @@ fn what_an_error_adds_to_the_scopes_cancellation_can_be_read() {
             assert_eq!(late[0].to_string(), "seat 4 is still held");
             Ok(())
         })?;
-        builder().run_with(Until::new(|_| false), |scope| {
+        within(10).run_with(Until::new(|_| false), |scope| {
             scope.fork(annotated);
             let (outcomes, mut rest) = scope.settle();
             assert!(matches!(outcomes?[..], [Outcome::Unavailable]));
@@ -242,8 +223,8 @@ fn a_token_that_gives_a_deadline_as_its_reason_is_not_the_scopes_timeout() {
     simulate(|| {
         let token = cancel::Token::new();
         token.cancel(Reason::Deadline);
-        let builder = Builder::new().timeout(ms(HOUR));
-        assert!(!timed_out(&token.run(|| builder.run(|_| succeed(1, ())))));
+        let result = token.run(|| within(HOUR).run(|_| succeed(1, ())));
+        assert!(!timed_out(&result));
         Ok(())
     });
 }

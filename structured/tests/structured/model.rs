@@ -9,6 +9,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::{Arc, Mutex};
 
 use fastrand::Rng;
+use selvage_runtime::cancel::Reason;
 use selvage_runtime::{Cancelled, cancel, testing, time};
 use selvage_structured::*;
 
@@ -26,15 +27,10 @@ enum Action {
     Succeed,
     Fail,
     Panic,
-    Shield {
-        limit: u64,
-        inner: Box<Node>,
-    },
-    Scope {
-        kind: Kind,
-        timeout: u64,
-        children: Vec<Node>,
-    },
+    /// A shield with this limit.
+    Shield(u64, Box<Node>),
+    /// A scope with this timeout.
+    Scope(Kind, u64, Vec<Node>),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -51,31 +47,20 @@ const NEVER: u64 = 1000 * LONGEST_SLEEP;
 
 fn grow(random: &mut Rng, depth: u32) -> Node {
     use Kind::*;
-    let then = match if depth == 0 {
-        random.u32(..20)
-    } else {
-        random.u32(..20 + 25 * depth)
-    } {
+    let then = match random.u32(..20 + 25 * depth) {
         0 if random.bool() => Action::Panic,
         1..5 => Action::Fail,
         0..20 => Action::Succeed,
-        20..32 => Action::Shield {
-            limit: random.u64(1..4 * LONGEST_SLEEP),
-            inner: Box::new(grow(random, depth - 1)),
-        },
-        _ => Action::Scope {
-            kind: random
-                .choice([AllSucceed, Collect, FirstSuccess, AwaitAll, UntilEven])
-                .unwrap(),
-            timeout: if random.bool() {
-                random.u64(1..5 * LONGEST_SLEEP)
-            } else {
-                NEVER
-            },
-            children: (0..random.u32(..5))
-                .map(|_| grow(random, depth - 1))
-                .collect(),
-        },
+        20..32 => {
+            let limit = random.u64(1..4 * LONGEST_SLEEP);
+            Action::Shield(limit, Box::new(grow(random, depth - 1)))
+        }
+        _ => {
+            let kind = random.choice([AllSucceed, Collect, FirstSuccess, AwaitAll, UntilEven]);
+            let timeout = random.bool().then(|| random.u64(1..5 * LONGEST_SLEEP));
+            let children = (0..random.u32(..5)).map(|_| grow(random, depth - 1));
+            Action::Scope(kind.unwrap(), timeout.unwrap_or(NEVER), children.collect())
+        }
     };
     Node {
         id: random.u64(..1 << 32),
@@ -97,56 +82,40 @@ enum End {
 
 impl End {
     fn value(self) -> Option<u64> {
-        if let Self::Value(value) = self {
-            Some(value)
-        } else {
-            None
+        match self {
+            Self::Value(value) => Some(value),
+            _ => None,
         }
     }
 }
 
-/// When a cancellation arrives, and whether a deadline is its reason.
+/// When a cancellation arrives, and why.
 #[derive(Clone, Copy)]
-struct Cut {
-    at: u64,
-    deadline: bool,
-}
+struct Cut(u64, Reason);
 
 /// When and how `node` ends, if it starts at `start` and is cancelled at `cut`.
 fn model(node: &Node, start: u64, cut: Cut) -> (u64, End) {
     let now = start + node.sleep;
-    if cut.at <= now {
-        return (cut.at, End::Cancelled);
+    let Cut(cut_at, _) = cut;
+    if cut_at <= now {
+        return (cut_at, End::Cancelled);
     }
     match &node.then {
         Action::Succeed => (now, End::Value(node.id)),
         Action::Fail => (now, End::Error(node.id)),
         Action::Panic => (now, End::Panic),
-        Action::Shield { limit, inner } => model(
-            inner,
-            now,
-            Cut {
-                at: now + limit,
-                deadline: true,
-            },
-        ),
-        Action::Scope {
-            kind,
-            timeout,
-            children,
-        } => model_scope(*kind, children, now, now + timeout, cut),
+        Action::Shield(limit, inner) => model(inner, now, Cut(now + limit, Reason::Deadline)),
+        Action::Scope(kind, timeout, children) => {
+            model_scope(*kind, children, now, now + timeout, cut)
+        }
     }
 }
 
 fn model_scope(kind: Kind, children: &[Node], now: u64, deadline: u64, outer: Cut) -> (u64, End) {
-    let own = deadline < outer.at;
-    let cut = if own {
-        Cut {
-            at: deadline,
-            deadline: true,
-        }
-    } else {
-        outer
+    let own = deadline < outer.0;
+    let cut @ Cut(cut_at, why) = match own {
+        true => Cut(deadline, Reason::Deadline),
+        false => outer,
     };
     let decides = |end| match (kind, end) {
         (_, End::Panic) => true,
@@ -161,18 +130,11 @@ fn model_scope(kind: Kind, children: &[Node], now: u64, deadline: u64, outer: Cu
         .collect();
     let decisive = ends
         .iter()
-        .filter(|(at, end)| *at < cut.at && decides(*end));
+        .filter(|(at, end)| *at < cut_at && decides(*end));
     let decisive = decisive.min_by_key(|(at, _)| *at).copied();
     if let Some((at, _)) = decisive {
         for (child, end) in children.iter().zip(&mut ends).filter(|(_, end)| end.0 > at) {
-            *end = model(
-                child,
-                now,
-                Cut {
-                    at,
-                    deadline: false,
-                },
-            );
+            *end = model(child, now, Cut(at, Reason::Explicit));
         }
     }
     let finish = ends.iter().map(|(at, _)| *at).max().unwrap_or(now);
@@ -182,9 +144,9 @@ fn model_scope(kind: Kind, children: &[Node], now: u64, deadline: u64, outer: Cu
         _ if ends.iter().any(|(_, end)| *end == End::Panic) => End::Panic,
         (Kind::UntilEven, Some(_)) => sum,
         (_, Some((_, end))) => end,
-        (Kind::UntilEven, None) if cut.deadline => sum,
-        _ if finish >= cut.at && own => End::TimedOut,
-        _ if finish >= cut.at => End::Cancelled,
+        (Kind::UntilEven, None) if why == Reason::Deadline => sum,
+        _ if finish >= cut_at && own => End::TimedOut,
+        _ if finish >= cut_at => End::Cancelled,
         (Kind::FirstSuccess, None) => earliest.map_or(End::NoChildren, |(_, end)| *end),
         _ => sum,
     };
@@ -237,12 +199,8 @@ fn execute(node: &Node, drops: &Arc<Drops>) -> Result<Token, Error> {
         Action::Succeed => Ok(token),
         Action::Fail => Err(Error::Planned(token)),
         Action::Panic => panic_with(0),
-        Action::Shield { limit, inner } => cancel::shield(ms(*limit), || execute(inner, drops)),
-        Action::Scope {
-            kind,
-            timeout,
-            children,
-        } => {
+        Action::Shield(limit, inner) => cancel::shield(ms(*limit), || execute(inner, drops)),
+        Action::Scope(kind, timeout, children) => {
             let alive = Arc::new(());
             let children = children.iter().map(|child| {
                 let captured = (alive.clone(), Token::new(0, drops));
@@ -255,10 +213,8 @@ fn execute(node: &Node, drops: &Arc<Drops>) -> Result<Token, Error> {
             let values = catch_unwind(AssertUnwindSafe(|| execute_scope(*kind, builder, children)));
             assert_eq!(Arc::strong_count(&alive), 1, "a child outlived its scope");
             let values = values.unwrap_or_else(|panic| resume_unwind(panic))?;
-            Ok(Token::new(
-                values.iter().map(|value| value.number).sum(),
-                drops,
-            ))
+            let sum = values.iter().map(|value| value.number).sum();
+            Ok(Token::new(sum, drops))
         }
     }
 }
@@ -316,24 +272,11 @@ fn random_scope_trees_match_the_model_outlive_no_scope_and_drop_everything_once(
         let check = || {
             for round in 0..20 {
                 let (tree, drops) = (grow(&mut random, 4), Arc::default());
-                let expected = model(
-                    &tree,
-                    0,
-                    Cut {
-                        at: u64::MAX,
-                        deadline: false,
-                    },
-                );
-                assert_eq!(
-                    observe(&tree, &drops),
-                    expected,
-                    "seed {seed}, round {round}: {tree:?}"
-                );
+                let expected = model(&tree, 0, Cut(u64::MAX, Reason::Explicit));
+                let observed = observe(&tree, &drops);
+                assert_eq!(observed, expected, "seed {seed}, round {round}: {tree:?}");
                 let counts = drops.0.lock().unwrap();
-                assert!(
-                    counts.iter().all(|&count| count == 1),
-                    "seed {seed}: {counts:?}"
-                );
+                assert!(counts.iter().all(|&n| n == 1), "seed {seed}: {counts:?}");
                 endings.insert(discriminant(&expected.1));
             }
             Ok(())

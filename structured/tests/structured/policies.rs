@@ -15,7 +15,7 @@ type Script = (u64, Result<u32, &'static str>);
 
 /// Runs one child for each script, with a timeout of 100 ms.
 fn play<P: Policy<u32>>(policy: P, scripts: &[Script]) -> Result<P::Output> {
-    Builder::new().timeout(ms(100)).run_with(policy, |scope| {
+    within(100).run_with(policy, |scope| {
         for &(millis, end) in scripts {
             scope.fork(move || succeed(millis, end)?.map_err(anyhow::Error::msg));
         }
@@ -23,13 +23,13 @@ fn play<P: Policy<u32>>(policy: P, scripts: &[Script]) -> Result<P::Output> {
     })
 }
 
-fn show(outcomes: Vec<Outcome<u32>>) -> Vec<String> {
+fn show(outcomes: Vec<impl Into<Outcome<u32>>>) -> Vec<String> {
     let show = |outcome| match outcome {
         Outcome::Succeeded(value) => format!("{value}"),
         Outcome::Failed(error) => format!("{error}"),
         Outcome::Unavailable => "-".to_owned(),
     };
-    outcomes.into_iter().map(show).collect()
+    outcomes.into_iter().map(Into::into).map(show).collect()
 }
 
 #[test]
@@ -37,10 +37,8 @@ fn all_succeed_gives_each_handles_value_of_any_type() {
     simulate(|| {
         let values = takes(20, || {
             scope(|scope| {
-                let (a, b) = (
-                    scope.fork(|| succeed(20, 1)),
-                    scope.fork(|| succeed(10, "two")),
-                );
+                let a = scope.fork(|| succeed(20, 1));
+                let b = scope.fork(|| succeed(10, "two"));
                 let joined = scope.join()?;
                 Ok((joined.take(b), joined.take(a)))
             })
@@ -86,19 +84,10 @@ fn the_first_failure_is_reported_even_if_the_owner_leaves_on_its_own_cancellatio
 }
 
 #[test]
-fn collect_gives_values_in_fork_order() {
+fn collect_gives_values_in_fork_order_or_cancels_on_the_first_failure() {
     simulate(|| {
-        assert_eq!(
-            play(Collect, &[(30, Ok(1)), (10, Ok(2)), (20, Ok(3))])?,
-            [1, 2, 3]
-        );
-        Ok(())
-    });
-}
-
-#[test]
-fn collect_cancels_on_the_first_failure() {
-    simulate(|| {
+        let scripts = [(30, Ok(1)), (10, Ok(2)), (20, Ok(3))];
+        assert_eq!(play(Collect, &scripts)?, [1, 2, 3]);
         let scripts = [
             (50, Ok(1)),
             (20, Err("second")),
@@ -111,10 +100,12 @@ fn collect_cancels_on_the_first_failure() {
 }
 
 #[test]
-fn first_success_skips_failures_and_cancels_the_rest() {
+fn first_success_skips_failures_and_cancels_the_rest_or_gives_the_first_error() {
     simulate(|| {
         let scripts = [(50, Ok(1)), (5, Err("down")), (20, Ok(2))];
         assert_eq!(takes(20, || play(FirstSuccess, &scripts))?, 2);
+        let scripts = [(20, Err("second")), (10, Err("first"))];
+        assert_eq!(message(takes(20, || play(FirstSuccess, &scripts))), "first");
         Ok(())
     });
 }
@@ -138,24 +129,11 @@ fn an_owner_that_leaves_on_a_winners_cancellation_is_told_to_join() {
 }
 
 #[test]
-fn first_success_gives_the_first_error_if_all_fail() {
-    simulate(|| {
-        let scripts = [(20, Err("second")), (10, Err("first"))];
-        assert_eq!(message(takes(20, || play(FirstSuccess, &scripts))), "first");
-        Ok(())
-    });
-}
-
-#[test]
 fn await_all_never_cancels_and_gives_every_outcome() {
     simulate(|| {
-        let results = takes(50, || {
-            play(AwaitAll, &[(50, Ok(1)), (5, Err("down")), (20, Ok(2))])
-        })?;
-        assert_eq!(
-            show(results.into_iter().map(Outcome::from).collect()),
-            ["1", "down", "2"]
-        );
+        let scripts = [(50, Ok(1)), (5, Err("down")), (20, Ok(2))];
+        let results = takes(50, || play(AwaitAll, &scripts))?;
+        assert_eq!(show(results), ["1", "down", "2"]);
         Ok(())
     });
 }
@@ -165,35 +143,22 @@ fn until_cancels_when_the_predicate_holds_and_gives_every_outcome() {
     simulate(|| {
         let big = Until::new(|result| matches!(result, Ok(10..)));
         let scripts = [(50, Ok(99)), (5, Err("down")), (10, Ok(1)), (20, Ok(10))];
-        assert_eq!(
-            show(takes(20, || play(big, &scripts))?),
-            ["-", "down", "1", "10"]
-        );
+        let outcomes = takes(20, || play(big, &scripts))?;
+        assert_eq!(show(outcomes), ["-", "down", "1", "10"]);
         Ok(())
     });
 }
 
 #[test]
-fn until_gives_every_outcome_at_a_timeout_too() {
+fn at_a_timeout_until_gives_every_outcome_and_the_other_policies_fail() {
     simulate(|| {
         let scripts = [(10, Ok(1)), (HOUR, Ok(2))];
-        assert_eq!(
-            show(takes(100, || play(Until::new(|_| false), &scripts))?),
-            ["1", "-"]
-        );
-        Ok(())
-    });
-}
-
-#[test]
-fn the_other_policies_fail_at_a_timeout() {
-    simulate(|| {
-        assert!(timed_out(&play(Collect, &[(10, Ok(1)), (HOUR, Ok(2))])));
-        assert!(timed_out(&play(
-            FirstSuccess,
-            &[(10, Err("down")), (HOUR, Ok(2))]
-        )));
-        assert!(timed_out(&play(AwaitAll, &[(10, Ok(1)), (HOUR, Ok(2))])));
+        let outcomes = takes(100, || play(Until::new(|_| false), &scripts))?;
+        assert_eq!(show(outcomes), ["1", "-"]);
+        assert!(timed_out(&play(Collect, &scripts)));
+        assert!(timed_out(&play(AwaitAll, &scripts)));
+        let scripts = [(10, Err("down")), (HOUR, Ok(2))];
+        assert!(timed_out(&play(FirstSuccess, &scripts)));
         Ok(())
     });
 }
@@ -203,10 +168,8 @@ fn with_no_children_each_policy_gives_its_own_answer() {
     simulate(|| {
         scope(|scope| scope.join_unit())?;
         assert!(play(Collect, &[])?.is_empty());
-        assert!(matches!(
-            play(FirstSuccess, &[]).unwrap_err().downcast()?,
-            ScopeError::NoChildren
-        ));
+        let error = play(FirstSuccess, &[]).unwrap_err().downcast()?;
+        assert!(matches!(error, ScopeError::NoChildren));
         assert!(play(AwaitAll, &[])?.is_empty());
         assert!(play(Until::new(|_| true), &[])?.is_empty());
         assert_eq!(play(Custom::new(&Calls::default()), &[])?, 0);
@@ -228,10 +191,8 @@ impl<'a> Custom<'a> {
     }
 
     fn note(&self, call: String) {
-        self.calls
-            .lock()
-            .unwrap()
-            .push((call, thread::current().id()));
+        let thread = thread::current().id();
+        self.calls.lock().unwrap().push((call, thread));
     }
 }
 
@@ -240,20 +201,18 @@ impl Policy<u32> for Custom<'_> {
 
     fn on_fork(&mut self, index: usize) -> Flow {
         self.note(format!("fork {index}"));
-        if index < 3 {
-            Flow::Continue
-        } else {
-            Flow::Cancel
+        match index {
+            ..3 => Flow::Continue,
+            _ => Flow::Cancel,
         }
     }
 
     fn on_complete(&mut self, index: usize, result: &Result<u32>) -> Flow {
         self.note(format!("complete {index}"));
         self.sum += result.as_ref().unwrap();
-        if matches!(result, Ok(0)) {
-            Flow::Cancel
-        } else {
-            Flow::Continue
+        match result {
+            Ok(0) => Flow::Cancel,
+            _ => Flow::Continue,
         }
     }
 
@@ -267,53 +226,36 @@ impl Policy<u32> for Custom<'_> {
     }
 }
 
-/// The custom policy's result, and its calls, with `@owner` on those that ran on the owner.
-fn play_custom(millis: u64, scripts: &[Script]) -> Result<(u32, String)> {
-    let calls = Calls::default();
-    let sum = takes(millis, || play(Custom::new(&calls), scripts))?;
-    let owner = thread::current().id();
-    let show = |(call, id)| format!("{call}{}", if id == owner { "@owner" } else { "" });
-    let calls: Vec<_> = calls.into_inner()?.into_iter().map(show).collect();
-    Ok((sum, calls.join(", ")))
+/// Checks the custom policy's result, and its calls after the first three forks. Those that ran on
+/// the owner have `@owner`.
+fn check_custom(millis: u64, scripts: &[Script], sum: u32, later_calls: &str) {
+    simulate(|| {
+        let calls = Calls::default();
+        assert_eq!(takes(millis, || play(Custom::new(&calls), scripts))?, sum);
+        let owner = thread::current().id();
+        let show = |(call, id)| format!("{call}{}", if id == owner { "@owner" } else { "" });
+        let calls: Vec<_> = calls.into_inner()?.into_iter().map(show).collect();
+        assert_eq!(calls[..3], ["fork 0@owner", "fork 1@owner", "fork 2@owner"]);
+        assert_eq!(calls[3..].join(", "), later_calls);
+        Ok(())
+    });
 }
 
 #[test]
 fn a_custom_policy_cancels_from_its_completion_hook() {
-    simulate(|| {
-        let (sum, calls) = play_custom(20, &[(10, Ok(5)), (30, Ok(7)), (20, Ok(0))])?;
-        assert_eq!(sum, 5);
-        assert_eq!(
-            calls,
-            "fork 0@owner, fork 1@owner, fork 2@owner, complete 0, complete 2"
-        );
-        Ok(())
-    });
+    let scripts = [(10, Ok(5)), (30, Ok(7)), (20, Ok(0))];
+    check_custom(20, &scripts, 5, "complete 0, complete 2");
 }
 
 #[test]
 fn a_custom_policy_cancels_from_its_fork_hook() {
-    simulate(|| {
-        let (sum, calls) = play_custom(0, &[(10, Ok(1)); 5])?;
-        assert_eq!(sum, 0);
-        assert_eq!(
-            calls,
-            "fork 0@owner, fork 1@owner, fork 2@owner, fork 3@owner"
-        );
-        Ok(())
-    });
+    check_custom(0, &[(10, Ok(1)); 5], 0, "fork 3@owner");
 }
 
 #[test]
 fn a_custom_policys_timeout_hook_runs_once_on_the_owner() {
-    simulate(|| {
-        let (sum, calls) = play_custom(100, &[(HOUR, Ok(1)), (10, Ok(5)), (HOUR, Ok(1))])?;
-        assert_eq!(sum, 5);
-        assert_eq!(
-            calls,
-            "fork 0@owner, fork 1@owner, fork 2@owner, complete 1, timeout@owner"
-        );
-        Ok(())
-    });
+    let scripts = [(HOUR, Ok(1)), (10, Ok(5)), (HOUR, Ok(1))];
+    check_custom(100, &scripts, 5, "complete 1, timeout@owner");
 }
 
 #[test]
@@ -375,7 +317,7 @@ impl From<ScopeError> for Typed {
 fn the_builder_takes_any_error_that_converts_from_a_scope_error() {
     simulate(|| {
         let sleeper = || time::sleep(ms(HOUR)).map_err(Typed::Cancelled);
-        let typed = Builder::new().timeout(ms(10)).error::<Typed>();
+        let typed = within(10).error::<Typed>();
         let declined = typed.clone().run(|scope| {
             scope.fork(sleeper);
             scope.fork_unit(|| Err(Typed::Declined));
@@ -387,7 +329,7 @@ fn the_builder_takes_any_error_that_converts_from_a_scope_error() {
         let slow = typed.map(0..3, |_| sleeper());
         assert!(matches!(slow, Err(Typed::Scope(ScopeError::TimedOut))));
 
-        let io = Builder::new().timeout(ms(10)).error::<std::io::Error>();
+        let io = within(10).error::<std::io::Error>();
         let slow = io.map([HOUR], |millis| Ok(time::sleep(ms(millis))?));
         assert_eq!(slow.unwrap_err().kind(), std::io::ErrorKind::TimedOut);
 

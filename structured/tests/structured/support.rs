@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::{Result, anyhow};
 use selvage_runtime::cancel::{self, Cancelled, Reason};
 use selvage_runtime::{Runtime, testing, time};
-use selvage_structured::ScopeError;
+use selvage_structured::{Builder, ScopeError};
 
 pub(crate) const HOUR: u64 = 3_600_000;
 
@@ -26,12 +26,16 @@ pub(crate) fn simulate(test: impl Fn() -> Result<()> + Sync) {
 
 /// Runs `test` on real time and two carriers.
 pub(crate) fn in_parallel(test: impl FnOnce() -> Result<()> + Send) {
-    Runtime::builder()
-        .carriers(2)
-        .build()
-        .unwrap()
-        .run(test)
-        .unwrap();
+    on_carriers(2, test);
+}
+
+pub(crate) fn on_carriers(carriers: usize, test: impl FnOnce() -> Result<()> + Send) {
+    let runtime = Runtime::builder().carriers(carriers).build().unwrap();
+    runtime.run(test).unwrap();
+}
+
+pub(crate) fn within(millis: u64) -> Builder {
+    Builder::new().timeout(ms(millis))
 }
 
 /// Runs `f` and checks how much virtual time it took.
@@ -72,12 +76,10 @@ pub(crate) fn panic_of<P: 'static, T>(f: impl FnOnce() -> T) -> P {
 #[track_caller]
 pub(crate) fn panic_message<T>(f: impl FnOnce() -> T) -> String {
     let payload = catch_unwind(AssertUnwindSafe(f)).err().expect("a panic");
-    let literal = payload
-        .downcast_ref::<&str>()
-        .map(|text| (*text).to_owned());
-    literal
-        .or_else(|| payload.downcast_ref().cloned())
-        .expect("a message")
+    match payload.downcast::<&str>() {
+        Ok(literal) => literal.to_string(),
+        Err(payload) => *payload.downcast().expect("a message"),
+    }
 }
 
 #[track_caller]
@@ -86,11 +88,8 @@ pub(crate) fn message<T>(result: Result<T>) -> String {
 }
 
 pub(crate) fn timed_out<T>(result: &Result<T>) -> bool {
-    let error = result.as_ref().err();
-    matches!(
-        error.and_then(|error| error.downcast_ref()),
-        Some(ScopeError::TimedOut)
-    )
+    let error = result.as_ref().err().and_then(|error| error.downcast_ref());
+    matches!(error, Some(ScopeError::TimedOut))
 }
 
 pub(crate) fn reason<T>(result: &Result<T>) -> Option<Reason> {

@@ -1,5 +1,3 @@
-use std::io::ErrorKind;
-
 use selvage_io::net::{UdpSocket, UnixDatagram};
 use selvage_runtime::{thread, time};
 
@@ -8,10 +6,8 @@ use crate::*;
 #[test]
 fn udp_keeps_boundaries_and_senders() -> Result {
     on_both_kinds_of_thread(|| {
-        let (left, right) = (
-            UdpSocket::bind("127.0.0.1:0")?,
-            UdpSocket::bind("127.0.0.1:0")?,
-        );
+        let left = UdpSocket::bind("127.0.0.1:0")?;
+        let right = UdpSocket::bind("127.0.0.1:0")?;
         let (from, to, mut buffer) = (left.local_addr()?, right.local_addr()?, [0; 4]);
         assert_waits(|| right.recv_from(&mut buffer));
         thread::scope(|scope| {
@@ -31,7 +27,7 @@ fn udp_keeps_boundaries_and_senders() -> Result {
         right.send(b"back")?;
         assert_eq!((left.recv(&mut buffer)?, &buffer), (4, b"back"));
         left.set_read_timeout(Some(BRIEF))?;
-        assert_eq!(kind(left.recv(&mut buffer)), ErrorKind::TimedOut);
+        assert_fails(left.recv(&mut buffer), TimedOut);
         Ok(())
     })
 }
@@ -44,7 +40,7 @@ fn a_unix_sender_waits_for_room_at_the_receiver() -> Result {
         let (receiver, sender) = (UnixDatagram::bind(&path)?, UnixDatagram::unbound()?);
         sender.set_write_timeout(Some(BRIEF))?;
         let full = (0..100_000).find_map(|_| sender.send_to(b"x", &path).err());
-        assert_eq!(full.map(|error| error.kind()), Some(ErrorKind::TimedOut));
+        assert_eq!(full.map(|error| error.kind()), Some(TimedOut));
         sender.set_write_timeout(None)?;
         let waiting = thread::spawn(move || sender.send_to(b"x", &path));
         time::sleep(BRIEF)?;

@@ -1,4 +1,4 @@
-use std::io::{self, ErrorKind, Read, Seek, SeekFrom, Write};
+use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 use std::time::{Duration, SystemTime};
@@ -20,7 +20,7 @@ fn whole_files_round_trip_at_awkward_sizes() -> Result {
             fs::write(&path, noise(length))?;
             assert!(fs::read(&path)? == noise(length) && std::fs::read(&path)? == noise(length));
         }
-        assert_eq!(kind(fs::read_to_string(&path)), ErrorKind::InvalidData);
+        assert_fails(fs::read_to_string(&path), InvalidData);
         // This one claims to be empty.
         assert!(fs::read_to_string("/proc/self/status")?.contains("Threads:"));
         Ok(())
@@ -34,31 +34,15 @@ fn the_position_and_positioned_calls_are_independent() -> Result {
         file.write_all(b"hello world")?;
         file.write_all_at(b"W", 6)?;
         file.try_clone()?.write_all(b"!")?;
-        assert_eq!(
-            (
-                file.seek(SeekFrom::End(-6))?,
-                file.seek(SeekFrom::Current(1))?
-            ),
-            (6, 7)
-        );
+        assert_eq!(file.seek(SeekFrom::End(-6))?, 6);
+        assert_eq!(file.seek(SeekFrom::Current(1))?, 7);
         let mut word = [0; 5];
         file.read_exact_at(&mut word, 6)?;
-        assert_eq!(
-            (&word, io::read_to_string(&file)?.as_str()),
-            (b"World", "orld!")
-        );
-        assert_eq!(
-            kind(file.read_exact_at(&mut word, 10)),
-            ErrorKind::UnexpectedEof
-        );
-        assert_eq!(
-            kind(file.read_at(&mut word, u64::MAX)),
-            ErrorKind::InvalidInput
-        );
-        assert_eq!(
-            kind(file.seek(SeekFrom::Current(-100))),
-            ErrorKind::InvalidInput
-        );
+        assert_eq!(&word, b"World");
+        assert_eq!(io::read_to_string(&file)?, "orld!");
+        assert_fails(file.read_exact_at(&mut word, 10), UnexpectedEof);
+        assert_fails(file.read_at(&mut word, u64::MAX), InvalidInput);
+        assert_fails(file.seek(SeekFrom::Current(-100)), InvalidInput);
 
         file.set_len(5)?;
         file.sync_data()?;
@@ -76,10 +60,8 @@ fn threads_that_share_a_position_never_overwrite_each_other() -> Result {
         thread::scope(|scope| {
             (0..16).try_for_each(|id| {
                 let write = move || (0..50).for_each(|_| (&*file).write_all(&[id; 64]).unwrap());
-                thread::Builder::new()
-                    .spread()
-                    .spawn_scoped(scope, write)
-                    .map(drop)
+                let spread = thread::Builder::new().spread();
+                spread.spawn_scoped(scope, write).map(drop)
             })
         })?;
         assert_eq!(file.metadata()?.len(), 16 * 50 * 64);
@@ -112,11 +94,8 @@ fn every_combination_of_options_acts_as_in_std() -> Result {
                     )
                 }};
             }
-            assert_eq!(
-                outcome!(File, &ours),
-                outcome!(std::fs::File, &theirs),
-                "{bits:07b}"
-            );
+            let expected = outcome!(std::fs::File, &theirs);
+            assert_eq!(outcome!(File, &ours), expected, "{bits:07b}");
         }
         Ok(())
     })
@@ -134,23 +113,15 @@ fn metadata_agrees_with_std() -> Result {
         fs::hard_link(&path, directory.join("twin"))?;
         let (ours, theirs) = (fs::metadata(&link)?, std::fs::metadata(&link)?);
         assert!(ours.is_file() && fs::symlink_metadata(&link)?.is_symlink());
-        assert_eq!(
-            (ours.len(), ours.nlink(), ours.permissions().mode() & 0o777),
-            (4, 2, 0o600)
-        );
-        assert_eq!(
-            (ours.dev(), ours.ino(), ours.uid(), ours.gid()),
-            (theirs.dev(), theirs.ino(), theirs.uid(), theirs.gid())
-        );
-        assert_eq!(
-            (ours.modified()?, ours.accessed()?),
-            (theirs.modified()?, theirs.accessed()?)
-        );
+        assert_eq!((ours.len(), ours.nlink()), (4, 2));
+        assert_eq!(ours.permissions().mode() & 0o777, 0o600);
+        assert_eq!((ours.dev(), ours.ino()), (theirs.dev(), theirs.ino()));
+        assert_eq!((ours.uid(), ours.gid()), (theirs.uid(), theirs.gid()));
+        assert_eq!(ours.modified()?, theirs.modified()?);
+        assert_eq!(ours.accessed()?, theirs.accessed()?);
         assert_eq!(ours.created().ok(), theirs.created().ok());
-        assert_eq!(
-            (fs::read_link(&link)?, fs::canonicalize(&link)?),
-            (path.clone(), path.canonicalize()?)
-        );
+        assert_eq!(fs::read_link(&link)?, path);
+        assert_eq!(fs::canonicalize(&link)?, path.canonicalize()?);
         Ok(())
     })
 }
@@ -159,22 +130,19 @@ fn metadata_agrees_with_std() -> Result {
 fn names_come_and_go() -> Result {
     in_directory(|directory| {
         let (tree, file) = (directory.join("a"), directory.join("file"));
-        assert_eq!(kind(fs::create_dir(tree.join("b"))), ErrorKind::NotFound);
+        assert_fails(fs::create_dir(tree.join("b")), NotFound);
         fs::create_dir_all(tree.join("b"))?;
         fs::write(&file, "data")?;
         assert_eq!(fs::copy(&file, tree.join("copy"))?, 4);
         fs::rename(&file, tree.join("b/moved"))?;
         assert!(!fs::exists(&file)? && fs::exists(tree.join("b/moved"))?);
-        assert_eq!(
-            kind(fs::remove_dir(tree.join("b"))),
-            ErrorKind::DirectoryNotEmpty
-        );
-        assert_eq!(kind(fs::read(&tree)), ErrorKind::IsADirectory);
+        assert_fails(fs::remove_dir(tree.join("b")), DirectoryNotEmpty);
+        assert_fails(fs::read(&tree), IsADirectory);
         fs::remove_file(tree.join("b/moved"))?;
         fs::remove_dir(tree.join("b"))?;
         fs::remove_dir_all(&tree)?;
-        assert_eq!(kind(fs::read_dir(&tree)), ErrorKind::NotFound);
-        assert_eq!(kind(File::open("nul\0byte")), ErrorKind::InvalidInput);
+        assert_fails(fs::read_dir(&tree), NotFound);
+        assert_fails(File::open("nul\0byte"), InvalidInput);
         Ok(())
     })
 }
@@ -182,15 +150,11 @@ fn names_come_and_go() -> Result {
 #[test]
 fn a_listing_longer_than_one_batch_is_complete() -> Result {
     in_directory(|directory| {
-        (0..600).try_for_each(|n| std::fs::write(directory.join(format!("{n:03}")), "x"))?;
+        let paths = Vec::from_iter((0..600).map(|n| directory.join(format!("{n:03}"))));
+        paths.iter().try_for_each(|p| std::fs::write(p, "x"))?;
         let mut entries = fs::read_dir(directory)?.collect::<io::Result<Vec<_>>>()?;
         entries.sort_by_key(fs::DirEntry::file_name);
-        assert!(
-            entries
-                .iter()
-                .map(fs::DirEntry::path)
-                .eq((0..600).map(|n| directory.join(format!("{n:03}"))))
-        );
+        assert!(entries.iter().map(fs::DirEntry::path).eq(paths));
         assert!(entries[0].file_type()?.is_file() && entries[599].metadata()?.len() == 1);
         Ok(())
     })

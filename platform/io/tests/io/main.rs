@@ -13,7 +13,7 @@ mod stream;
 mod tls;
 
 use std::fmt::Debug;
-use std::io;
+use std::io::{self, ErrorKind::*};
 use std::time::Duration;
 
 use selvage_io::net::{TcpListener, TcpStream};
@@ -38,10 +38,8 @@ fn on_both_kinds_of_thread(body: impl Fn() -> Result + Sync) -> Result {
 
 fn tcp_pair() -> io::Result<(TcpStream, TcpStream)> {
     let listener = TcpListener::bind("127.0.0.1:0")?;
-    Ok((
-        TcpStream::connect(listener.local_addr()?)?,
-        listener.accept()?.0,
-    ))
+    let client = TcpStream::connect(listener.local_addr()?)?;
+    Ok((client, listener.accept()?.0))
 }
 
 fn noise(length: usize) -> Vec<u8> {
@@ -51,19 +49,20 @@ fn noise(length: usize) -> Vec<u8> {
 }
 
 #[track_caller]
-fn kind<T: Debug>(result: io::Result<T>) -> io::ErrorKind {
-    result.unwrap_err().kind()
+fn assert_fails<T: Debug>(result: io::Result<T>, kind: io::ErrorKind) {
+    assert_eq!(result.unwrap_err().kind(), kind);
+}
+
+#[track_caller]
+fn assert_stopped<T: Debug>(result: io::Result<T>, reason: Reason) {
+    let (error, expected) = (result.unwrap_err(), Cancelled::new(reason));
+    assert_eq!(Cancelled::find(&error), Some(expected), "{error}");
 }
 
 /// Asserts that `call` is still waiting when a short deadline passes, and says so.
 #[track_caller]
 fn assert_waits<T: Debug>(call: impl FnOnce() -> io::Result<T>) {
-    let error = cancel::with_timeout(BRIEF, call).unwrap_err();
-    assert_eq!(
-        Cancelled::find(&error),
-        Some(Cancelled::new(Reason::Deadline)),
-        "{error}"
-    );
+    assert_stopped(cancel::with_timeout(BRIEF, call), Reason::Deadline);
 }
 
 fn while_cancelled<T>(body: impl FnOnce() -> T) -> T {
@@ -75,12 +74,7 @@ fn while_cancelled<T>(body: impl FnOnce() -> T) -> T {
 /// Asserts that `call` fails in a scope that is cancelled already.
 #[track_caller]
 fn assert_cancels<T: Debug>(call: impl FnOnce() -> io::Result<T>) {
-    let error = while_cancelled(call).unwrap_err();
-    assert_eq!(
-        Cancelled::find(&error),
-        Some(Cancelled::new(Reason::Explicit)),
-        "{error}"
-    );
+    assert_stopped(while_cancelled(call), Reason::Explicit);
 }
 
 /// Asserts that `write`, on the only thread of its carrier, waits without using the processor.

@@ -1,6 +1,6 @@
 //! Operations raced against cancellation: each either happened or did not.
 
-use std::io::{self, ErrorKind, Read, Write};
+use std::io::{self, Read, Write};
 use std::time::Duration;
 
 use selvage_io::fs::File;
@@ -80,11 +80,8 @@ fn open_leaks_no_descriptor_and_creates_nothing_if_cancelled() -> Result {
         let path = directory.path().join("file");
         assert_no_leak(|round| {
             // Now and then, leave the kernel's worker time to win.
-            let pause = || {
-                Ok(time::sleep(Duration::from_micros(
-                    u64::from(round % 101 == 1) * 2000,
-                ))?)
-            };
+            let length = Duration::from_millis(if round % 101 == 1 { 2 } else { 0 });
+            let pause = || Ok(time::sleep(length)?);
             let opened = race(round, || File::create_new(&path), pause)?.is_some();
             assert_eq!(std::fs::remove_file(&path).is_ok(), opened);
             Ok(opened)
@@ -111,27 +108,21 @@ fn read_loses_no_byte() -> Result {
 
 #[test]
 fn thousands_of_reads_share_one_deadline_on_a_tiny_ring() -> Result {
-    Runtime::builder()
-        .carriers(1)
-        .ring_entries(4)
-        .build()?
-        .run(|| {
-            let (client, mut server) = tcp_pair()?;
-            let deadline = time::after(Duration::from_millis(500));
-            let read = || {
-                assert_eq!(
-                    kind(client.read_until_deadline(&mut [0], Some(deadline))),
-                    ErrorKind::TimedOut
-                )
-            };
-            thread::scope(|scope| (0..5000).try_for_each(|_| scope.spawn(read).map(drop)))?;
+    let runtime = Runtime::builder().carriers(1).ring_entries(4).build()?;
+    runtime.run(|| {
+        let (client, mut server) = tcp_pair()?;
+        let deadline = time::after(Duration::from_millis(500));
+        let read = || {
+            let result = client.read_until_deadline(&mut [0], Some(deadline));
+            assert_fails(result, TimedOut);
+        };
+        thread::scope(|scope| (0..5000).try_for_each(|_| scope.spawn(read).map(drop)))?;
 
-            // A read still in flight would take some of this.
-            server.write_all(b"untouched")?;
-            drop(server);
-            let text =
-                cancel::with_timeout(Duration::from_secs(60), || io::read_to_string(client))?;
-            assert_eq!(text, "untouched");
-            Ok(())
-        })
+        // A read still in flight would take some of this.
+        server.write_all(b"untouched")?;
+        drop(server);
+        let text = cancel::with_timeout(Duration::from_secs(60), || io::read_to_string(client))?;
+        assert_eq!(text, "untouched");
+        Ok(())
+    })
 }

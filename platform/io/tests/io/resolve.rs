@@ -1,4 +1,3 @@
-use std::io::ErrorKind;
 use std::net::Ipv4Addr;
 
 use selvage_io::net::{SocketAddr, TcpListener, TcpStream, resolve};
@@ -11,10 +10,8 @@ fn connects_to_localhost_by_name() -> Result {
         let listener = TcpListener::bind("127.0.0.1:0")?;
         let address = listener.local_addr()?;
         assert!(resolve(format!("localhost:{}", address.port()))?.contains(&address));
-        assert_eq!(
-            TcpStream::connect(("localhost", address.port()))?.peer_addr()?,
-            address
-        );
+        let stream = TcpStream::connect(("localhost", address.port()))?;
+        assert_eq!(stream.peer_addr()?, address);
         assert_cancels(|| resolve("localhost:1"));
         Ok(())
     })
@@ -23,20 +20,12 @@ fn connects_to_localhost_by_name() -> Result {
 #[test]
 fn literals_resolve_to_themselves() -> Result {
     let (v4, v6): (SocketAddr, SocketAddr) = ("127.0.0.1:80".parse()?, "[::1]:80".parse()?);
-    for found in [
-        resolve("127.0.0.1:80"),
-        resolve(("127.0.0.1", 80)),
-        resolve((Ipv4Addr::LOCALHOST, 80)),
-    ] {
-        assert_eq!(found?, [v4]);
-    }
-    for found in [
-        resolve("[::1]:80"),
-        resolve(("::1", 80)),
-        resolve(("[::1]".to_owned(), 80)),
-    ] {
-        assert_eq!(found?, [v6]);
-    }
+    assert_eq!(resolve("127.0.0.1:80")?, [v4]);
+    assert_eq!(resolve(("127.0.0.1", 80))?, [v4]);
+    assert_eq!(resolve((Ipv4Addr::LOCALHOST, 80))?, [v4]);
+    assert_eq!(resolve("[::1]:80")?, [v6]);
+    assert_eq!(resolve(("::1", 80))?, [v6]);
+    assert_eq!(resolve(("[::1]".to_owned(), 80))?, [v6]);
     Ok(())
 }
 
@@ -52,20 +41,12 @@ fn a_malformed_target_is_named_and_never_looked_up() {
         "http://localhost:80",
     ] {
         let error = resolve(target).unwrap_err();
-        assert_eq!(error.kind(), ErrorKind::InvalidInput);
-        assert!(
-            error
-                .to_string()
-                .starts_with(&format!("{target:?} is not host:port")),
-            "{error}"
-        );
+        assert_eq!(error.kind(), InvalidInput);
+        let expected = format!("{target:?} is not host:port");
+        assert!(error.to_string().starts_with(&expected), "{error}");
     }
-    assert_eq!(kind(resolve(&[] as &[SocketAddr])), ErrorKind::InvalidInput);
+    assert_fails(resolve(&[] as &[SocketAddr]), InvalidInput);
     let error = resolve(("localhost\0", 80)).unwrap_err();
-    assert!(
-        error
-            .to_string()
-            .starts_with("cannot resolve \"localhost\\0\""),
-        "{error}"
-    );
+    let expected = "cannot resolve \"localhost\\0\"";
+    assert!(error.to_string().starts_with(expected), "{error}");
 }

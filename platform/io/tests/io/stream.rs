@@ -1,4 +1,4 @@
-use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read, Write};
+use std::io::{self, IoSlice, IoSliceMut, Read, Write};
 use std::time::Duration;
 
 use rustix::net::{AddressFamily, SocketType};
@@ -36,15 +36,12 @@ macro_rules! suite {
                 on_both_kinds_of_thread(|| {
                     let ((mut client, mut server), mut buffer) = ($pair?, [0; 8]);
                     assert_waits(|| client.read(&mut buffer));
-                    assert_eq!(
-                        kind(client.set_read_timeout(Some(Duration::ZERO))),
-                        ErrorKind::InvalidInput
-                    );
+                    assert_fails(client.set_read_timeout(Some(Duration::ZERO)), InvalidInput);
                     client.set_read_timeout(Some(BRIEF))?;
                     assert_eq!(client.try_clone()?.read_timeout()?, Some(BRIEF));
-                    assert_eq!(kind(client.read(&mut buffer)), ErrorKind::TimedOut);
-                    assert_eq!(kind(client.peek(&mut buffer)), ErrorKind::TimedOut);
-                    assert_eq!(kind(client.try_peek(&mut buffer)), ErrorKind::WouldBlock);
+                    assert_fails(client.read(&mut buffer), TimedOut);
+                    assert_fails(client.peek(&mut buffer), TimedOut);
+                    assert_fails(client.try_peek(&mut buffer), WouldBlock);
                     assert_eq!(client.read(&mut [])?, 0);
                     client.set_read_timeout(Some(Duration::MAX))?;
 
@@ -74,7 +71,7 @@ macro_rules! suite {
                             Err(error) => break error,
                         }
                     };
-                    assert_eq!(error.kind(), ErrorKind::TimedOut);
+                    assert_eq!(error.kind(), TimedOut);
                     drop(client);
                     assert_eq!(io::copy(&mut server, &mut io::sink())?, sent);
                     Ok(())
@@ -129,11 +126,8 @@ macro_rules! suite {
             fn writing_to_a_closed_peer_is_an_error() -> Result {
                 on_both_kinds_of_thread(|| {
                     let (mut client, _) = $pair?;
-                    let failure = kind(io::copy(&mut io::repeat(0), &mut client));
-                    assert!(matches!(
-                        failure,
-                        ErrorKind::BrokenPipe | ErrorKind::ConnectionReset
-                    ));
+                    let error = io::copy(&mut io::repeat(0), &mut client).unwrap_err();
+                    assert!(matches!(error.kind(), BrokenPipe | ConnectionReset));
                     Ok(())
                 })
             }
@@ -196,13 +190,10 @@ fn tcp_reports_addresses_and_options() -> Result {
         client.set_nodelay(false)?;
         client.set_keepalive(Some(Duration::from_secs(30)))?;
         assert!(!client.nodelay()? && rustix::net::sockopt::socket_keepalive(&client)?);
-        assert_eq!(
-            kind(client.set_linger(Some(BRIEF))),
-            ErrorKind::InvalidInput
-        );
+        assert_fails(client.set_linger(Some(BRIEF)), InvalidInput);
         client.set_linger(Some(Duration::ZERO))?;
         drop(client);
-        assert_eq!(kind(server.read(&mut [0])), ErrorKind::ConnectionReset);
+        assert_fails(server.read(&mut [0]), ConnectionReset);
         Ok(())
     })
 }
@@ -211,27 +202,21 @@ fn tcp_reports_addresses_and_options() -> Result {
 fn connect_moves_on_from_addresses_that_refuse_or_stay_silent() -> Result {
     on_both_kinds_of_thread(|| {
         let (_kept, refusing) = refusing_port()?;
-        assert_eq!(
-            kind(TcpStream::connect(refusing)),
-            ErrorKind::ConnectionRefused
-        );
+        assert_fails(TcpStream::connect(refusing), ConnectionRefused);
 
         // A listener whose backlog is full drops handshakes without a word.
         let full = TcpListener::bind("127.0.0.1:0")?;
         rustix::net::listen(&full, 0)?;
         let silent = full.local_addr()?;
         let _queued = TcpStream::connect(silent)?;
-        assert_eq!(
-            kind(TcpStream::connect_timeout(silent, BRIEF)),
-            ErrorKind::TimedOut
-        );
+        assert_fails(TcpStream::connect_timeout(silent, BRIEF), TimedOut);
         assert_waits(|| TcpStream::connect(silent));
 
         let open = TcpListener::bind("127.0.0.1:0")?;
         let addresses = [silent, refusing, open.local_addr()?];
         let stream = TcpStream::connect_timeout(&addresses[..], Duration::from_secs(3))?;
         assert_eq!(stream.peer_addr()?, addresses[2]);
-        assert_eq!(kind(TcpListener::bind(addresses[2])), ErrorKind::AddrInUse);
+        assert_fails(TcpListener::bind(addresses[2]), AddrInUse);
         Ok(())
     })
 }
@@ -246,10 +231,8 @@ fn many_threads_accept_from_one_listener() -> Result {
                 thread::Builder::new().spread().spawn_scoped(scope, greet)?;
             }
             for _ in 0..20 {
-                assert_eq!(
-                    io::read_to_string(TcpStream::connect(listener.local_addr()?)?)?,
-                    "hi"
-                );
+                let stream = TcpStream::connect(listener.local_addr()?)?;
+                assert_eq!(io::read_to_string(stream)?, "hi");
             }
             Ok(())
         })
@@ -260,10 +243,8 @@ fn many_threads_accept_from_one_listener() -> Result {
 fn incoming_ends_once_cancelled() -> Result {
     on_one_carrier(|| {
         let listener = TcpListener::bind("127.0.0.1:0")?;
-        assert_eq!(
-            cancel::with_timeout(BRIEF, || listener.incoming().count()),
-            1
-        );
+        let count = || listener.incoming().count();
+        assert_eq!(cancel::with_timeout(BRIEF, count), 1);
         let skip_errors = || cancel::complete(|| anyhow::Ok(listener.incoming().flatten().count()));
         assert!(cancel::with_timeout(BRIEF, skip_errors).is_err());
         Ok(())
@@ -277,10 +258,7 @@ fn sockets_from_std_park_and_keep_their_timeouts() -> Result {
         assert_waits(|| listener.accept());
         let stream = std::net::TcpStream::connect(listener.local_addr()?)?;
         stream.set_read_timeout(Some(BRIEF))?;
-        assert_eq!(
-            kind(TcpStream::from_std(stream)?.read(&mut [0])),
-            ErrorKind::TimedOut
-        );
+        assert_fails(TcpStream::from_std(stream)?.read(&mut [0]), TimedOut);
         Ok(())
     })
 }
@@ -290,19 +268,13 @@ fn unix_connect_waits_for_room_in_the_backlog() -> Result {
     on_one_carrier(|| {
         let directory = tempfile::tempdir()?;
         let path = directory.path().join("socket");
-        assert_eq!(kind(UnixStream::connect(&path)), ErrorKind::NotFound);
-        assert_eq!(
-            kind(UnixListener::bind("x".repeat(200))),
-            ErrorKind::InvalidInput
-        );
+        assert_fails(UnixStream::connect(&path), NotFound);
+        assert_fails(UnixListener::bind("x".repeat(200)), InvalidInput);
         let listener = UnixListener::bind(&path)?;
         rustix::net::listen(&listener, 0)?;
         let first = UnixStream::connect(&path)?;
         assert_eq!(first.peer_addr()?.as_pathname(), Some(&*path));
-        assert_eq!(
-            kind(UnixStream::connect_timeout(&path, BRIEF)),
-            ErrorKind::TimedOut
-        );
+        assert_fails(UnixStream::connect_timeout(&path, BRIEF), TimedOut);
         let second = thread::spawn(|| UnixStream::connect(path));
         time::sleep(BRIEF)?;
         assert!(listener.accept()?.1.is_unnamed());
@@ -337,12 +309,8 @@ fn bytes_behind_an_early_end_of_a_read_still_arrive() -> Result {
             let (mut space, passed) = ([std::mem::MaybeUninit::uninit(); 64], [writer.as_fd()]);
             let mut control = SendAncillaryBuffer::new(&mut space);
             assert!(control.push(SendAncillaryMessage::ScmRights(&passed)));
-            sendmsg(
-                &writer,
-                &[IoSlice::new(b"abc")],
-                &mut control,
-                SendFlags::empty(),
-            )?;
+            let parts = [IoSlice::new(b"abc")];
+            sendmsg(&writer, &parts, &mut control, SendFlags::empty())?;
             Ok((&writer).write_all(b"def")?)
         })
     })

@@ -1,8 +1,9 @@
-use std::io::{self, ErrorKind, Read, Write};
+use std::io::{self, Read, Write};
 use std::sync::Arc;
 
 use selvage_io::net::TcpStream;
-use selvage_io::tls::rustls::{self, CertificateError};
+use selvage_io::tls::rustls::CertificateError::NotValidForNameContext;
+use selvage_io::tls::rustls::{self, Error::InvalidCertificate};
 use selvage_io::tls::{self, ClientConfig, Identity, ServerConfig, TlsStream};
 use selvage_runtime::thread;
 
@@ -42,10 +43,8 @@ fn handshake(
 ) -> Result<(Handshake, Handshake)> {
     let (near, far) = tcp_pair()?;
     let server = thread::spawn(|| TlsStream::accept(Arc::new(server), far));
-    Ok((
-        TlsStream::connect(Arc::new(client), name, near),
-        server.join()?,
-    ))
+    let client = TlsStream::connect(Arc::new(client), name, near);
+    Ok((client, server.join()?))
 }
 
 fn tls_pair() -> Result<(TlsStream, TlsStream)> {
@@ -72,17 +71,10 @@ fn both_versions_agree_a_protocol_and_close_cleanly() -> Result {
             server.alpn_protocols = vec![b"http/1.1".to_vec()];
             let (client, server) = handshake(client, "localhost", server)?;
             let (mut client, mut server) = (client?, server?);
-            assert_eq!(
-                [client.alpn_protocol(), server.alpn_protocol()],
-                [Some(&b"http/1.1"[..]); 2]
-            );
-            assert_eq!(
-                (
-                    server.server_name(),
-                    client.peer_certificates().map(<[_]>::len)
-                ),
-                (Some("localhost"), Some(1))
-            );
+            assert_eq!(client.alpn_protocol(), Some(&b"http/1.1"[..]));
+            assert_eq!(server.alpn_protocol(), client.alpn_protocol());
+            assert_eq!(server.server_name(), Some("localhost"));
+            assert_eq!(client.peer_certificates().unwrap().len(), 1);
 
             client.write_all(b"ask")?;
             client.close()?;
@@ -105,22 +97,17 @@ fn the_server_must_prove_its_name() -> Result {
         handshake(pem.client(), "[::1]", pem.server())?.0?;
 
         let (client, server) = handshake(pem.client(), "127.0.0.1", pem.server())?;
-        let wrong_name = |error| matches!(error, CertificateError::NotValidForNameContext { .. });
-        assert!(
-            matches!(cause(client), rustls::Error::InvalidCertificate(error) if wrong_name(error.clone()))
-        );
+        assert!(matches!(
+            cause(client),
+            InvalidCertificate(NotValidForNameContext { .. })
+        ));
         assert!(matches!(cause(server), rustls::Error::AlertReceived(_)));
 
         let (client, _) = handshake(Pem::new().client(), "localhost", pem.server())?;
-        assert!(matches!(
-            cause(client),
-            rustls::Error::InvalidCertificate(_)
-        ));
+        assert!(matches!(cause(client), InvalidCertificate(_)));
         let (client, server) = handshake(pem.client(), "not a name", pem.server())?;
-        assert_eq!(
-            (kind(client), kind(server)),
-            (ErrorKind::InvalidInput, ErrorKind::UnexpectedEof)
-        );
+        assert_fails(client, InvalidInput);
+        assert_fails(server, UnexpectedEof);
         Ok(())
     })
 }
@@ -133,14 +120,12 @@ fn a_handshake_fails_on_plain_text_silence_or_no_common_protocol() -> Result {
         let (mut near, far) = tcp_pair()?;
         assert_waits(|| accept(far.try_clone()?));
         near.write_all(b"GET / HTTP/1.1\r\n\r\n")?;
-        assert_eq!(kind(accept(far)), ErrorKind::InvalidData);
+        assert_fails(accept(far), InvalidData);
 
         let (mut client, mut server) = (pem.client(), pem.server());
         (client.alpn_protocols, server.alpn_protocols) = (vec![b"a".to_vec()], vec![b"b".to_vec()]);
-        assert_eq!(
-            cause(handshake(client, "localhost", server)?.1),
-            rustls::Error::NoApplicationProtocol
-        );
+        let (_, server) = handshake(client, "localhost", server)?;
+        assert_eq!(cause(server), rustls::Error::NoApplicationProtocol);
         Ok(())
     })
 }
@@ -153,19 +138,14 @@ fn a_disconnect_without_a_close_is_not_an_end_of_file() -> Result {
         server.flush()?;
         drop(server);
         let mut text = Vec::new();
-        assert_eq!(
-            (kind(client.read_to_end(&mut text)), &text[..]),
-            (ErrorKind::UnexpectedEof, &b"half"[..])
-        );
-        assert_eq!(kind(client.read(&mut [0])), ErrorKind::UnexpectedEof);
+        assert_fails(client.read_to_end(&mut text), UnexpectedEof);
+        assert_eq!(text, b"half");
+        assert_fails(client.read(&mut [0]), UnexpectedEof);
 
         let (client, mut server) = tls_pair()?;
         server.write_all(b"half")?;
         drop(server.split());
-        assert_eq!(
-            kind(io::read_to_string(client.split().0)),
-            ErrorKind::UnexpectedEof
-        );
+        assert_fails(io::read_to_string(client.split().0), UnexpectedEof);
         Ok(())
     })
 }
@@ -205,12 +185,8 @@ fn timeouts_lose_and_repeat_nothing() -> Result {
 
         let (client, server) = tls_pair()?;
         let socket = client.get_ref().try_clone()?;
-        assert_survives_timeouts(
-            client.split().1,
-            socket,
-            tls::TlsWriter::close,
-            server.split().0,
-        )
+        let (writer, reader) = (client.split().1, server.split().0);
+        assert_survives_timeouts(writer, socket, tls::TlsWriter::close, reader)
     })
 }
 
@@ -311,11 +287,8 @@ fn pem_is_read_as_people_save_it() -> Result {
         clean.trim_end().to_owned(),
     ] {
         let identity = Identity::from_pem(saved.as_bytes(), saved.as_bytes())?;
-        assert_eq!(
-            (&identity.chain, &identity.key),
-            (&expected.chain, &expected.key),
-            "{saved}"
-        );
+        assert_eq!(identity.chain, expected.chain, "{saved}");
+        assert_eq!(identity.key, expected.key, "{saved}");
     }
     Ok(())
 }
@@ -323,47 +296,32 @@ fn pem_is_read_as_people_save_it() -> Result {
 #[test]
 fn unusable_pem_is_explained() -> Result {
     let (pem, directory) = (Pem::new(), tempfile::tempdir()?);
-    let (chain, key) = (
-        directory.path().join("chain.pem"),
-        directory.path().join("key.pem"),
+    let [chain, key] = ["chain.pem", "key.pem"].map(|name| directory.path().join(name));
+    let refusal = |chain_text: &str, key_text: &str| {
+        std::fs::write(&chain, chain_text).unwrap();
+        std::fs::write(&key, key_text).unwrap();
+        let config = Identity::from_pem_files(&chain, &key).and_then(tls::server_config);
+        config.unwrap_err().to_string()
+    };
+    let swapped = refusal(&pem.key, &pem.certificate);
+    let no_key = refusal(&pem.certificate, "");
+    let cut_off = refusal(&pem.certificate[..100], &pem.key);
+    let encrypted = refusal(
+        &pem.certificate,
+        &pem.key.replace("PRIVATE", "ENCRYPTED PRIVATE"),
     );
-    let encrypted = pem.key.replace("PRIVATE", "ENCRYPTED PRIVATE");
-    for (chain_text, key_text, expected) in [
-        (
-            &*pem.key,
-            &*pem.certificate,
-            "chain.pem: found no -----BEGIN CERTIFICATE-----",
-        ),
-        (
-            &pem.certificate,
-            "",
-            "key.pem: found no -----BEGIN PRIVATE KEY-----",
-        ),
-        (
-            &pem.certificate[..100],
-            &pem.key,
-            "chain.pem: a PEM section has no -----END",
-        ),
-        (
-            &pem.certificate,
-            &encrypted,
-            "key.pem: the private key is encrypted",
-        ),
-        (
-            &pem.certificate,
-            &Pem::new().key,
-            "does not belong to the first certificate",
-        ),
+    let other_key = refusal(&pem.certificate, &Pem::new().key);
+    for (error, expected) in [
+        (swapped, "chain.pem: found no -----BEGIN CERTIFICATE-----"),
+        (no_key, "key.pem: found no -----BEGIN PRIVATE KEY-----"),
+        (cut_off, "chain.pem: a PEM section has no -----END"),
+        (encrypted, "key.pem: the private key is encrypted"),
+        (other_key, "does not belong to the first certificate"),
     ] {
-        std::fs::write(&chain, chain_text)?;
-        std::fs::write(&key, key_text)?;
-        let error = Identity::from_pem_files(&chain, &key)
-            .and_then(tls::server_config)
-            .unwrap_err();
-        assert!(error.to_string().contains(expected), "{error}");
+        assert!(error.contains(expected), "{error}");
     }
     let error = tls::roots_from_pem_file(directory.path().join("absent.pem")).unwrap_err();
-    assert!(error.kind() == ErrorKind::NotFound && error.to_string().contains("absent.pem"));
+    assert!(error.kind() == NotFound && error.to_string().contains("absent.pem"));
     Ok(())
 }
 
@@ -371,12 +329,8 @@ fn unusable_pem_is_explained() -> Result {
 fn native_roots_come_from_the_environment_and_none_is_an_error() -> Result {
     let Some(mut command) = rerun() else {
         return on_one_carrier(|| {
-            assert!(
-                tls::native_roots()
-                    .unwrap_err()
-                    .to_string()
-                    .contains("SSL_CERT_FILE")
-            );
+            let error = tls::native_roots().unwrap_err();
+            assert!(error.to_string().contains("SSL_CERT_FILE"));
             std::fs::write(std::env::var("SSL_CERT_FILE")?, Pem::new().certificate)?;
             assert_eq!(tls::native_roots()?.len(), 1);
             Ok(())
