@@ -23,9 +23,10 @@ struct Shared {
 
 #[derive(Default)]
 pub(crate) struct State {
-    /// How often a client spoke after the server had.
+    /// How often a client spoke after the server had answered a whole request.
     pub(crate) round_trips: usize,
-    server_spoke_last: bool,
+    request_ended: bool,
+    answered: bool,
     /// Lets this many messages pass in either direction, then holds the rest.
     pub(crate) allowance: Option<usize>,
     pub(crate) holding: bool,
@@ -153,8 +154,12 @@ impl Shared {
                 break;
             }
             state.allowance = state.allowance.map(|left| left - 1);
-            state.round_trips += usize::from(!reply && state.server_spoke_last);
-            state.server_spoke_last = reply;
+            state.round_trips += usize::from(!reply && state.answered);
+            // A warning can come back before the Sync, Flush or Query that ends its request.
+            state.answered = reply && state.request_ended;
+            if !reply {
+                state.request_ended = b"SHQ".contains(&message[0]);
+            }
             drop(state);
             if to.write_all(&message).is_err() {
                 break;
