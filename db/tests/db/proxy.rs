@@ -10,7 +10,8 @@ use socket2::{SockFilter, SockRef, Socket};
 const CANCEL_REQUEST: [u8; 4] = 80_877_102_u32.to_be_bytes();
 
 pub(crate) struct Proxy {
-    pub(crate) port: u16,
+    /// The server's URL, with the proxy's port.
+    pub(crate) url: String,
     shared: Arc<Shared>,
 }
 
@@ -22,9 +23,10 @@ struct Shared {
 
 #[derive(Default)]
 pub(crate) struct State {
-    /// How often a client spoke after the server had.
+    /// How often a client spoke after the server had answered a whole request.
     pub(crate) round_trips: usize,
-    server_spoke_last: bool,
+    request_ended: bool,
+    answered: bool,
     /// Lets this many messages pass in either direction, then holds the rest.
     pub(crate) allowance: Option<usize>,
     pub(crate) holding: bool,
@@ -42,21 +44,19 @@ pub(crate) struct State {
 }
 
 impl Proxy {
-    pub(crate) fn new(server_port: u16) -> Self {
+    pub(crate) fn new(server_url: &str, server_port: u16) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let port = listener.local_addr().unwrap().port();
         let proxy = Self {
-            port: listener.local_addr().unwrap().port(),
+            url: server_url.replace(&format!(":{server_port}/"), &format!(":{port}/")),
             shared: Arc::default(),
         };
         let shared = proxy.shared.clone();
         let socket = SockRef::from(&listener).try_clone().unwrap();
         shared.lock().sockets.push(socket);
         thread::spawn(move || {
-            for client in listener
-                .incoming()
-                .take_while(|_| !shared.lock().stopped)
-                .flatten()
-            {
+            let clients = listener.incoming().take_while(|_| !shared.lock().stopped);
+            for client in clients.flatten() {
                 let shared = shared.clone();
                 thread::spawn(move || shared.serve(&client, server_port));
             }
@@ -109,11 +109,10 @@ impl Shared {
     }
 
     fn serve(&self, client: &TcpStream, server_port: u16) -> io::Result<()> {
-        let number = {
-            let mut state = self.lock();
-            state.connections += 1;
-            state.connections - 1
-        };
+        let mut state = self.lock();
+        let number = state.connections;
+        state.connections += 1;
+        drop(state);
         let first = read_message(client, 0)?;
         drop(self.wait_while(|state| number < state.silent_below));
         let cancels = first[4..8] == CANCEL_REQUEST;
@@ -155,8 +154,12 @@ impl Shared {
                 break;
             }
             state.allowance = state.allowance.map(|left| left - 1);
-            state.round_trips += usize::from(!reply && state.server_spoke_last);
-            state.server_spoke_last = reply;
+            state.round_trips += usize::from(!reply && state.answered);
+            // A warning can come back before the Sync, Flush or Query that ends its request.
+            state.answered = reply && state.request_ended;
+            if !reply {
+                state.request_ended = b"SHQ".contains(&message[0]);
+            }
             drop(state);
             if to.write_all(&message).is_err() {
                 break;
