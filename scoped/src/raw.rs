@@ -38,7 +38,7 @@ pub fn current() -> Chain {
     HEAD.get()
 }
 
-/// Installs `chain` on the calling OS thread and returns the chain it had.
+/// Installs `chain` on the calling thread and returns the chain it had.
 ///
 /// # Safety
 ///

@@ -19,8 +19,8 @@
 //! # anyhow::Ok(())
 //! ```
 //!
-//! Threads on one carrier share OS thread-locals. Do not hold a `std::sync::Mutex` or a borrow of
-//! a thread-local `RefCell` across a park, and never park inside a `scoped-tls` binding.
+//! Other crates work unchanged. Each virtual thread has its own thread-locals, and std's locks and
+//! sleeps park it. If it blocks in any other way, or computes, its carrier moves to another OS thread.
 
 pub mod cancel;
 mod core;

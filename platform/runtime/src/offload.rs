@@ -1,31 +1,29 @@
-//! Bounded pools of OS threads, for work that would pin a carrier.
+//! Bounded pools of OS threads, for long computations and blocking calls.
 //!
 //! An offloaded call is a scoped child that happens to run on an OS thread. That is how it borrows,
 //! inherits, is cancelled and shows in dumps.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::panic::Location;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crate::cancel::{self, Cancelled};
 use crate::lowlevel::wait::WaitError;
 use crate::lowlevel::{
-    self, Handle, JoinError, Runnable, ScopeBuilder, SpawnError, ThreadId, lock,
+    self, Handle, JoinError, OsThread, Runnable, ScopeBuilder, SpawnError, ThreadId, lock,
 };
 
 /// How many OS threads [`offload()`] uses, unless the runtime's builder says otherwise.
 pub(crate) const THREADS: usize = 64;
 const KEEP_IDLE: Duration = Duration::from_secs(10);
-/// Long computations give way to carriers.
-const NICENESS: i32 = 10;
 
-/// Runs `f` on an OS thread and parks until it returns. Use it for long computations and for
-/// blocking calls that Selvage does not own.
+/// Runs `f` on an OS thread and parks until it returns. Such work may also run on a virtual thread
+/// as it is. Here it waits for one of a limited number of OS threads, and its carrier never waits.
 ///
 /// `f` may borrow, and inherits scoped values, the deadline and cancellation, which it can poll with
 /// [`cancel::check`]. It fails if it is cancelled before `f` starts, or while `f` loops over a
-/// channel. Started work is always awaited.
+/// channel. Started work is always awaited, even past a deadline; [`detached`] work is not.
 ///
 /// Outside a virtual thread, `f` runs in place. A panic in `f` resumes here.
 ///
@@ -43,6 +41,47 @@ pub fn offload<T: Send>(f: impl FnOnce() -> T + Send) -> Result<T, Cancelled> {
     Pool::General.run(f)
 }
 
+/// As [`offload()`], for work that owns its data, and so can be left behind.
+///
+/// It returns as soon as the caller is cancelled or its deadline passes. Work that has not started is
+/// then dropped. Work that has is cancelled, and runs on until it ends; its value is dropped, and
+/// the runtime waits for it when it stops. `f` inherits the deadline, but no scoped values.
+///
+/// ```
+/// # use selvage_runtime as selvage;
+/// use selvage::{cancel, offload};
+/// use std::time::Duration;
+///
+/// let (_finish, finished) = std::sync::mpsc::channel::<()>();
+/// let stuck = move || finished.recv();
+/// let late = cancel::with_timeout(Duration::from_millis(10), || offload::detached(stuck));
+/// assert_eq!(late.unwrap_err().reason(), cancel::Reason::Deadline);
+/// ```
+///
+/// # Panics
+///
+/// If the system refuses to make a thread.
+#[track_caller]
+pub fn detached<T: Send + 'static>(f: impl FnOnce() -> T + Send + 'static) -> Result<T, Cancelled> {
+    cancel::check()?;
+    let (runtime, deadline) = (Handle::current(), cancel::deadline());
+    let f = move || match deadline {
+        Some(deadline) => cancel::with_deadline(deadline, f),
+        None => f(),
+    };
+    let workers = &runtime.local::<Pools>().0[Pool::General as usize];
+    let prepared = runtime.prepare(workers.name, Location::caller(), f);
+    let (call, runnable) = prepared.map_err(|error| failure(JoinError::NotStarted(error)))?;
+    let is_worker = !lowlevel::is_virtual() && Handle::try_current().is_some();
+    workers.submit(runnable, is_worker);
+    if let Err(WaitError::Cancelled(why)) = call.wait_timeout(Duration::MAX) {
+        workers.withdraw(call.thread().id(), why);
+        call.cancel();
+        return Err(why);
+    }
+    call.join().map_err(failure)
+}
+
 /// A runtime has separate pools, so that one kind of slow work cannot hold up another.
 ///
 /// ```
@@ -56,7 +95,7 @@ pub fn offload<T: Send>(f: impl FnOnce() -> T + Send) -> Result<T, Cancelled> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Pool {
-    /// For [`offload()`]. Its threads give way to carriers.
+    /// For [`offload()`] and [`detached`].
     General,
     /// For files, with 32 threads.
     Files,
@@ -82,18 +121,25 @@ impl Pool {
         let output = ScopeBuilder::new().name("offload").run(|scope| {
             let prepared = scope.prepare(&runtime, workers.name, site, f);
             let (call, runnable) = prepared.map_err(JoinError::NotStarted)?;
-            workers.submit(runnable);
+            let nested = runnable.is_nested();
+            workers.submit(runnable, nested);
             if let Err(WaitError::Cancelled(why)) = call.wait_timeout(Duration::MAX) {
                 workers.withdraw(call.thread().id(), why);
             }
             scope.join().map_err(JoinError::NotStarted)?;
             call.join()
         });
-        output.map_err(|error| match error {
-            JoinError::NotStarted(SpawnError::Cancelled(cancelled))
-            | JoinError::Incomplete(cancelled) => cancelled,
-            error => panic!("cannot offload: {error}"),
-        })
+        output.map_err(failure)
+    }
+}
+
+#[track_caller]
+fn failure(error: JoinError) -> Cancelled {
+    match error {
+        JoinError::NotStarted(SpawnError::Cancelled(cancelled))
+        | JoinError::Incomplete(cancelled) => cancelled,
+        JoinError::Panicked(panic) => std::panic::resume_unwind(panic.into_payload()),
+        error => panic!("cannot offload: {error}"),
     }
 }
 
@@ -122,17 +168,16 @@ pub(crate) struct Counts {
 impl Pools {
     pub(crate) fn new(general_threads: usize) -> Self {
         let pools = [
-            ("offload", general_threads, NICENESS),
-            ("files", 32, 0),
-            ("dns", 16, 0),
-            ("dump", 1, 0),
-            ("sqlite", usize::MAX, 0),
+            ("offload", general_threads),
+            ("files", 32),
+            ("dns", 16),
+            ("dump", 1),
+            ("sqlite", usize::MAX),
         ];
-        Self(pools.map(|(name, limit, niceness)| {
+        Self(pools.map(|(name, limit)| {
             Arc::new(Workers {
                 name,
                 limit,
-                niceness,
                 state: Mutex::default(),
                 work: Condvar::new(),
             })
@@ -140,7 +185,8 @@ impl Pools {
     }
 
     pub(crate) fn submit(&self, pool: Pool, runnable: Runnable) {
-        self.0[pool as usize].submit(runnable);
+        let nested = runnable.is_nested();
+        self.0[pool as usize].submit(runnable, nested);
     }
 
     /// Ends the idle threads, once the runtime has stopped.
@@ -151,12 +197,18 @@ impl Pools {
         }
     }
 
+    /// Where each started call is, and since when.
+    pub(crate) fn running(&self) -> Vec<(ThreadId, (OsThread, Instant))> {
+        let running = |workers: &Arc<Workers>| lock(&workers.state).running.clone();
+        self.0.iter().flat_map(running).collect()
+    }
+
     pub(crate) fn counts(&self) -> Counts {
         let mut counts = Counts::default();
         for state in self.0.iter().map(|workers| lock(&workers.state)) {
             counts.threads += state.threads;
             counts.queued += state.queue.len();
-            counts.running += state.threads.min(state.busy + state.queue.len());
+            counts.running += state.threads.min(state.running.len() + state.queue.len());
         }
         counts
     }
@@ -171,7 +223,6 @@ impl Default for Pools {
 struct Workers {
     name: &'static str,
     limit: usize,
-    niceness: i32,
     state: Mutex<State>,
     work: Condvar,
 }
@@ -180,7 +231,8 @@ struct Workers {
 struct State {
     queue: VecDeque<Call>,
     threads: usize,
-    busy: usize,
+    /// Where each started call is, and since when.
+    running: HashMap<ThreadId, (OsThread, Instant)>,
     stopped: bool,
 }
 
@@ -191,10 +243,9 @@ struct Call {
 }
 
 impl Workers {
-    fn submit(self: &Arc<Self>, runnable: Runnable) {
-        let nested = runnable.is_nested();
+    fn submit(self: &Arc<Self>, runnable: Runnable, nested: bool) {
         let mut state = lock(&self.state);
-        let all_taken = state.busy + state.queue.len() >= state.threads;
+        let all_taken = state.running.len() + state.queue.len() >= state.threads;
         if all_taken && (nested || state.threads < self.limit) {
             let workers = self.clone();
             let thread = std::thread::Builder::new().name(format!("selvage-{}", self.name));
@@ -225,10 +276,7 @@ impl Workers {
     }
 
     fn work(&self) {
-        if self.niceness != 0 {
-            let _ =
-                rustix::process::setpriority_process(Some(rustix::thread::gettid()), self.niceness);
-        }
+        let me = OsThread::current();
         let mut state = lock(&self.state);
         loop {
             let idle = |state: &mut State| state.queue.is_empty() && !state.stopped;
@@ -238,11 +286,12 @@ impl Workers {
             let Some(call) = state.queue.pop_front_if(|call| call.nested || !surplus) else {
                 break;
             };
-            state.busy += 1;
+            let id = call.runnable.id();
+            state.running.insert(id, (me, Instant::now()));
             drop(state);
             call.runnable.run();
             state = lock(&self.state);
-            state.busy -= 1;
+            state.running.remove(&id);
         }
         state.threads -= 1;
         // A surplus worker may have taken a wake that was meant for a call which it has left.

@@ -10,7 +10,7 @@ pub(crate) use loom::{cell::UnsafeCell, sync::atomic, thread as os};
 pub(crate) use std::{sync::atomic, thread as os};
 
 #[cfg(not(all(test, selvage_loom)))]
-pub(crate) use spin::SpinLock;
+pub(crate) use spin::{SpinLock, holds_spin_lock};
 
 /// Declares a function that is `const` except under loom, whose types have no `const` constructor.
 macro_rules! const_unless_loom {
@@ -78,7 +78,7 @@ pub(crate) fn contain<T>(f: impl FnOnce() -> T) -> Option<T> {
 
 /// Locks a std mutex whose data no panic can leave inconsistent, so poisoning is ignored.
 ///
-/// It blocks the carrier, so hold it for a few instructions and never across a park.
+/// A wait for it cannot be cancelled, so hold it only briefly.
 ///
 /// ```
 /// # use selvage_runtime as selvage;

@@ -17,8 +17,9 @@
 //! # anyhow::Ok(())
 //! ```
 //!
-//! Time waits for offloaded calls that are running, but only briefly for sockets and not at all for other OS
-//! threads. Test against real peers on a real runtime.
+//! Time waits for offloaded calls and for threads that block or compute, but only briefly for sockets
+//! and other OS threads. Test against real peers on a real runtime. A foreign sleep or timed wait
+//! takes real time.
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU64, AtomicUsize};
@@ -76,6 +77,7 @@ struct Simulation {
     seed: u64,
     clock: AtomicU64,
     runnables: AtomicUsize,
+    foreign_waits: AtomicUsize,
     random: Mutex<fastrand::Rng>,
     /// Offloaded calls that are waiting, and until when.
     blocked: Mutex<Vec<(TaskRef, Nanos, Blocked)>>,
@@ -89,6 +91,7 @@ impl Simulation {
             seed,
             clock: Nanos::real().0.into(),
             runnables: 0.into(),
+            foreign_waits: 0.into(),
             random: Mutex::new(fastrand::Rng::with_seed(seed)),
             blocked: Mutex::default(),
             deadlock: Arc::default(),
@@ -168,8 +171,10 @@ impl VirtualTime for Simulation {
             // Read before the inbox: an offloaded call wakes its caller before it stops counting.
             let (parked, polling) = self.blocked_calls();
             // The pools also count calls that are about to run.
-            let computing = pools.counts().running.max(self.runnables.load(SeqCst)) > parked;
-            let outside = computing || polling || carrier.reactor.has_waiters();
+            let computing = pools.counts().running.max(self.runnables.load(SeqCst)) > parked
+                || !runtime.0.spares.detours().is_empty();
+            let foreign = self.foreign_waits.load(SeqCst) > 0;
+            let outside = computing || polling || foreign || carrier.reactor.has_waiters();
             carrier.sleep(Some(if outside { IO_GRACE } else { Duration::ZERO }));
             carrier.gather();
             if carrier.has_ready() {
@@ -192,6 +197,10 @@ impl VirtualTime for Simulation {
 
     fn runnables(&self) -> &AtomicUsize {
         &self.runnables
+    }
+
+    fn foreign_waits(&self) -> &AtomicUsize {
+        &self.foreign_waits
     }
 
     fn blocks(&self, task: &Task, until: Nanos, how: Blocked) {

@@ -5,36 +5,55 @@
 //! runs, and those behind it are counted or shed first. A yield brings the next poll for I/O
 //! forward, so handlers that are quick or that overlap do without.
 
-use std::cell::Cell;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::{Duration, Instant};
 
-use selvage_runtime::thread;
+use selvage_runtime::{lowlevel, thread};
 
 const SLOW: Duration = Duration::from_micros(100);
 
-thread_local! {
-    /// Counts the starts and ends of handlers on this carrier.
-    static STEPS: Cell<u64> = const { Cell::new(0) };
-    /// Whether the last handler to end was slow and had the carrier to itself.
-    static WAS_HOGGED: Cell<bool> = const { Cell::new(false) };
+/// One carrier's record. It is only a hint, so a lost update or a shared record does no harm.
+#[repr(align(128))]
+struct Handlers {
+    /// Counts their starts and ends.
+    steps: AtomicU64,
+    /// Whether the last to end was slow and had the carrier to itself.
+    was_hogged: AtomicBool,
+}
+
+static CARRIERS: [Handlers; 256] = [const {
+    Handlers {
+        steps: AtomicU64::new(0),
+        was_hogged: AtomicBool::new(false),
+    }
+}; _];
+
+impl Handlers {
+    #[inline]
+    fn step(&self) -> u64 {
+        let step = self.steps.load(Relaxed) + 1;
+        self.steps.store(step, Relaxed);
+        step
+    }
 }
 
 /// One handler's run on this carrier.
-pub(super) struct Turn(u64);
+pub(super) struct Turn(&'static Handlers, u64);
 
 impl Turn {
     #[inline]
     pub(super) fn take() -> Self {
-        if WAS_HOGGED.get() {
+        let handlers = &CARRIERS[lowlevel::carrier_index().unwrap_or(0) % CARRIERS.len()];
+        if handlers.was_hogged.load(Relaxed) {
             thread::yield_now();
         }
-        STEPS.set(STEPS.get() + 1);
-        Self(STEPS.get())
+        Self(handlers, handlers.step())
     }
 
     #[inline]
     pub(super) fn end(self, admitted: Instant, now: Instant) {
-        let ran_alone = STEPS.replace(STEPS.get() + 1) == self.0;
-        WAS_HOGGED.set(ran_alone && now >= admitted + SLOW);
+        let ran_alone = self.0.step() == self.1 + 1;
+        (self.0.was_hogged).store(ran_alone && now >= admitted + SLOW, Relaxed);
     }
 }

@@ -91,16 +91,16 @@ pub(crate) fn chunk(out: &mut Vec<u8>, content: &[u8]) {
 }
 
 #[inline(always)]
-fn line(out: &mut Vec<u8>, label: &[u8], value: &str) {
+fn line(out: &mut Vec<u8>, label: &[u8], value: impl AsRef<[u8]>) {
     out.extend_from_slice(label);
-    out.extend_from_slice(value.as_bytes());
+    out.extend_from_slice(value.as_ref());
     out.extend_from_slice(b"\r\n");
 }
 
-/// Writes `Date`, which each carrier formats once a second.
+/// Writes `Date`, which each thread formats once a second.
 fn date(out: &mut Vec<u8>, now: Instant) {
     thread_local! {
-        static CACHE: RefCell<(Option<Instant>, String)> = const { RefCell::new((None, String::new())) };
+        static CACHE: RefCell<(Option<Instant>, [u8; 29])> = const { RefCell::new((None, [0; _])) };
     }
     CACHE.with_borrow_mut(|(stale_at, text)| {
         if stale_at.is_none_or(|stale_at| now >= stale_at) {
@@ -110,8 +110,9 @@ fn date(out: &mut Vec<u8>, now: Instant) {
                 .unwrap_or_default();
             let rest_of_second = Duration::new(0, 1_000_000_000 - since_epoch.subsec_nanos());
             *stale_at = Some(now + rest_of_second);
-            *text = httpdate::fmt_http_date(wall);
+            let date = httpdate::HttpDate::from(wall);
+            write!(&mut text[..], "{date}").expect("a date has a fixed length");
         }
-        line(out, b"date: ", text);
+        line(out, b"date: ", *text);
     });
 }

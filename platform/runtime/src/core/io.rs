@@ -7,47 +7,99 @@ use std::time::Duration;
 use io_uring::squeue;
 use rustix::event::{PollFd, PollFlags, Timespec};
 
-use super::carrier::{self, Blocked, Woken};
+use super::carrier::{Blocked, Carrier, Woken};
 use super::clock::Nanos;
-use super::driver::{Epoll, Interest, Operation, Reactor, Registrations, Ring};
+use super::driver::{FileRing, Interest, Operation, Ring, Transfer, Watched};
 use super::park::{self, WaitError};
 use super::task::{self, On};
 
 const WITHDRAW_AGAIN: Duration = Duration::from_millis(50);
 
-/// The reactor of the calling virtual thread's carrier.
+/// Sends with the carrier's next batch, which is never far off, so this is not cancellable.
 #[inline]
-pub(crate) fn reactor() -> Option<&'static Reactor> {
-    carrier::under_caller().map(|carrier| &carrier.reactor)
+pub(crate) fn send_in_batch(
+    carrier: &Carrier,
+    ring: &Ring,
+    fd: BorrowedFd<'_>,
+    bytes: &[u8],
+) -> io::Result<usize> {
+    let current = task::current();
+    let transfer = Transfer::send(current, fd, bytes);
+    // SAFETY: the loop below neither returns nor unwinds before the transfer has its result.
+    unsafe { ring.push(&transfer) };
+    loop {
+        carrier.park(current, &On::new("write"), Nanos::NEVER);
+        if let Some(result) = transfer.result() {
+            return result;
+        }
+    }
 }
 
-/// Runs one operation, parking until the kernel is done with it. If `until` or a cancellation
-/// comes first the operation is withdrawn, but a result that beats the withdrawal is returned.
+/// Parks until the next edge, for a caller that knows the descriptor not to be ready. Given a
+/// buffer, a carrier with a ring receives into it before it wakes the thread, and this returns how
+/// much. A result that beats the deadline or a cancellation is returned.
+#[inline]
+pub(crate) fn wait_for_edge(
+    carrier: &Carrier,
+    watched: Watched<'_>,
+    interest: Interest,
+    buffer: Option<&mut [u8]>,
+    until: Nanos,
+) -> io::Result<Option<usize>> {
+    let (current, epoll) = (task::current(), &carrier.reactor.epoll);
+    let buffer = buffer.filter(|_| carrier.reactor.ring.is_some());
+    let room = buffer.as_ref().map_or(0, |buffer| buffer.len());
+    let transfer = buffer.map(|buffer| Transfer::receive(current, watched.fd, buffer));
+    // SAFETY: nothing returns or unwinds before the waiter is removed.
+    unsafe { epoll.add_waiter(watched, interest, current, transfer.as_ref()) }?;
+    let on = On::new(interest.label());
+    let parked = park::cancellable(
+        current,
+        until,
+        #[inline(always)]
+        |until| carrier.park(current, &on, until),
+    );
+    let had_edge = epoll.remove_waiter(watched, interest, current);
+    match (transfer.as_ref().and_then(Transfer::result), parked) {
+        (Some(Ok(count)), _) if (1..room).contains(&count) => Ok(Some(count)),
+        (Some(Err(error)), parked) if error.kind() == io::ErrorKind::WouldBlock => {
+            Ok(parked.map(|()| None)?)
+        }
+        (Some(result), _) => {
+            epoll.set_ready(watched, interest);
+            result.map(Some)
+        }
+        // An edge that came along with a timeout wins.
+        (None, Err(WaitError::TimedOut)) if had_edge => Ok(None),
+        (None, parked) => Ok(parked.map(|()| None)?),
+    }
+}
+
+/// Runs one file operation, parking until the kernel is done with it. If a cancellation comes first
+/// the operation is withdrawn, but a result that beats the withdrawal is returned.
 ///
 /// # Safety
 ///
-/// The ring is the caller's [`reactor`], and all that `entry` names stays valid until this returns.
-#[inline]
+/// All that `entry` names stays valid until this returns.
 pub(crate) unsafe fn submit(
-    ring: &Ring,
+    ring: &FileRing,
     entry: squeue::Entry,
     on: &'static str,
-    until: Nanos,
 ) -> io::Result<u32> {
-    let current = task::current();
+    let (current, on) = (task::current(), On::new(on));
     let operation = Operation::new(current);
     // SAFETY: the loop below neither returns nor unwinds before the completion.
-    unsafe { ring.start(entry, &operation) };
-    let on = On::new(on);
+    unsafe { ring.begin(entry, &operation) };
     let mut gave_up = None;
     let result = loop {
-        if let Some(result) = operation.result.get() {
+        if let Some(result) = operation.result() {
             break result;
         }
-        if gave_up.is_some() {
-            await_withdrawal(ring, &operation, &on);
-        } else if let Err(why) = park::park_until(current, &on, until) {
-            gave_up = Some(why);
+        if gave_up.is_none() {
+            gave_up = park::park_until(current, &on, Nanos::NEVER).err();
+            gave_up.inspect(|_| ring.withdraw(&operation));
+        } else if park::block(current, &on, Nanos::now().after(WITHDRAW_AGAIN)) == Woken::OnTime {
+            // A withdrawal misses an operation that is on its way to a kernel worker.
             ring.withdraw(&operation);
         }
     };
@@ -55,37 +107,6 @@ pub(crate) unsafe fn submit(
         (Ok(count), _) => Ok(count),
         (_, Some(why)) if matches!(-result, libc::ECANCELED | libc::EINTR) => Err(why.into()),
         _ => Err(io::Error::from_raw_os_error(-result)),
-    }
-}
-
-/// A withdrawal misses an operation that is on its way to a kernel worker, so it is repeated.
-#[cold]
-fn await_withdrawal(ring: &Ring, operation: &Operation, on: &On<'_>) {
-    let until = match Nanos::simulated() {
-        // A timer would move a virtual clock.
-        Some(_) => Nanos::NEVER,
-        None => Nanos::real().after(WITHDRAW_AGAIN),
-    };
-    if park::block(task::current(), on, until) == Woken::OnTime {
-        ring.withdraw(operation);
-    }
-}
-
-/// Parks until the next edge, for a caller that has just found the descriptor not ready.
-pub(crate) fn wait_for_edge(
-    epoll: &Epoll,
-    fd: BorrowedFd<'_>,
-    of: &Registrations,
-    interest: Interest,
-    until: Nanos,
-) -> io::Result<()> {
-    let current = task::current();
-    epoll.add_waiter(fd, of, interest, current)?;
-    let parked = park::park_until(current, &On::new(interest.label()), until);
-    match (parked, epoll.remove_waiter(fd, of, interest, current)) {
-        // An edge that came along with a timeout wins, as a completion does on a ring.
-        (Err(WaitError::TimedOut), true) => Ok(()),
-        (parked, _) => Ok(parked?),
     }
 }
 

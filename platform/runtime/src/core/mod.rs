@@ -4,13 +4,14 @@
 //!
 //! | Layer | Job |
 //! |---|---|
-//! | `io`, `spawn` | Waiting for a driver; making a thread and choosing its carrier |
+//! | `io`, `spawn`, `interpose` | Waiting for a driver; making a thread; making std's waits park |
 //! | `park` | Blocking the calling thread, under its cancellation |
-//! | `carrier` | The scheduler: queues, switches, stealing and sleeping |
+//! | `carrier` | The scheduler: queues, switches, stealing, sleeping and hand-off |
 //! | `driver` | io_uring and epoll, which never park |
 //! | `task` | A thread's record, its children and where its wakes go |
-//! | `cancel`, `stack`, `timers` | The cancellation tree, guarded stacks and the timing wheel |
-//! | `clock`, `prefetch` | The time, and cache hints |
+//! | `cancel`, `stack`, `timers`, `spans` | The cancellation tree, stacks, the timing wheel, `tracing` |
+//! | `tls` | Each thread's own thread-locals |
+//! | `clock`, `os_thread`, `prefetch` | The time, the kernel's view of a thread, and cache hints |
 //!
 //! The core knows none of its clients. They reach it through [`lowlevel`](crate::lowlevel), and it
 //! reaches them through three traits: [`task::Observer`], [`carrier::Hooks`] and
@@ -20,10 +21,30 @@ pub(crate) mod cancel;
 pub(crate) mod carrier;
 pub(crate) mod clock;
 pub(crate) mod driver;
+#[cfg(all(
+    any(target_arch = "x86_64", target_arch = "aarch64"),
+    not(any(miri, all(test, selvage_loom)))
+))]
+mod interpose;
 pub(crate) mod io;
+mod os_thread;
 pub(crate) mod park;
 mod prefetch;
+pub(crate) mod spans;
 pub(crate) mod spawn;
 pub(crate) mod stack;
 pub(crate) mod task;
 mod timers;
+pub(crate) mod tls;
+
+pub use os_thread::OsThread;
+
+/// Readies the process for a runtime.
+pub(crate) fn prepare() {
+    task::Lease::prepare();
+    #[cfg(all(
+        any(target_arch = "x86_64", target_arch = "aarch64"),
+        not(any(miri, all(test, selvage_loom)))
+    ))]
+    interpose::prepare();
+}

@@ -41,7 +41,7 @@ impl From<WaitError> for io::Error {
 /// # anyhow::Ok(())
 /// ```
 pub fn yield_now() {
-    match carrier::under_caller() {
+    match carrier::hold() {
         Some(carrier) => carrier.yield_now(task::current()),
         None => primitive::os::yield_now(),
     }
@@ -79,7 +79,7 @@ pub(crate) fn cancellable(
 
 #[inline(always)]
 pub(crate) fn block(current: &Task, on: &On<'_>, until: Nanos) -> Woken {
-    match carrier::under_caller() {
+    match carrier::hold() {
         Some(carrier) => carrier.park(current, on, until),
         None => block_os_thread(current, until, Blocked::Parked, |left| {
             #[cfg(not(all(test, selvage_loom)))]

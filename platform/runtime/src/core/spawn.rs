@@ -8,9 +8,9 @@ use std::sync::Arc;
 use selvage_scoped::raw::Chain;
 use tracing::Span;
 
-use super::carrier::{self, Scheduler, spans};
-use super::park;
+use super::carrier::{self, Scheduler};
 use super::task::{self, Locals, Node, SpawnError, Spec, TaskPtr, TaskRef};
+use super::{park, spans};
 use crate::primitive::contain;
 
 /// A scope with this many children already started is holding long-lived threads, not short forks.
@@ -81,9 +81,7 @@ where
         }
         (handle(task), entered?)
     };
-    if siblings.is_some_and(|count| count % FORKS_PER_YIELD == 0)
-        && carrier::under_caller().is_some()
-    {
+    if siblings.is_some_and(|count| count % FORKS_PER_YIELD == 0) && carrier::home().is_some() {
         park::yield_now();
     }
     Ok(handle)
@@ -124,8 +122,8 @@ fn place(
     destination: Destination,
     siblings: Option<usize>,
 ) {
-    let here = carrier::under_caller().filter(|carrier| Arc::ptr_eq(&carrier.scheduler, scheduler));
-    let index = here.map(|carrier| carrier.index());
+    let home = carrier::home().filter(|home| Arc::ptr_eq(home.scheduler, scheduler));
+    let index = home.map(|home| home.index);
     // The task is already in its scope, so a panic here must not keep it out of a queue.
     if let Some(policy) = &scheduler.policy
         && let Some(Some(chosen)) = contain(|| policy(scheduler, &task, index))
@@ -133,7 +131,7 @@ fn place(
         return scheduler.carriers[chosen % scheduler.carriers.len()].place(task);
     }
     let is_fork = destination == Destination::Anywhere;
-    match (here, siblings) {
+    match (index.and_then(|_| carrier::try_hold()), siblings) {
         (Some(carrier), Some(siblings)) if is_fork => {
             if siblings <= CROWD || siblings <= CROWD + carrier.fresh_len() {
                 return carrier.push_fresh(task);
@@ -149,7 +147,7 @@ fn place(
                 .favoured
                 .set((chosen, if is_over { 1 } else { sent + 1 }));
             match chosen {
-                chosen if chosen == carrier.index() => carrier.push_fresh(task),
+                chosen if Some(chosen) == index => carrier.push_fresh(task),
                 chosen => scheduler.carriers[chosen].place(task),
             }
         }

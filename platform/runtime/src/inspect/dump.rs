@@ -11,8 +11,10 @@ use std::time::Duration;
 use serde::Serialize;
 
 use super::fold::{Entry, Group, MAX_DEPTH, Table, fold};
+use super::syscall::blocking_call;
 use super::{Watchdog, trace};
 use crate::lowlevel::{Handle, State, Thread, current_id};
+use crate::offload::Pools;
 
 /// How many threads a carrier describes in one go: about a millisecond's work.
 const BATCH: usize = 128;
@@ -23,7 +25,9 @@ const REPLY_TIMEOUT: Duration = Duration::from_secs(1);
 /// Sibling threads that differ only in id, numbered name, carrier and time waited are folded into
 /// one group, as are the scopes that they own.
 ///
-/// A thread with under 16 KiB of stack left shows no frames.
+/// A thread that is running shows the system call that it is blocked in, if any. It shows its frames
+/// only with [`PinningReport::Full`](super::PinningReport::Full), since that interrupts it. A thread
+/// with under 16 KiB of stack left shows none.
 #[derive(Clone, Debug, Serialize)]
 pub struct Dump {
     pub(super) runtime: String,
@@ -79,6 +83,7 @@ pub(crate) fn dump(runtime: &Handle) -> Dump {
     };
     collector.list_threads(runtime);
     let responsive = collector.ask_carriers(runtime);
+    collector.look_at_os_threads(runtime);
     // Stacks that differ only in frames that are not shown, such as the carrier's, count as one.
     let mut named = Table(HashMap::new());
     let walked = collector.stacks.into_list();
@@ -205,19 +210,34 @@ impl Collector {
                 entry.open = Some(self.paths.index(snapshot.scopes));
             }
         }
-        let running = carriers
-            .iter()
-            .map(|carrier| Some(carrier.running()?.0.id()));
-        let running: Vec<_> = running.collect();
+        awaited.into_iter().map(|awaited| !awaited).collect()
+    }
+
+    /// Describes the threads that no carrier could, because they are on an OS thread.
+    fn look_at_os_threads(&mut self, runtime: &Handle) {
+        let on_carriers = runtime.carriers().filter_map(|carrier| carrier.running());
+        let mut running: HashMap<_, _> = on_carriers.map(|thread| (thread.id(), None)).collect();
+        let stalls = runtime.stalls().into_iter();
+        let stalls = stalls.map(|stall| (stall.thread.id(), (stall.os_thread, stall.since)));
+        let offloaded = runtime.local::<Pools>().running();
+        running.extend(stalls.chain(offloaded).map(|(id, place)| (id, Some(place))));
+        let takes_stacks = runtime.local::<Watchdog>().takes_stacks();
         for entry in self
             .entries
             .iter_mut()
             .filter(|entry| entry.stack.is_none())
         {
-            if entry.thread.carrier().and_then(|index| running[index]) == Some(entry.thread.id()) {
+            let Some(place) = running.get(&entry.thread.id()) else {
+                continue;
+            };
+            if entry.state != State::Parked {
                 entry.state = State::Running;
             }
+            if let Some((os_thread, since)) = *place {
+                entry.waits_on = blocking_call(os_thread);
+                entry.waited = Some(since.elapsed());
+                entry.stack = takes_stacks.then(|| self.stacks.index(os_thread.backtrace()));
+            }
         }
-        awaited.into_iter().map(|awaited| !awaited).collect()
     }
 }

@@ -11,7 +11,7 @@ pub enum Event<'a> {
     Started(&'a Thread),
     /// A virtual thread's closure has returned or panicked.
     Ended(&'a Thread),
-    /// A thread has held its carrier past the threshold, and may hold it still.
+    /// A thread has kept an OS thread past the threshold, and may keep it still.
     Pinned(&'a Pinning),
     /// A thread could not be made.
     SpawnFailed(&'a SpawnError),

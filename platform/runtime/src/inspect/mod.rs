@@ -5,6 +5,7 @@ mod event;
 mod fold;
 mod render;
 mod stats;
+mod syscall;
 mod trace;
 mod watchdog;
 

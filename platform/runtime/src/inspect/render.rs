@@ -4,6 +4,7 @@ use std::fmt::{self, Display, Formatter};
 
 use super::dump::Dump;
 use super::fold::{Group, Scope};
+use crate::lowlevel::State;
 
 impl Display for Dump {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
@@ -53,7 +54,12 @@ impl Dump {
             write!(f, " on carrier {carrier}")?;
         }
         if let Some(what) = group.waits_on {
-            write!(f, ", waits on {what}")?;
+            let how = if group.state == State::Running {
+                "blocked in"
+            } else {
+                "waits on"
+            };
+            write!(f, ", {how} {what}")?;
         }
         if let Some(holder) = group.holder {
             write!(f, " held by #{holder}")?;

@@ -18,8 +18,12 @@ pub struct Stats {
     pub threads: usize,
     /// Virtual threads that have ever started.
     pub spawned: u64,
-    /// How often the watchdog has reported a pinned carrier.
+    /// How often the watchdog has reported a thread.
     pub pinned: u64,
+    /// How often a carrier has left a thread that blocked or computed, for a spare OS thread.
+    pub hand_offs: u64,
+    /// OS threads that carriers have needed beyond their own: idle, or left with such a thread.
+    pub spare_threads: usize,
     /// OS threads in the offload, file and DNS pools.
     pub offload_threads: usize,
     /// Calls that wait for one of those.
@@ -42,7 +46,7 @@ pub struct CarrierStats {
     pub steals: u64,
     /// The total time that it has been awake.
     pub busy: Duration,
-    /// How long its current thread has pinned it, if it does.
+    /// How long its current thread has pinned it, if it could not be handed off.
     pub pinned_for: Option<Duration>,
 }
 
@@ -68,6 +72,8 @@ impl Stats {
             threads: runtime.carriers().map(Carrier::load).sum(),
             spawned: runtime.carriers().map(Carrier::started).sum(),
             pinned: watchdog.total(),
+            hand_offs: runtime.hand_offs(),
+            spare_threads: runtime.spare_threads(),
             offload_threads: pools.threads,
             offload_queued: pools.queued,
             carriers: carriers.collect(),

@@ -1,20 +1,21 @@
-//! The pinning watchdog: an OS thread that reports any thread that holds its carrier too long.
+//! The pinning watchdog: an OS thread that reports any thread that keeps an OS thread too long.
 //!
-//! It samples each carrier's count of switches, so carriers pay nothing for it. Only time that a
-//! thread spends computing or blocked counts. Time that the kernel gives to other processes does
-//! not, so a busy machine causes no reports. While every carrier sleeps, so does the watchdog.
+//! Only time that a thread spends computing or blocked counts. Time that the kernel gives to other
+//! processes does not, so a busy machine causes no reports. It sleeps while no thread is stalled.
+//! It is not the monitor's thread, because observers and the log may wait for a stalled thread.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::fmt;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Mutex, OnceLock};
 use std::time::{Duration, Instant, SystemTime};
 
 use serde::Serialize;
 
+use super::syscall::blocking_call;
 use super::trace;
-use crate::lowlevel::{Carrier, Handle, ThreadId, lock};
+use crate::lowlevel::{Handle, Stall, ThreadId, lock};
 
 const KEPT: usize = 64;
 /// At most one report is logged in this long. Observers and counters get them all.
@@ -31,7 +32,7 @@ pub enum PinningReport {
     Full,
 }
 
-/// A thread that held its carrier past the threshold.
+/// A thread that blocked or computed past the threshold, and so kept an OS thread.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Pinning {
@@ -43,8 +44,10 @@ pub struct Pinning {
     pub scope_path: String,
     /// The call that started it.
     pub spawned_at: String,
-    /// The carrier that it held.
+    /// Its carrier.
     pub carrier: usize,
+    /// Whether the carrier had moved to a spare OS thread, so that no other thread was kept waiting.
+    pub handed_off: bool,
     /// For how long, so far.
     pub duration: Duration,
     /// When it was noticed.
@@ -64,11 +67,12 @@ impl fmt::Display for Pinning {
             spawned_at,
             ..
         } = self;
-        write!(
-            f,
-            "thread {name:?} #{thread} pinned carrier {carrier} for {} ms",
-            self.duration.as_millis()
-        )?;
+        write!(f, "thread {name:?} #{thread} ")?;
+        match self.handed_off {
+            true => write!(f, "kept a spare OS thread")?,
+            false => write!(f, "pinned carrier {carrier}")?,
+        }
+        write!(f, " for {} ms", self.duration.as_millis())?;
         match &self.syscall {
             Some(call) => write!(f, ", blocked in {call}")?,
             None => write!(f, ", computing")?,
@@ -87,17 +91,19 @@ pub(crate) struct Watchdog {
     threshold: Duration,
     report: PinningReport,
     thread: OnceLock<std::thread::Thread>,
-    asleep: AtomicBool,
     total: AtomicU64,
-    /// Each report, and whether its carrier is still pinned.
-    recent: Mutex<VecDeque<(Pinning, bool)>>,
+    /// Each report, and the run that it is about.
+    recent: Mutex<VecDeque<(Pinning, RunId)>>,
+    /// The reported runs that still hold a carrier.
+    pinned: Mutex<Vec<(usize, Instant)>>,
 }
 
-/// One thread's unbroken run on a carrier.
+/// One thread's unbroken run.
+type RunId = (ThreadId, Instant);
+
+#[derive(Default)]
 struct Run {
-    switches: u64,
-    seen: Instant,
-    /// When it was last sampled, and the carrier's processor time then.
+    /// When it was last sampled, and its processor time then.
     sample: Option<(Instant, Duration)>,
     held: Duration,
     reported: bool,
@@ -111,9 +117,9 @@ impl Watchdog {
             threshold,
             report,
             thread: OnceLock::new(),
-            asleep: false.into(),
             total: 0.into(),
             recent: Mutex::default(),
+            pinned: Mutex::default(),
         }
     }
 
@@ -128,23 +134,18 @@ impl Watchdog {
             .collect()
     }
 
+    /// Whether a stalled thread may be interrupted for its stack.
+    pub(crate) fn takes_stacks(&self) -> bool {
+        self.report == PinningReport::Full
+    }
+
     pub(crate) fn pinned_for(&self, carrier: usize) -> Option<Duration> {
-        let recent = lock(&self.recent);
-        let ongoing = recent
-            .iter()
-            .find(|(pinning, ongoing)| *ongoing && pinning.carrier == carrier);
-        ongoing.map(|(pinning, _)| pinning.duration)
+        let pinned = lock(&self.pinned);
+        let run = pinned.iter().find(|(index, _)| *index == carrier);
+        run.map(|(_, since)| since.elapsed())
     }
 
-    /// Called by a carrier that has just stopped counting as a sleeper.
-    #[inline]
-    pub(crate) fn wake_if_asleep(&self) {
-        if self.asleep.load(SeqCst) && self.asleep.swap(false, SeqCst) {
-            self.wake();
-        }
-    }
-
-    /// Makes the watchdog look up, for instance to see that the runtime has stopped.
+    /// Makes the watchdog look up: a thread has stalled, or the runtime has stopped.
     pub(crate) fn wake(&self) {
         // Pairs with the fence in `run`.
         std::sync::atomic::fence(SeqCst);
@@ -156,90 +157,84 @@ impl Watchdog {
         let _ = self.thread.set(std::thread::current());
         std::sync::atomic::fence(SeqCst);
         let tick = (self.threshold / 4).clamp(Duration::from_millis(1), Duration::from_secs(1));
-        let mut runs: Vec<Run> = runtime.carriers().map(|_| Run::new(0)).collect();
-        let mut logged = None;
+        let (mut runs, mut logged) = (HashMap::<RunId, Run>::new(), None);
         while !runtime.is_stopped() {
-            let mut active = false;
-            for (index, (carrier, run)) in runtime.carriers().zip(&mut runs).enumerate() {
-                let switches = carrier.switches();
-                let stuck = switches == run.switches && carrier.is_running();
-                active |= switches != run.switches;
-                if run.reported {
-                    self.follow(index, stuck.then(|| run.seen.elapsed()));
-                }
-                if !stuck {
-                    *run = Run::new(switches);
-                } else if !run.reported
-                    && let Some(pinning) = self.examine(index, carrier, run)
+            let (mut before, mut pinned) = (std::mem::take(&mut runs), Vec::new());
+            let mut reports = Vec::new();
+            for stall in runtime.stalls() {
+                let id = (stall.thread.id(), stall.since);
+                let run = runs
+                    .entry(id)
+                    .or_insert_with(|| before.remove(&id).unwrap_or_default());
+                if !run.reported
+                    && let Some(pinning) = self.examine(runtime, &stall, run)
                 {
                     run.reported = true;
-                    self.publish(&pinning, &mut logged);
-                    on_pinning(&pinning);
+                    reports.push((pinning, id));
+                }
+                if run.reported && !stall.handed_off {
+                    pinned.extend(stall.thread.carrier().map(|index| (index, stall.since)));
                 }
             }
-            // Either a waking carrier sees this flag, or we see that it no longer sleeps.
-            self.asleep.store(!active, SeqCst);
-            if !active && runtime.sleeping_carriers() == runs.len() {
-                std::thread::park();
-                runs.iter_mut().for_each(|run| run.seen = Instant::now());
-            } else {
-                self.asleep.store(false, Relaxed);
-                std::thread::park_timeout(tick);
+            *lock(&self.pinned) = pinned;
+            self.publish(&reports, &runs);
+            for (pinning, _) in &reports {
+                log(pinning, &mut logged);
+                on_pinning(pinning);
+            }
+            match runs.is_empty() {
+                true => std::thread::park(),
+                false => std::thread::park_timeout(tick),
             }
         }
     }
 
-    /// Samples a carrier whose thread has not changed, and reports it once it is past the threshold.
-    fn examine(&self, index: usize, carrier: Carrier<'_>, run: &mut Run) -> Option<Pinning> {
-        let syscall = blocking_call(carrier.os_thread());
-        let (now, used) = (Instant::now(), carrier.processor_time());
+    /// Samples a run, and reports it once it is past the threshold.
+    fn examine(&self, runtime: &Handle, stall: &Stall, run: &mut Run) -> Option<Pinning> {
+        let duration = stall.since.elapsed();
+        // Reading `/proc` is slow, so most short runs are never sampled.
+        if duration < self.threshold / 2 {
+            return None;
+        }
+        let syscall = blocking_call(stall.os_thread);
+        let (now, used) = (Instant::now(), stall.os_thread.processor_time());
         run.held += match run.sample.replace((now, used)) {
             Some((_, before)) if syscall.is_none() => used.saturating_sub(before),
             Some((then, _)) => now - then,
-            None => (now - run.seen).min(self.threshold / 4),
+            None => duration.min(self.threshold * 3 / 4),
         };
         if run.held < self.threshold {
             return None;
         }
-        let ((thread, scopes), duration) = (carrier.running()?, run.seen.elapsed());
-        let addresses = (self.report == PinningReport::Full).then(|| carrier.backtrace());
-        (carrier.switches() == run.switches).then(|| Pinning {
-            thread: thread.id(),
-            name: super::label(&thread).to_owned(),
-            scope_path: scopes.join("/"),
-            spawned_at: thread.spawned_at().to_string(),
-            carrier: index,
-            duration,
+        let addresses = self.takes_stacks().then(|| stall.os_thread.backtrace());
+        Some(Pinning {
+            scope_path: runtime.scopes_of(stall)?.join("/"),
+            thread: stall.thread.id(),
+            name: super::label(&stall.thread).to_owned(),
+            spawned_at: stall.thread.spawned_at().to_string(),
+            carrier: stall.thread.carrier()?,
+            handed_off: stall.handed_off,
+            duration: stall.since.elapsed(),
             at: SystemTime::now(),
-            syscall,
+            syscall: syscall.map(str::to_owned),
             stack: trace::name(&addresses.unwrap_or_default()),
         })
     }
 
-    fn publish(&self, pinning: &Pinning, logged: &mut Option<Instant>) {
+    /// Adds the new reports, and brings those of unfinished runs up to date.
+    fn publish(&self, reports: &[(Pinning, RunId)], runs: &HashMap<RunId, Run>) {
         let mut recent = lock(&self.recent);
-        if recent.len() >= KEPT
-            && let Some(oldest) = recent.iter().position(|(_, ongoing)| !ongoing)
-        {
-            recent.remove(oldest);
+        for (pinning, id) in recent.iter_mut().filter(|(_, id)| runs.contains_key(id)) {
+            pinning.duration = id.1.elapsed();
         }
-        recent.push_back((pinning.clone(), true));
-        drop(recent);
-        self.total.fetch_add(1, Relaxed);
-        if logged.is_none_or(|last| last.elapsed() >= LOG_EVERY) {
-            *logged = Some(Instant::now());
-            tracing::warn!("{pinning}");
-        }
-    }
-
-    /// Brings a carrier's open report up to date, or closes it.
-    fn follow(&self, carrier: usize, duration: Option<Duration>) {
-        for (pinning, ongoing) in lock(&self.recent).iter_mut() {
-            if *ongoing && pinning.carrier == carrier {
-                pinning.duration = duration.unwrap_or(pinning.duration);
-                *ongoing = duration.is_some();
+        for report in reports {
+            if recent.len() >= KEPT {
+                let ended = recent.iter().position(|(_, id)| !runs.contains_key(id));
+                recent.remove(ended.unwrap_or(0));
             }
+            recent.push_back(report.clone());
         }
+        self.total.fetch_add(reports.len() as u64, Relaxed);
     }
 }
 
@@ -249,56 +244,12 @@ impl Default for Watchdog {
     }
 }
 
-impl Run {
-    fn new(switches: u64) -> Self {
-        Self {
-            switches,
-            seen: Instant::now(),
-            sample: None,
-            held: Duration::ZERO,
-            reported: false,
-        }
+/// A thread whose carrier has moved on harms no other, so only a pinned carrier is a warning.
+fn log(pinning: &Pinning, logged: &mut Option<Instant>) {
+    if pinning.handed_off {
+        tracing::debug!("{pinning}");
+    } else if logged.is_none_or(|last| last.elapsed() >= LOG_EVERY) {
+        *logged = Some(Instant::now());
+        tracing::warn!("{pinning}");
     }
-}
-
-/// The system call that an OS thread is blocked in, if it is blocked.
-fn blocking_call(os_thread: i32) -> Option<String> {
-    const NAMES: [(libc::c_long, &str); 20] = [
-        (libc::SYS_futex, "futex"),
-        (libc::SYS_clock_nanosleep, "clock_nanosleep"),
-        (libc::SYS_nanosleep, "nanosleep"),
-        (libc::SYS_read, "read"),
-        (libc::SYS_write, "write"),
-        (libc::SYS_readv, "readv"),
-        (libc::SYS_writev, "writev"),
-        (libc::SYS_pread64, "pread"),
-        (libc::SYS_pwrite64, "pwrite"),
-        (libc::SYS_recvfrom, "recvfrom"),
-        (libc::SYS_sendto, "sendto"),
-        (libc::SYS_connect, "connect"),
-        (libc::SYS_accept4, "accept"),
-        (libc::SYS_ppoll, "ppoll"),
-        (libc::SYS_openat, "openat"),
-        (libc::SYS_fsync, "fsync"),
-        (libc::SYS_fdatasync, "fdatasync"),
-        (libc::SYS_flock, "flock"),
-        (libc::SYS_wait4, "wait4"),
-        (libc::SYS_waitid, "waitid"),
-    ];
-    let read = |file| std::fs::read_to_string(format!("/proc/self/task/{os_thread}/{file}"));
-    let Ok(text) = read("syscall") else {
-        // Some sandboxes hide that file, but still give the state, which follows the name.
-        let asleep = read("stat")
-            .ok()?
-            .rsplit_once(") ")?
-            .1
-            .starts_with(['S', 'D']);
-        return asleep.then(|| "a system call".to_owned());
-    };
-    let number: libc::c_long = text.split_whitespace().next()?.parse().ok()?;
-    Some(match NAMES.iter().find(|(known, _)| *known == number) {
-        Some((_, name)) => (*name).to_owned(),
-        None if number < 0 => "a page fault".to_owned(),
-        None => format!("system call {number}"),
-    })
 }

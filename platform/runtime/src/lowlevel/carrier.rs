@@ -1,11 +1,10 @@
 //! One carrier, as any thread can see it.
 
 use std::fmt;
-use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use super::snapshot::{Snapshot, scope_names};
-use super::{Thread, unwind};
+use super::{Snapshot, Thread};
 use crate::core::carrier::Remote;
 use crate::core::clock::Nanos;
 use crate::primitive::contain;
@@ -72,38 +71,9 @@ impl Carrier<'_> {
         Duration::from_nanos(total) + awake.unwrap_or_default()
     }
 
-    /// The kernel's id for its OS thread, as under `/proc/self/task`.
-    pub fn os_thread(self) -> i32 {
-        self.0.os_thread.load(Relaxed)
-    }
-
-    /// The processor time that its OS thread has used.
-    pub fn processor_time(self) -> Duration {
-        // The kernel's encoding of a thread's scheduler clock, as `pthread_getcpuclockid` makes it.
-        let clock = (!self.os_thread() << 3) | 6;
-        let mut time = libc::timespec::default();
-        // SAFETY: `time` is valid to write. On failure it stays zero.
-        unsafe { libc::clock_gettime(clock, &raw mut time) };
-        Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
-    }
-
-    /// Whether a thread is on it now.
-    pub fn is_running(self) -> bool {
-        !self.0.running.load(Relaxed).is_null()
-    }
-
-    /// The thread that is on it now, and the scopes that it was forked in, outermost first.
-    pub fn running(self) -> Option<(Thread, Vec<String>)> {
-        let _still_running = self.0.exit.lock();
-        // SAFETY: a carrier clears `running` and takes this lock before it finishes the task.
-        let task = unsafe { self.0.running.load(Acquire).as_ref() }?;
-        Some((Thread(task.retain()), scope_names(task.root.ancestry())))
-    }
-
-    /// The return addresses on the running thread's stack, innermost first. It interrupts the
-    /// carrier with `SIGURG`, and blocks the calling OS thread for up to 250 ms.
-    pub fn backtrace(self) -> Vec<usize> {
-        unwind::trace_os_thread(self.os_thread())
+    /// The thread that is on it now.
+    pub fn running(self) -> Option<Thread> {
+        self.0.with_running(|task| Thread(task.retain()))
     }
 
     /// Has the carrier describe `threads` between its other work, and call `reply` there. A thread
@@ -126,6 +96,6 @@ impl Carrier<'_> {
 
 impl fmt::Debug for Carrier<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Carrier").field(&self.os_thread()).finish()
+        f.debug_tuple("Carrier").field(&self.0.os_thread()).finish()
     }
 }

@@ -1,24 +1,16 @@
 //! A non-blocking descriptor that any thread, on any driver, can wait on.
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 use std::{fmt, io};
 
-use io_uring::{opcode, types};
-use rustix::event::{PollFlags, epoll};
 use rustix::net::{RecvFlags, SendFlags};
 
-use crate::core::carrier;
+use crate::cancel;
 use crate::core::clock::Nanos;
-use crate::core::driver::{Interest, Reactor, Registrations};
-use crate::core::io::{reactor, submit, wait_for_edge, wait_on_os_thread};
-use crate::{cancel, time};
-
-/// `IORING_RECVSEND_POLL_FIRST`: wait for readiness before the first try.
-const POLL_FIRST: u16 = 1;
-/// How often a write to a half-closed peer is tried when the process is out of descriptors.
-const WITHOUT_A_WATCHER: Duration = Duration::from_millis(10);
+use crate::core::driver::{Interest, Registrations, Watched};
+use crate::core::io::{send_in_batch, wait_for_edge, wait_on_os_thread};
+use crate::core::{carrier, task};
 
 /// A pollable descriptor. It belongs to no carrier.
 ///
@@ -44,8 +36,6 @@ const WITHOUT_A_WATCHER: Duration = Duration::from_millis(10);
 pub struct Fd {
     fd: OwnedFd,
     registrations: Registrations,
-    /// The last read on a ring was short, so the next is likely to have to wait.
-    drained: AtomicBool,
 }
 
 impl Fd {
@@ -54,7 +44,6 @@ impl Fd {
         Self {
             fd,
             registrations: Registrations::new(),
-            drained: AtomicBool::new(false),
         }
     }
 
@@ -65,67 +54,55 @@ impl Fd {
         if buffer.is_empty() {
             return Ok(0);
         }
-        let reactor = reactor();
-        match reactor {
-            Some(Reactor::Ring(ring)) => {
-                let drained = self.drained.load(Relaxed);
-                let entry = opcode::Recv::new(self.raw(), buffer.as_mut_ptr(), length(buffer))
-                    .ioprio(if drained { POLL_FIRST } else { 0 });
-                // SAFETY: the buffer and descriptor are borrowed for the whole call.
-                match unsafe { submit(ring, entry.build(), "read", until) } {
-                    Ok(count) => {
-                        self.drained.store(count < length(buffer), Relaxed);
-                        return Ok(count as usize);
-                    }
-                    Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
-                    // The kernel may not have tried yet, so our own timeout still gets one try.
-                    Err(error)
-                        if drained
-                            && error.kind() == io::ErrorKind::TimedOut
-                            && error.raw_os_error().is_none() => {}
-                    Err(error) => return Err(error),
+        carrier::spend_budget();
+        let Some(carrier) = carrier::hold() else {
+            return self.retry(Interest::Read, until, |fd| receive(fd, buffer));
+        };
+        let (epoll, watched) = (&carrier.reactor.epoll, self.watched());
+        let mut must_wait = epoll.is_drained(watched, Interest::Read);
+        let mut has_tried = false;
+        loop {
+            if must_wait {
+                match wait_for_edge(&carrier, watched, Interest::Read, Some(buffer), until) {
+                    Ok(Some(count)) => return Ok(count),
+                    // The edge may not have been collected yet, so our own timeout gets one try.
+                    Err(error) if has_tried || !is_own_timeout(&error) => return Err(error),
+                    Ok(None) | Err(_) => {}
                 }
             }
-            Some(Reactor::Epoll(epoll))
-                if epoll.is_drained(self.as_fd(), &self.registrations, Interest::Read) =>
-            {
-                // The edge may not have been collected yet, so a timeout still gets one try.
-                if let Err(error) = self.wait(Interest::Read, until)
-                    && error.kind() != io::ErrorKind::TimedOut
-                {
-                    return Err(error);
+            match receive(self.as_fd(), buffer) {
+                // A short read emptied the socket, which saves the next one a failing call.
+                Ok(count) if (1..buffer.len()).contains(&count) => {
+                    epoll.set_drained(watched, Interest::Read);
+                    return Ok(count);
                 }
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+                done => return done,
             }
-            _ => {}
+            (must_wait, has_tried) = (true, true);
         }
-        let recv =
-            |fd: BorrowedFd<'_>| Ok(rustix::net::recv(fd, &mut *buffer, RecvFlags::empty())?.0);
-        let count = self.retry(Interest::Read, until, recv)?;
-        // A short read emptied the socket, which saves the next one a failing call.
-        if let Some(Reactor::Epoll(epoll)) = reactor
-            && (1..buffer.len()).contains(&count)
-        {
-            epoll.set_drained(self.as_fd(), &self.registrations, Interest::Read);
-        }
-        Ok(count)
     }
 
     /// Writes to a connected stream socket.
     pub fn send(&self, buffer: &[u8], deadline: Option<Instant>) -> io::Result<usize> {
         cancel::check()?;
-        let until = deadline.into();
-        if let Some(Reactor::Ring(ring)) = reactor() {
-            let entry = opcode::Send::new(self.raw(), buffer.as_ptr(), length(buffer));
-            // Left to wait for a half-closed peer, the kernel would block one of its own threads.
-            let entry = entry.flags(libc::MSG_NOSIGNAL | libc::MSG_DONTWAIT);
-            // SAFETY: the buffer and descriptor are borrowed for the whole call.
-            match unsafe { submit(ring, entry.build(), "write", until) } {
+        // With nobody to share a system call with, a plain one costs less.
+        if let Some(carrier) = carrier::hold()
+            && let Some(ring) = &carrier.reactor.ring
+            && (carrier.has_others() || !ring.is_empty())
+        {
+            match send_in_batch(&carrier, ring, self.as_fd(), buffer) {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
-                done => return done.map(|count| count as usize),
+                done => return done,
             }
         }
-        self.retry(Interest::Write, until, |fd| {
-            Ok(rustix::net::send(fd, buffer, SendFlags::NOSIGNAL)?)
+        carrier::spend_budget();
+        self.retry(Interest::Write, deadline.into(), |fd| {
+            Ok(rustix::net::send(
+                fd,
+                buffer,
+                SendFlags::NOSIGNAL | SendFlags::DONTWAIT,
+            )?)
         })
     }
 
@@ -137,6 +114,7 @@ impl Fd {
         operation: impl FnMut(BorrowedFd<'_>) -> io::Result<T>,
     ) -> io::Result<T> {
         cancel::check()?;
+        carrier::spend_budget();
         self.retry(interest, deadline.into(), operation)
     }
 
@@ -147,8 +125,8 @@ impl Fd {
         until: Nanos,
         mut operation: impl FnMut(BorrowedFd<'_>) -> io::Result<T>,
     ) -> io::Result<T> {
-        carrier::spend_budget();
         loop {
+            task::current().own.switched.set(false);
             match operation(self.as_fd()) {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
                     self.wait(interest, until)?
@@ -160,57 +138,33 @@ impl Fd {
     }
 
     fn wait(&self, interest: Interest, until: Nanos) -> io::Result<()> {
-        match reactor() {
-            Some(Reactor::Ring(ring)) => {
-                // A descriptor that is always ready would otherwise outrun cancellation.
-                cancel::check()?;
-                if until != Nanos::NEVER && until <= Nanos::now() {
-                    return Err(io::ErrorKind::TimedOut.into());
-                }
-                let poll = |fd: BorrowedFd<'_>, events: PollFlags| {
-                    let entry =
-                        opcode::PollAdd::new(types::Fd(fd.as_raw_fd()), events.bits() as u32);
-                    // SAFETY: the descriptor is borrowed for the whole call.
-                    unsafe { submit(ring, entry.build(), interest.label(), until) }
-                };
-                let events = poll(self.as_fd(), interest.flags())?;
-                if interest == Interest::Read || events != PollFlags::RDHUP.bits() as u32 {
-                    return Ok(());
-                }
-                // A ring reports a half-closed peer whether or not it is asked to, so its poll
-                // would end at once for ever. epoll reports only what is asked.
-                match self.watch_for_room() {
-                    Ok(watcher) => poll(watcher.as_fd(), PollFlags::IN).map(drop),
-                    Err(_) => Ok(time::sleep(WITHOUT_A_WATCHER)?),
-                }
-            }
-            Some(Reactor::Epoll(epoll)) => {
-                wait_for_edge(epoll, self.as_fd(), &self.registrations, interest, until)
-            }
-            None => wait_on_os_thread(self.as_fd(), interest, until),
+        let Some(carrier) = carrier::hold() else {
+            return wait_on_os_thread(self.as_fd(), interest, until);
+        };
+        // If the carrier has run without this thread since its try, the edge may be gone.
+        if task::current().own.switched.get() {
+            carrier.reactor.epoll.repeat_edge(self.watched());
         }
+        wait_for_edge(&carrier, self.watched(), interest, None, until).map(drop)
     }
 
-    /// Makes a descriptor that is readable when this one can be written or has failed.
-    #[cold]
-    fn watch_for_room(&self) -> io::Result<OwnedFd> {
-        let watcher = epoll::create(epoll::CreateFlags::CLOEXEC)?;
-        epoll::add(
-            &watcher,
-            self,
-            epoll::EventData::new_u64(0),
-            epoll::EventFlags::OUT,
-        )?;
-        Ok(watcher)
-    }
-
-    fn raw(&self) -> types::Fd {
-        types::Fd(self.fd.as_raw_fd())
+    #[inline]
+    fn watched(&self) -> Watched<'_> {
+        Watched {
+            fd: self.as_fd(),
+            registrations: &self.registrations,
+        }
     }
 }
 
-fn length(buffer: &[u8]) -> u32 {
-    buffer.len().min(i32::MAX as usize) as u32
+/// It never blocks, even on a descriptor that would, since the caller may be holding its carrier.
+#[inline]
+fn receive(fd: BorrowedFd<'_>, buffer: &mut [u8]) -> io::Result<usize> {
+    Ok(rustix::net::recv(fd, buffer, RecvFlags::DONTWAIT)?.0)
+}
+
+fn is_own_timeout(error: &io::Error) -> bool {
+    error.kind() == io::ErrorKind::TimedOut && error.raw_os_error().is_none()
 }
 
 impl AsFd for Fd {

@@ -1,4 +1,4 @@
-//! File operations on the calling virtual thread's io_uring.
+//! File operations on io_uring.
 //!
 //! ```
 //! # use selvage_runtime as selvage;
@@ -18,8 +18,7 @@
 // kernel has let go of them, cancelled or not; that is the whole safety argument.
 
 use std::ffi::CString;
-use std::io;
-use std::marker::PhantomData;
+use std::io::{self, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
@@ -28,11 +27,11 @@ use std::path::Path;
 use io_uring::squeue::{Entry, Flags};
 use io_uring::{opcode, types};
 use rustix::fs::{AtFlags, Mode, OFlags, Statx, StatxFlags};
+use rustix::io::{ReadWriteFlags, preadv2};
 
 use crate::cancel;
-use crate::core::clock::Nanos;
-use crate::core::driver::Reactor;
-use crate::core::io::reactor;
+use crate::core::carrier;
+use crate::core::driver::{Driver, FileRing, length};
 
 const HERE: types::Fd = types::Fd(libc::AT_FDCWD);
 
@@ -45,14 +44,16 @@ pub enum Durability {
     Data,
 }
 
-/// Shows that the calling thread has a ring. Each call parks, and is cancellable.
-#[derive(Clone, Copy, Debug)]
-pub struct Ring(PhantomData<*const ()>);
+/// The process's ring for files. Each call may park, and is cancellable.
+#[derive(Clone, Copy)]
+pub struct Ring(&'static FileRing);
 
 impl Ring {
-    /// It is `None` on epoll, and on a thread that is not virtual.
+    /// It is `None` on epoll, under virtual time, and on a thread that is not virtual.
     pub fn current() -> Option<Self> {
-        matches!(reactor(), Some(Reactor::Ring(_))).then_some(Self(PhantomData))
+        let runtime = carrier::home()?.scheduler;
+        let has_ring = runtime.driver == Driver::IoUring && runtime.virtual_time.is_none();
+        has_ring.then(FileRing::get)?.map(Self)
     }
 
     /// Opens `path`, close-on-exec.
@@ -62,7 +63,7 @@ impl Ring {
         // Without ASYNC the kernel first tries O_NONBLOCK, and a FIFO opens before it has a writer.
         let entry = entry.mode(mode.bits()).build().flags(Flags::ASYNC);
         // SAFETY: see the top of this file.
-        let fd = unsafe { submit(entry, "file open") }?;
+        let fd = unsafe { self.submit(entry, "file open") }?;
         // SAFETY: a successful open returns a new descriptor that nothing else owns.
         Ok(unsafe { OwnedFd::from_raw_fd(fd as i32) })
     }
@@ -74,10 +75,18 @@ impl Ring {
         buffer: &mut [u8],
         offset: Option<u64>,
     ) -> io::Result<usize> {
-        let entry = opcode::Read::new(ring_fd(file), buffer.as_mut_ptr(), ring_len(buffer));
-        let entry = entry.offset(ring_offset(offset)?).build();
+        cancel::check()?;
+        let offset = ring_offset(offset)?;
+        // What is in the page cache is not worth a trip to the ring's OS thread.
+        carrier::spend_budget();
+        let whole = &mut [IoSliceMut::new(buffer)];
+        if let Ok(count) = preadv2(file, whole, offset, ReadWriteFlags::NOWAIT) {
+            return Ok(count);
+        }
+        let entry = opcode::Read::new(ring_fd(file), buffer.as_mut_ptr(), length(buffer));
+        let entry = entry.offset(offset).build();
         // SAFETY: see the top of this file.
-        unsafe { submit(entry, "file read") }.map(|read| read as usize)
+        unsafe { self.submit(entry, "file read") }.map(|read| read as usize)
     }
 
     /// Writes at `offset`, or at the file's position, which the ring does not lock.
@@ -87,10 +96,10 @@ impl Ring {
         bytes: &[u8],
         offset: Option<u64>,
     ) -> io::Result<usize> {
-        let entry = opcode::Write::new(ring_fd(file), bytes.as_ptr(), ring_len(bytes));
+        let entry = opcode::Write::new(ring_fd(file), bytes.as_ptr(), length(bytes));
         let entry = entry.offset(ring_offset(offset)?).build();
         // SAFETY: see the top of this file.
-        unsafe { submit(entry, "file write") }.map(|written| written as usize)
+        unsafe { self.submit(entry, "file write") }.map(|written| written as usize)
     }
 
     /// Waits until the file has reached its device.
@@ -101,7 +110,7 @@ impl Ring {
         };
         let entry = opcode::Fsync::new(ring_fd(file)).flags(flags).build();
         // SAFETY: see the top of this file.
-        unsafe { submit(entry, "file sync") }.map(drop)
+        unsafe { self.submit(entry, "file sync") }.map(drop)
     }
 
     /// Describes `path`, relative to `base`, as `statx` does.
@@ -118,7 +127,7 @@ impl Ring {
         let entry = opcode::Statx::new(ring_fd(base), path.as_ptr(), stat.as_mut_ptr().cast());
         let entry = entry.flags(flags.bits() as i32).mask(wanted.bits()).build();
         // SAFETY: see the top of this file.
-        unsafe { submit(entry, "file metadata") }?;
+        unsafe { self.submit(entry, "file metadata") }?;
         // SAFETY: `Statx` is the kernel's layout, all integers, and started out zeroed.
         Ok(unsafe { stat.assume_init() })
     }
@@ -128,7 +137,7 @@ impl Ring {
         let (from, to) = (c_path(from)?, c_path(to)?);
         let entry = opcode::RenameAt::new(HERE, from.as_ptr(), HERE, to.as_ptr()).build();
         // SAFETY: see the top of this file.
-        unsafe { submit(entry, "file rename") }.map(drop)
+        unsafe { self.submit(entry, "file rename") }.map(drop)
     }
 
     /// Removes a file or, with [`AtFlags::REMOVEDIR`], an empty directory.
@@ -138,20 +147,23 @@ impl Ring {
             .flags(flags.bits() as i32)
             .build();
         // SAFETY: see the top of this file.
-        unsafe { submit(entry, "file remove") }.map(drop)
+        unsafe { self.submit(entry, "file remove") }.map(drop)
+    }
+
+    /// # Safety
+    ///
+    /// All that `entry` names stays valid until this returns.
+    unsafe fn submit(self, entry: Entry, on: &'static str) -> io::Result<u32> {
+        cancel::check()?;
+        // SAFETY: by the caller's promise.
+        unsafe { crate::core::io::submit(self.0, entry, on) }
     }
 }
 
-/// # Safety
-///
-/// All that `entry` names stays valid until this returns.
-unsafe fn submit(entry: Entry, on: &'static str) -> io::Result<u32> {
-    let Some(Reactor::Ring(ring)) = reactor() else {
-        return Err(io::ErrorKind::Unsupported.into());
-    };
-    cancel::check()?;
-    // SAFETY: by the caller's promise.
-    unsafe { crate::core::io::submit(ring, entry, on, Nanos::NEVER) }
+impl std::fmt::Debug for Ring {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Ring").finish_non_exhaustive()
+    }
 }
 
 fn c_path(path: &Path) -> io::Result<CString> {
@@ -161,11 +173,6 @@ fn c_path(path: &Path) -> io::Result<CString> {
 
 fn ring_fd(fd: BorrowedFd<'_>) -> types::Fd {
     types::Fd(fd.as_raw_fd())
-}
-
-/// The kernel moves less than 2 GiB in one call anyway.
-fn ring_len(bytes: &[u8]) -> u32 {
-    bytes.len().min(i32::MAX as usize) as u32
 }
 
 /// The ring spells "the file's position" as -1, so a caller's offset must not.

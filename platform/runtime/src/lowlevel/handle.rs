@@ -1,13 +1,16 @@
 //! A runtime, as its clients see it.
 
 use std::any::Any;
+use std::borrow::Cow;
 use std::fmt;
+use std::panic::Location;
 use std::sync::Arc;
 
 use super::snapshot::own_scopes;
-use super::{Carrier, Thread};
+use super::{Carrier, JoinHandle, Runnable, SpawnError, Thread};
 use crate::core::carrier::{self, Scheduler};
 use crate::core::driver::Driver;
+use crate::core::spawn::{Destination, Options, spawn};
 use crate::primitive::lock;
 
 /// A reference to a runtime. It does not keep the runtime from stopping.
@@ -36,7 +39,7 @@ pub struct Handle(pub(crate) Arc<Scheduler>);
 impl Handle {
     /// The caller's runtime, unless it is a plain OS thread.
     pub fn try_current() -> Option<Self> {
-        current_scheduler().cloned().map(Self)
+        carrier::scheduler().cloned().map(Self)
     }
 
     /// The runtime's name.
@@ -70,14 +73,41 @@ impl Handle {
         find(&locals).expect("one is listed")
     }
 
+    /// As [`Scope::prepare`](super::Scope::prepare), for a thread that belongs to no scope.
+    pub fn prepare<T: Send + 'static>(
+        &self,
+        name: impl Into<Cow<'static, str>>,
+        site: &'static Location<'static>,
+        f: impl FnOnce() -> T + Send + 'static,
+    ) -> Result<(JoinHandle<T>, Runnable), SpawnError> {
+        let options = Options {
+            name: Some(name.into()),
+            site,
+            stack_size: None,
+            destination: Destination::OsThread,
+        };
+        // SAFETY: nothing is borrowed, the handle is for `f`'s output, and that destination leaves
+        // the task in no queue.
+        unsafe {
+            let handle = spawn(&self.0, options, None, f, |task| JoinHandle::new(task))?;
+            let runnable = Runnable::new(handle.thread().0.ptr(), &self.0, None);
+            Ok((handle, runnable))
+        }
+    }
+
     /// The carriers, by index.
     pub fn carriers(&self) -> impl ExactSizeIterator<Item = Carrier<'_>> {
         self.0.carriers.iter().map(|remote| Carrier(remote))
     }
 
-    /// How many carriers are asleep.
-    pub fn sleeping_carriers(&self) -> usize {
-        self.0.watch.sleepers()
+    /// How many OS threads it has for its carriers beyond one each: idle, or left with a thread.
+    pub fn spare_threads(&self) -> usize {
+        self.0.spares.counts().0
+    }
+
+    /// How often a carrier has moved to a spare OS thread.
+    pub fn hand_offs(&self) -> u64 {
+        self.0.spares.counts().1
     }
 
     /// The threads that have no parent on this runtime. Every other one descends from them.
@@ -109,13 +139,5 @@ impl Handle {
 impl fmt::Debug for Handle {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Handle").field(&self.0.name).finish()
-    }
-}
-
-#[inline]
-pub(crate) fn current_scheduler() -> Option<&'static Arc<Scheduler>> {
-    match carrier::current() {
-        Some(carrier) => Some(&carrier.scheduler),
-        None => carrier::entered(),
     }
 }

@@ -9,7 +9,7 @@
 //! | A socket, a pipe or a device | [`Fd`], and [`file`](mod@file) for what cannot be polled |
 //! | A kind of scope | [`Scope`] |
 //! | A pool of OS threads | [`Scope::prepare`] and [`Runnable`] |
-//! | A profiler or a dump | [`Handle`], [`Carrier`] and [`Snapshot`] |
+//! | A profiler or a dump | [`Handle`], [`Carrier`], [`Snapshot`] and [`Stall`] |
 //!
 //! A call that can be cancelled should start with [`cancel::check`](crate::cancel::check). This gate
 //! parks like any of Selvage's locks, and shows in dumps by its name:
@@ -38,6 +38,7 @@
 //! # anyhow::Ok(())
 //! ```
 
+mod allocator;
 mod carrier;
 mod fd;
 pub mod file;
@@ -46,22 +47,27 @@ mod join;
 mod scope;
 pub(crate) mod signals;
 mod snapshot;
+mod stall;
 mod thread;
 mod unwind;
 pub mod wait;
 
+pub use allocator::SharedAllocator;
 pub use carrier::Carrier;
 pub use fd::Fd;
 pub use handle::Handle;
-pub(crate) use handle::current_scheduler;
 pub use join::{JoinHandle, ScopedJoinHandle};
 pub use scope::{Scope, ScopeBuilder, scope};
 pub use signals::report_panics_with;
 pub use snapshot::Snapshot;
-pub use thread::{State, Thread, current_id, is_virtual};
+pub use stall::Stall;
+pub use thread::{State, Thread, carrier_index, current_id, is_virtual};
 
+pub use crate::core::OsThread;
+pub(crate) use crate::core::carrier::scheduler as current_scheduler;
 pub use crate::core::carrier::{Runnable, spend_budget};
 pub use crate::core::driver::{Driver, Interest};
 pub use crate::core::park::yield_now;
+pub use crate::core::spans::set_global_subscriber;
 pub use crate::core::task::{JoinError, Panic, SpawnError, ThreadId};
 pub use crate::primitive::lock;

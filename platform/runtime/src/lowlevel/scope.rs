@@ -100,18 +100,12 @@ impl ScopeBuilder {
         let (childs_panic, unstarted) = scope.close();
         match (result, childs_panic, unstarted) {
             (Ok(value), None, None) => value,
-            (_, Some(payload), _) | (Err(payload), None, _) => resume(payload),
+            (_, Some(payload), _) | (Err(payload), None, _) => resume_unwind(payload),
             (_, _, Some(error)) => {
                 panic!("{error}; call `join` on the scope to get this as an error")
             }
         }
     }
-}
-
-#[cold]
-fn resume(payload: Box<dyn Any + Send>) -> ! {
-    task::current().own.unwinding.set(true);
-    resume_unwind(payload)
 }
 
 /// An open [`scope`]. Its body and its children run under its cancellation and deadline.
@@ -178,7 +172,7 @@ impl<'scope> Scope<'scope, '_> {
             "structure violation: a scoped value was bound after this scope opened, and the child \
              could outlive it; bind it outside the scope or inside the child"
         );
-        if std::thread::panicking() && task::current().is_unwinding() {
+        if std::thread::panicking() {
             self.cancel(Reason::Panicking);
         }
         let admission = Admission((&self.node, self.chain), PhantomData);
@@ -258,7 +252,7 @@ impl<'scope> Scope<'scope, '_> {
         let (panic, unstarted) = self.close();
         self.node.retire();
         if let Some(payload) = panic {
-            resume(payload);
+            resume_unwind(payload);
         }
         unstarted.map_or(Ok(()), Err)
     }

@@ -6,7 +6,7 @@ use std::panic::PanicHookInfo;
 use std::sync::{Once, OnceLock};
 use std::{mem, ptr};
 
-use crate::core::stack::{Stack, Stacks};
+use crate::core::stack::GUARD;
 use crate::core::{carrier, task};
 
 type Handler = extern "C" fn(c_int, *mut libc::siginfo_t, *mut c_void);
@@ -51,8 +51,7 @@ pub fn report_panics_with(report: fn(&PanicHookInfo<'_>) -> bool) {
 fn name_panics() {
     let previous = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |info| {
-        if let Some(task) = carrier::under_caller().and(task::spawned()) {
-            task.own.unwinding.set(true);
+        if let Some(task) = carrier::home().and(task::spawned()) {
             if REPORTER.get().is_some_and(|report| report(info)) {
                 return;
             }
@@ -72,11 +71,10 @@ fn name_panics() {
 extern "C" fn on_fault(signal: c_int, info: *mut libc::siginfo_t, registers: *mut c_void) {
     // SAFETY: the kernel passes a valid record, and these signals fill in the address.
     let (code, address) = unsafe { ((*info).si_code, (*info).si_addr().addr()) };
-    if let (Some(carrier), Some(task)) = (carrier::current(), task::spawned()) {
-        let in_guard = carrier
-            .stacks
-            .try_borrow()
-            .is_ok_and(|stacks| stacks.guards(address));
+    if let Some(task) = carrier::home().and(task::spawned()) {
+        // No address within the stack faults. It may be larger than asked for, by under a guard.
+        let reach = task.stack_size as usize + 2 * GUARD;
+        let in_guard = carrier::stack_depth(address).is_some_and(|depth| depth < reach);
         // The kernel raises `SI_KERNEL` when another signal's frame does not fit on the stack.
         // Chained to std's handler, that one would let execution go on.
         if in_guard || code == libc::SI_KERNEL {
@@ -113,41 +111,5 @@ extern "C" fn on_fault(signal: c_int, info: *mut libc::siginfo_t, registers: *mu
         } else {
             libc::sigaction(signal, &raw const previous, ptr::null_mut());
         }
-    }
-}
-
-/// A carrier's stack for signal handlers. Std's is too small for the unwinder.
-pub(crate) struct SignalStack {
-    previous: libc::stack_t,
-    _memory: (Stack, Stacks),
-}
-
-impl SignalStack {
-    pub(crate) fn install() -> io::Result<Self> {
-        const SIZE: usize = 256 << 10;
-        let mut memory = Stacks::default();
-        let stack = memory.take(SIZE)?;
-        let top = corosensei::stack::Stack::base(&stack).get();
-        let ours = libc::stack_t {
-            ss_sp: ptr::with_exposed_provenance_mut(top - SIZE),
-            ss_flags: 0,
-            ss_size: SIZE,
-        };
-        let mut previous = ours;
-        // SAFETY: the memory stays mapped until `drop` has put the previous stack back.
-        if unsafe { libc::sigaltstack(&raw const ours, &raw mut previous) } != 0 {
-            return Err(io::Error::last_os_error());
-        }
-        Ok(Self {
-            previous,
-            _memory: (stack, memory),
-        })
-    }
-}
-
-impl Drop for SignalStack {
-    fn drop(&mut self) {
-        // SAFETY: std frees its own stack only after the thread's closure has returned.
-        unsafe { libc::sigaltstack(&raw const self.previous, ptr::null_mut()) };
     }
 }

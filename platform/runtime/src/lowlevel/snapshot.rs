@@ -40,14 +40,13 @@ impl Snapshot {
         let slot = answer.clone();
         let visitor = move |on: Option<&On<'_>>, waited| slot.set(Some(Self::take(on, waited)));
         // SAFETY: by the caller's promise, and `take` neither parks nor panics.
-        unsafe { carrier::current()?.visit(task, Box::new(visitor)) };
+        unsafe { carrier::try_hold()?.visit(task, Box::new(visitor)) };
         answer.take()
     }
 
     fn take(on: Option<&On<'_>>, waited: Duration) -> Self {
         let (current, mut addresses) = (task::current(), Vec::new());
-        // The yielder is at the base of this stack.
-        let used = current.own.yielder.get().addr() - (&raw const addresses).addr();
+        let used = carrier::stack_depth((&raw const addresses).addr()).unwrap_or(0);
         if used + ROOM_TO_WALK < current.stack_size as usize {
             unwind::walk(|address| addresses.push(address));
         }

@@ -32,7 +32,21 @@ pub fn current_id() -> ThreadId {
 /// ```
 #[inline]
 pub fn is_virtual() -> bool {
-    carrier::under_caller().is_some()
+    carrier::home().is_some()
+}
+
+/// The index of the calling virtual thread's carrier, which never changes. It suits sharding a
+/// counter or a cache, though two threads of one carrier may run at once when one has blocked.
+///
+/// ```
+/// # use selvage_runtime as selvage;
+/// let runtime = selvage::Runtime::builder().carriers(1).build()?;
+/// assert_eq!(runtime.run(|| Ok(selvage::lowlevel::carrier_index()))?, Some(0));
+/// # anyhow::Ok(())
+/// ```
+#[inline]
+pub fn carrier_index() -> Option<usize> {
+    carrier::home().map(|home| home.index)
 }
 
 /// Where a thread is in its life.
@@ -44,7 +58,7 @@ pub enum State {
     New,
     /// It is running, or waiting for its turn.
     Runnable,
-    /// It is on its carrier right now. Only a dump tells this from `Runnable`.
+    /// It is on an OS thread right now. Only a dump tells this from `Runnable`.
     Running,
     /// It waits for something.
     Parked,

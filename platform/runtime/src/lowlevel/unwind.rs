@@ -1,4 +1,4 @@
-//! Walking a stack: the caller's own, or by a signal that of a busy carrier.
+//! Walking a stack: the caller's own, or by a signal that of a busy OS thread.
 
 use std::ffi::{c_int, c_void};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -7,7 +7,7 @@ use std::sync::{Mutex, Once};
 use std::time::{Duration, Instant};
 
 use super::signals;
-use crate::core::carrier;
+use crate::core::{OsThread, task};
 use crate::primitive;
 
 const MAX_FRAMES: usize = 128;
@@ -33,8 +33,15 @@ static FRAMES: [AtomicUsize; MAX_FRAMES] = [const { AtomicUsize::new(0) }; _];
 /// How many of `FRAMES` the handler filled, plus one; 0 until it is done.
 static FILLED: AtomicUsize = AtomicUsize::new(0);
 
-/// Interrupts a carrier to take the trace of the thread that is on it.
-pub(super) fn trace_os_thread(os_thread: i32) -> Vec<usize> {
+impl OsThread {
+    /// The return addresses on the stack of the thread that runs on it, innermost first. It
+    /// interrupts that thread with `SIGURG`, and waits for up to 250 ms.
+    pub fn backtrace(self) -> Vec<usize> {
+        trace_os_thread(self.id())
+    }
+}
+
+fn trace_os_thread(os_thread: i32) -> Vec<usize> {
     static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
     static HANDLER: Once = Once::new();
     HANDLER.call_once(|| {
@@ -66,8 +73,11 @@ extern "C" fn on_trace_request(_: c_int, _: *mut libc::siginfo_t, _: *mut c_void
         return;
     }
     let mut filled = 0;
+    // Inside the runtime, it may be halfway through a switch.
+    let can_walk =
+        task::spawned().is_some_and(|task| task.is_on_os_thread() || !task.lease.is_inside());
     // The unwinder is not re-entrant, and a panic is using it.
-    if carrier::in_user_code() && !std::thread::panicking() {
+    if can_walk && !std::thread::panicking() {
         walk(|address| {
             FRAMES[filled].store(address, Relaxed);
             filled += 1;

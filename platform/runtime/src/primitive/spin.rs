@@ -1,10 +1,22 @@
 //! The runtime's short lock.
 
+use std::cell::Cell;
 use std::ops::{Deref, DerefMut};
 
 use super::atomic::AtomicBool;
 use super::atomic::Ordering::{Acquire, Relaxed, Release};
 use super::{UnsafeCell, const_unless_loom, os};
+
+thread_local! {
+    static HELD: Cell<u32> = const { Cell::new(0) };
+}
+
+/// Whether the caller must not park, although it may be in an allocator that wants to.
+#[inline]
+#[cfg_attr(any(miri, all(test, selvage_loom)), expect(dead_code))]
+pub(crate) fn holds_spin_lock() -> bool {
+    HELD.get() != 0
+}
 
 /// A lock for a few instructions' work. Its holder never parks or runs a user's code.
 ///
@@ -27,6 +39,7 @@ impl<T> SpinLock<T> {
 
     #[inline]
     pub(crate) fn lock(&self) -> SpinGuard<'_, T> {
+        HELD.set(HELD.get() + 1);
         if !self.try_acquire() {
             self.contend();
         }
@@ -63,7 +76,8 @@ impl<T: Default> Default for SpinLock<T> {
 
 pub(crate) struct SpinGuard<'a, T> {
     lock: &'a SpinLock<T>,
-    _value: std::marker::PhantomData<&'a mut T>,
+    /// It is counted on the thread that took it.
+    _value: std::marker::PhantomData<(&'a mut T, *const ())>,
 }
 
 impl<T> Deref for SpinGuard<'_, T> {
@@ -88,6 +102,7 @@ impl<T> Drop for SpinGuard<'_, T> {
     #[inline]
     fn drop(&mut self) {
         self.lock.locked.store(false, Release);
+        HELD.set(HELD.get() - 1);
     }
 }
 

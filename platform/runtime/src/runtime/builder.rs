@@ -1,6 +1,5 @@
 //! A runtime's settings, and starting its carriers.
 
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, mpsc};
 use std::time::Duration;
 use std::{fmt, io};
@@ -9,10 +8,12 @@ use crossbeam::deque::Worker;
 
 use super::hooks::{OnEvent, Parts, Placement};
 use super::{Driver, Event, Handle, PinningReport, Runtime, cpus};
-use crate::core::carrier::{Carrier, Policy, Remote, Scheduler, VirtualTime, Watch};
+use crate::core::carrier::{
+    Carrier, Monitor, Policy, Remote, Scheduler, Shared, Spares, VirtualTime, Watch,
+};
 use crate::core::driver::Reactor;
-use crate::core::stack;
 use crate::core::task::{Limit, Mailbox, Registry, TaskPtr};
+use crate::core::{self, stack, tls};
 use crate::inspect::Watchdog;
 use crate::lowlevel::signals;
 use crate::offload::{self, Pools};
@@ -30,6 +31,7 @@ pub struct Builder {
     stack_size: usize,
     max_threads: Option<usize>,
     offload_threads: usize,
+    spare_threads: usize,
     shutdown_timeout: Duration,
     pinning_threshold: Duration,
     pinning_report: PinningReport,
@@ -48,6 +50,7 @@ impl Builder {
             stack_size: 1 << 20,
             max_threads: None,
             offload_threads: offload::THREADS,
+            spare_threads: 4096,
             shutdown_timeout: Duration::from_secs(30),
             pinning_threshold: Watchdog::THRESHOLD,
             pinning_report: PinningReport::Short,
@@ -85,7 +88,7 @@ impl Builder {
 
     /// Bytes reserved for each stack, held between 32 KiB and 1 GiB; 1 MiB by default.
     ///
-    /// A parked thread holds the pages that it has touched, at least one, plus page tables of 1/512
+    /// A parked thread holds the pages that it has touched, at least two, plus page tables of 1/512
     /// of this size. Stacks that go unused for a second or two are given back. Each has a guard,
     /// from `MADV_GUARD_INSTALL` or, before Linux 6.13, from `mprotect`.
     pub fn stack_size(mut self, bytes: usize) -> Self {
@@ -100,10 +103,16 @@ impl Builder {
     }
 
     /// The most OS threads that [`offload`](crate::offload()) uses; 64 by default.
-    ///
-    /// They run at niceness 10.
     pub fn offload_threads(mut self, count: usize) -> Self {
         self.offload_threads = count.max(1);
+        self
+    }
+
+    /// The most OS threads that are left with threads that block or compute; 4,096 by default.
+    ///
+    /// While that many are taken, the next such thread pins its carrier. They retire after 5 s idle.
+    pub fn spare_threads(mut self, count: usize) -> Self {
+        self.spare_threads = count;
         self
     }
 
@@ -113,7 +122,7 @@ impl Builder {
         self
     }
 
-    /// How long a thread may hold its carrier before the watchdog reports it; 20 ms by default.
+    /// How long a thread may keep an OS thread before the watchdog reports it; 20 ms by default.
     pub fn pinning_threshold(mut self, limit: Duration) -> Self {
         self.pinning_threshold = limit;
         self
@@ -160,8 +169,8 @@ impl Builder {
     ///     .placement(|thread| (thread.name() == Some("report")).then_some(1))
     ///     .build()?;
     /// let report = thread::Builder::new().name("report").runtime(&runtime.handle());
-    /// let carrier = report.spawn(|| std::thread::current().name().map(str::to_owned))?;
-    /// assert_eq!(carrier.join()?.as_deref(), Some("selvage-1"));
+    /// let carrier = report.spawn(|| thread::current().carrier())?;
+    /// assert_eq!(carrier.join()?, Some(1));
     /// # anyhow::Ok(())
     /// ```
     pub fn placement(
@@ -200,7 +209,14 @@ impl Builder {
             }
             (driver, _) => driver.unwrap_or_default(),
         };
+        core::prepare();
         signals::install_handlers();
+        if let Err(reason) = tls::blocks() {
+            tracing::warn!(
+                reason,
+                "each virtual thread needs an OS thread here, which is far slower"
+            );
+        }
         if driver == Driver::Epoll {
             return self.start(carriers, driver);
         }
@@ -251,6 +267,8 @@ impl Builder {
             ),
             carriers: remotes,
             watch: Watch::new(),
+            monitor: Monitor::default(),
+            spares: Spares::new(self.spare_threads),
             hooks: parts.clone(),
             policy: self.policy.clone(),
             virtual_time: self.virtual_time.clone(),
@@ -264,16 +282,23 @@ impl Builder {
         };
         let (started, outcomes) = mpsc::channel();
         for (index, queue) in queues.into_iter().enumerate() {
-            let (shared, started, entries) = (shared.clone(), started.clone(), self.ring_entries);
-            let os_thread = std::thread::Builder::new().name(format!("{}-{index}", self.name));
-            runtime
-                .os_threads
-                .push(os_thread.spawn(move || carry(shared, index, queue, entries, &started))?);
+            let (scheduler, started, entries) =
+                (shared.clone(), started.clone(), self.ring_entries);
+            let make = move || {
+                let bell = &scheduler.carriers[index].mailbox.bell;
+                let made = Reactor::new(scheduler.driver, entries, bell)
+                    .map(|reactor| Shared::new(Carrier::new(index, scheduler, queue, reactor)));
+                let carrier = made.as_ref().ok().cloned();
+                let _ = started.send(made);
+                carrier
+            };
+            let name = format!("{}-{index}", self.name);
+            runtime.os_threads.push(Spares::start(&shared, name, make)?);
         }
-        outcomes
-            .iter()
-            .take(carriers)
-            .try_for_each(|outcome| outcome)?;
+        let carriers = outcomes.iter().take(carriers).collect::<io::Result<_>>()?;
+        let (scheduler, monitor) = (shared.clone(), std::thread::Builder::new());
+        let monitor = monitor.name("selvage-monitor".to_owned());
+        (runtime.os_threads).push(monitor.spawn(move || Monitor::run(&scheduler, carriers))?);
         let os_thread = std::thread::Builder::new().name("selvage-watchdog".to_owned());
         let watch = move || {
             let report = |pinning: &_| parts.emit(Event::Pinned(pinning));
@@ -285,7 +310,7 @@ impl Builder {
 
     fn limit(&self) -> Option<Limit> {
         // Each carrier's last slab may be partly unused.
-        let mappings = stack::mapping_cap().map(|cap| {
+        let mappings = stack::mapping_cap().filter(|_| tls::blocks().is_ok()).map(|cap| {
             let cap = cap - cap / 16;
             tracing::warn!(
                 cap,
@@ -300,33 +325,6 @@ impl Builder {
             setting,
             live: 0.into(),
         })
-    }
-}
-
-/// The life of a carrier's OS thread.
-fn carry(
-    shared: Arc<Scheduler>,
-    index: usize,
-    queue: Worker<TaskPtr>,
-    entries: u32,
-    started: &mpsc::Sender<io::Result<()>>,
-) {
-    let remote = &shared.carriers[index];
-    remote
-        .os_thread
-        .store(rustix::thread::gettid().as_raw_pid(), Relaxed);
-    let parts = signals::SignalStack::install().and_then(|stack| {
-        Ok((
-            stack,
-            Reactor::new(shared.driver, entries, &remote.mailbox.bell)?,
-        ))
-    });
-    match parts {
-        Ok((_stack, reactor)) => {
-            let _ = started.send(Ok(()));
-            Carrier::new(index, shared, queue, reactor).work();
-        }
-        Err(error) => drop(started.send(Err(error))),
     }
 }
 

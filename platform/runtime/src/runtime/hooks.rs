@@ -49,8 +49,8 @@ impl Observer for Parts {
 }
 
 impl Hooks for Parts {
-    fn carrier_woke(&self) {
-        self.watchdog.wake_if_asleep();
+    fn stalled(&self) {
+        self.watchdog.wake();
     }
 
     fn discard(&self, runnable: Runnable) {

@@ -125,10 +125,15 @@ impl Runtime {
                 ),
             }
         }
-        for os_thread in self.os_threads.drain(..) {
-            // A carrier aborts rather than unwinds.
-            let _ = os_thread.join();
-        }
+        // A carrier aborts rather than unwinds. Once the monitor has ended, no more spares start.
+        let join = |os_thread: std::thread::JoinHandle<()>| drop(os_thread.join());
+        self.os_threads.drain(..).for_each(join);
+        self.handle
+            .0
+            .spares
+            .take_os_threads()
+            .into_iter()
+            .for_each(join);
     }
 
     /// Returns whether the runtime stopped within `limit`.

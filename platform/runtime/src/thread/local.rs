@@ -7,8 +7,8 @@ use crate::core::task::{Inherit, Locals};
 
 /// A value of which each thread has its own, made on first use and dropped when the thread ends.
 ///
-/// Use it in place of `thread_local!`, which all the threads of a carrier share. For context that
-/// flows down to callees and forks, a scoped value is cheaper and cannot go stale.
+/// Unlike a `thread_local!`, it can be inherited. For context that flows down to callees and forks,
+/// a scoped value is cheaper and cannot go stale.
 ///
 /// ```
 /// # use selvage_runtime as selvage;

@@ -68,11 +68,16 @@ fn a_dump_shows_scopes_waits_holders_and_stacks_and_folds_twins() {
 #[test]
 fn a_dump_answers_when_every_carrier_is_stuck() {
     static FREE: AtomicBool = AtomicBool::new(false);
-    let runtime = Runtime::builder().carriers(2).build().unwrap();
+    let runtime = Runtime::builder()
+        .carriers(2)
+        .spare_threads(0)
+        .build()
+        .unwrap();
     let hog = Builder::new().name("hog").runtime(&runtime.handle());
     let block = || {
         while !FREE.load(SeqCst) {
-            std::thread::sleep(ms(5))
+            // SAFETY: it only sleeps, and inside the C library, where it cannot park.
+            unsafe { libc::usleep(5000) };
         }
     };
     let _hogs = [0, 1].map(|_| hog.spawn(block));

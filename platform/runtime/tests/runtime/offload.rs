@@ -3,6 +3,7 @@
 use std::panic::{AssertUnwindSafe, Location, catch_unwind};
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::mpsc;
 
 use selvage_runtime::cancel::{self, Reason};
 use selvage_runtime::runtime::Handle;
@@ -52,6 +53,44 @@ fn started_work_is_awaited_and_queued_work_is_withdrawn() {
         })
     };
     runtime.run(body).unwrap();
+}
+
+#[test]
+fn detached_work_is_left_behind_at_the_deadline_or_withdrawn_before_it_starts() {
+    static DROPS: AtomicUsize = AtomicUsize::new(0);
+    let runtime = Runtime::builder().offload_threads(1).build().unwrap();
+    let ((finish, finished), (started, has_started)) = (mpsc::channel::<()>(), mpsc::channel());
+    let body = move || {
+        let stuck = move || {
+            started.send(cancel::deadline()).unwrap();
+            assert!(finished.recv().is_err() && cancel::check().is_err());
+            Counted(&DROPS)
+        };
+        let deadline = time::after(ms(100_000));
+        let caller = thread::spawn(move || {
+            cancel::with_deadline(deadline, || offload::detached(stuck).is_err())
+        });
+        assert_eq!(has_started.recv()?, Some(deadline));
+        caller.cancel();
+        assert!(caller.join()?);
+
+        let counted = Counted(&DROPS);
+        let queued = || offload::detached(move || unreachable!("{:?}", drop(counted)));
+        let late = cancel::with_timeout(ms(5), queued).unwrap_err();
+        assert_eq!((late.reason(), DROPS.load(SeqCst)), (Reason::Deadline, 1));
+        drop(finish);
+        assert_eq!(offload::detached(|| offload::detached(|| 7))?, Ok(7));
+        assert!(catch_unwind(|| offload::detached(|| panic!("snapped"))).is_err());
+        Ok(())
+    };
+    runtime.run(body).unwrap();
+    assert_eq!(DROPS.load(SeqCst), 2);
+}
+
+#[test]
+fn offloaded_work_has_the_priority_of_the_process() {
+    let niceness = || rustix::process::getpriority_process(Some(rustix::thread::gettid())).unwrap();
+    assert_eq!(on(1, || Ok(offload(niceness)?)), niceness());
 }
 
 #[test]

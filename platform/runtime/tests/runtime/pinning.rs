@@ -1,6 +1,6 @@
 //! The pinning watchdog.
 
-use std::sync::Mutex;
+use std::io::{PipeReader, Read, Write};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 
@@ -10,31 +10,28 @@ use selvage_runtime::{Runtime, time};
 
 use crate::support::{assert_has, ms, on};
 
-/// Runs `hog`, which must go on until its flag is set, and returns the report on it.
-fn report(kind: PinningReport, hog: fn(&AtomicBool)) -> Pinning {
-    let seen = &*Box::leak(Box::new((
-        AtomicBool::new(false),
-        Mutex::new(None::<std::thread::Thread>),
-    )));
+/// Runs `hog`, which must go on until it is told that it was seen, and returns the report on it.
+fn report(kind: PinningReport, hog: fn(&AtomicBool, &PipeReader)) -> Pinning {
+    let seen = &*Box::leak(Box::new(AtomicBool::new(false)));
+    let (reader, writer) = std::io::pipe().unwrap();
     let runtime = Runtime::builder()
         .carriers(1)
         .pinning_report(kind)
-        .on_event(|event| {
+        .on_event(move |event| {
             if let Event::Pinned(pinning) = event
                 && pinning.name == "hog"
             {
-                seen.0.store(true, SeqCst);
-                seen.1.lock().unwrap().as_ref().unwrap().unpark();
+                seen.store(true, SeqCst);
+                (&writer).write_all(b"x").unwrap();
             }
         });
     let body = || {
-        *seen.1.lock().unwrap() = Some(std::thread::current());
-        // The watchdog dozes while the runtime is idle, and must notice it wake.
+        // The monitor sleeps while the runtime is idle, and must notice it wake.
         time::sleep(ms(30))?;
         ScopeBuilder::new().name("checkout").run(|scope| {
             Builder::new()
                 .name("hog")
-                .spawn_scoped(scope, || hog(&seen.0))
+                .spawn_scoped(scope, || hog(seen, &reader))
                 .map(drop)
         })?;
         Ok(Handle::current()
@@ -47,17 +44,16 @@ fn report(kind: PinningReport, hog: fn(&AtomicBool)) -> Pinning {
 
 #[test]
 fn a_short_report_names_the_thread_its_origin_and_its_system_call() {
-    let pinning = report(PinningReport::Short, |seen| {
-        while !seen.load(SeqCst) {
-            std::thread::park()
-        }
+    let pinning = report(PinningReport::Short, |_, mut pipe| {
+        pipe.read_exact(&mut [0]).unwrap()
     });
     assert!(pinning.duration >= ms(20) && pinning.stack.is_empty());
     assert_has(
         &pinning.to_string(),
         &[
             "\"hog\"",
-            "blocked in futex",
+            "kept a spare OS thread",
+            "blocked in read",
             "pinning.rs:",
             "\"run/checkout\"",
         ],
@@ -67,7 +63,7 @@ fn a_short_report_names_the_thread_its_origin_and_its_system_call() {
 #[test]
 fn a_full_report_has_the_stack() {
     #[inline(never)]
-    fn crunch_numbers(seen: &AtomicBool) {
+    fn crunch_numbers(seen: &AtomicBool, _: &PipeReader) {
         while !seen.load(SeqCst) {}
     }
     assert_has(

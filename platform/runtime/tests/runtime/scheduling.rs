@@ -65,8 +65,8 @@ fn a_policy_decides_the_carrier() {
     let runtime = Runtime::builder()
         .carriers(3)
         .placement(|thread| thread.name()?.parse().ok());
-    let names = runtime.build().unwrap().run(|| {
-        let carrier = || std::thread::current().name().map(str::to_owned);
+    let carriers = runtime.build().unwrap().run(|| {
+        let carrier = || thread::current().carrier();
         let on = |name| {
             Ok(thread::Builder::new()
                 .name(name)
@@ -79,7 +79,7 @@ fn a_policy_decides_the_carrier() {
             .map(on)
             .collect::<anyhow::Result<Vec<_>>>()
     });
-    assert_eq!(names.unwrap(), ["selvage-2", "selvage-0", "selvage-1"]);
+    assert_eq!(carriers.unwrap(), [2, 0, 1]);
 }
 
 #[test]

@@ -25,6 +25,27 @@ pub(crate) fn on<T: Send>(carriers: usize, f: impl FnOnce() -> anyhow::Result<T>
         .unwrap()
 }
 
+/// Runs `f(0)`, `f(1)` and so on at once, on threads that share one carrier.
+pub(crate) fn together<T: Send>(count: usize, f: impl Fn(usize) -> T + Sync) -> Vec<T> {
+    let f = &f;
+    on(1, || {
+        thread::scope(|scope| {
+            let threads = (0..count).map(|index| scope.spawn(move || f(index)));
+            let threads = threads.collect::<Result<Vec<_>, _>>()?;
+            threads
+                .into_iter()
+                .map(|thread| Ok(thread.join()?))
+                .collect()
+        })
+    })
+}
+
+/// Whether virtual threads are expected to need no OS thread of their own.
+pub(crate) fn has_blocks() -> bool {
+    cfg!(all(target_env = "gnu", not(target_feature = "crt-static")))
+        && std::env::var_os("SELVAGE_THREADS").is_none()
+}
+
 /// Waits for something that another thread is bound to do.
 #[track_caller]
 pub(crate) fn until(mut condition: impl FnMut() -> bool) {

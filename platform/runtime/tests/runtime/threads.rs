@@ -184,20 +184,20 @@ fn a_thread_that_switches_while_unwinding_does_not_cancel_its_neighbours() {
 }
 
 #[test]
-fn no_thread_changes_os_thread() {
+fn no_thread_changes_carrier_or_thread_locals() {
     thread_local!(static MINE: Rc<Cell<u32>> = Rc::default());
     on(2, || {
         let (left, right) = &socket_pair();
         thread::scope(|scope| {
             for index in 0..10_000 {
                 scope.spawn(move || {
-                    let (held, home) = (MINE.with(Rc::clone), rustix::thread::gettid());
+                    let (held, home) = (MINE.with(Rc::clone), thread::current().carrier());
                     time::sleep(ms(index % 7)).unwrap();
                     left.send(b"x", None).unwrap();
                     right.recv(&mut [0], None).unwrap();
                     thread::yield_now();
                     assert!(MINE.with(|mine| Rc::ptr_eq(mine, &held)));
-                    assert_eq!(rustix::thread::gettid(), home);
+                    assert_eq!(thread::current().carrier(), home);
                 })?;
             }
             Ok(())

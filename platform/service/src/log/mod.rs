@@ -95,7 +95,7 @@ fn lines(settings: &Log) -> Lines {
 }
 
 fn set_global(subscriber: impl Subscriber + Send + Sync) -> bool {
-    let installed = tracing::subscriber::set_global_default(subscriber).is_ok();
+    let installed = selvage_runtime::lowlevel::set_global_subscriber(subscriber).is_ok();
     if installed && cfg!(panic = "unwind") {
         selvage_runtime::lowlevel::report_panics_with(log_panic);
     }

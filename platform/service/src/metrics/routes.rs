@@ -7,12 +7,13 @@ use std::{
     array, iter,
     sync::{
         OnceLock,
-        atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
+        atomic::{AtomicU64, Ordering::Relaxed},
     },
     time::Duration,
 };
 
 use selvage_http::Method;
+use selvage_runtime::lowlevel::carrier_index;
 
 /// Upper bounds in microseconds. One more bucket holds the rest.
 const BOUNDS: [u64; 17] = [
@@ -70,9 +71,6 @@ impl Routes {
         status: u16,
         elapsed: Duration,
     ) {
-        static NEXT_SHARD: AtomicUsize = AtomicUsize::new(0);
-        thread_local!(static SHARD: usize = NEXT_SHARD.fetch_add(1, Relaxed) % SHARDS);
-
         let method = METHODS
             .into_iter()
             .find(|known| *known == method.as_str())
@@ -82,7 +80,7 @@ impl Routes {
             method,
             status,
         });
-        let shard = &series.shards[SHARD.with(|shard| *shard)];
+        let shard = &series.shards[carrier_index().unwrap_or(0) % SHARDS];
         let micros = elapsed.as_micros() as u64;
         shard.counts[BOUNDS.iter().take_while(|bound| **bound < micros).count()]
             .fetch_add(1, Relaxed);

@@ -148,7 +148,7 @@ impl Carrier {
         self.account(Nanos::real(), true);
         watch.sleepers.fetch_sub(1, SeqCst);
         self.remote.mailbox.inbox.wake_up();
-        self.scheduler.hooks.carrier_woke();
+        self.scheduler.monitor.wake_if_asleep();
     }
 
     /// How soon to look at the other carriers' queues again, if this one is to watch them.

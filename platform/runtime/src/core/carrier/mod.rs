@@ -1,4 +1,4 @@
-//! A carrier: one OS thread that runs virtual threads in turn.
+//! A carrier: the queues, timers and driver with which one OS thread runs virtual threads in turn.
 //!
 //! It keeps two queues. *Ready* holds threads that must run here, oldest first. *Fresh* holds
 //! unstarted forks, newest first, and other carriers may steal from its far end.
@@ -9,10 +9,11 @@
 //! and the oldest is pulled out every [`FRESH_WAIT`], so nothing starves.
 
 mod idle;
+mod monitor;
 mod remote;
 mod runnable;
 mod scheduler;
-pub(crate) mod spans;
+mod spares;
 mod switch;
 
 use std::cell::{Cell, RefCell};
@@ -25,17 +26,21 @@ use std::time::Duration;
 use crossbeam::deque::Worker;
 
 pub(crate) use idle::Watch;
+pub(crate) use monitor::Monitor;
 pub(crate) use remote::Remote;
 pub use runnable::Runnable;
 pub(crate) use runnable::entered;
 pub(crate) use scheduler::{Blocked, Hooks, Policy, Scheduler, VirtualTime};
-pub(crate) use switch::{Woken, in_user_code};
+pub(crate) use spares::{Shared, Spares};
+use switch::HandedOff;
+pub(crate) use switch::{Woken, stack_depth};
 
 use super::clock::{self, Nanos};
 use super::driver::Reactor;
 use super::stack::Stacks;
-use super::task::{self, Host, Task, TaskPtr};
-use super::{prefetch, timers};
+use super::task::{self, Held, Host, Task, TaskPtr};
+use super::tls::{self, Blocks, register};
+use super::{OsThread, prefetch, timers};
 
 thread_local! {
     static CARRIER: Cell<*const Carrier> = const { Cell::new(ptr::null()) };
@@ -50,7 +55,7 @@ const POLL_EVERY: Duration = Duration::from_micros(200);
 /// The most switches between those looks.
 const MAX_STRIDE: u32 = 128;
 /// How many operations a thread may complete without parking before it must yield.
-const BUDGET: u32 = 32;
+const BUDGET: u8 = 32;
 
 pub(crate) struct Carrier {
     index: usize,
@@ -60,18 +65,19 @@ pub(crate) struct Carrier {
     host: Host,
     fresh: Worker<TaskPtr>,
     /// The owner whose last child has just ended.
-    handoff: Cell<Option<TaskPtr>>,
+    next: Cell<Option<TaskPtr>>,
     /// Forks made in this turn that have not run.
     forked: Cell<u32>,
     timers: RefCell<timers::Wheel<TaskPtr>>,
-    pub(crate) stacks: RefCell<Stacks>,
+    /// Without them, each thread runs on an OS thread of its own.
+    blocks: Option<&'static Blocks>,
+    stacks: RefCell<Stacks>,
     /// The time at the last poll.
     now: Cell<Nanos>,
     stride: Cell<u32>,
     until_poll: Cell<u32>,
     /// When the fresh queue was last empty or lost its oldest, and its count of drains then.
     fresh_served: Cell<(Nanos, u64)>,
-    budget: Cell<u32>,
     /// Where this carrier last sent a fork of a crowded scope, and how many in a row.
     pub(crate) favoured: Cell<(usize, usize)>,
     idle: idle::State,
@@ -87,62 +93,86 @@ impl Carrier {
         reactor: Reactor,
     ) -> Self {
         let now = scheduler.now();
+        *scheduler.carriers[index].busy.lock() = (0, Nanos::real().0);
         Self {
             index,
             remote: scheduler.carriers[index].clone(),
             host: Host::new(&scheduler.carriers[index].mailbox),
+            blocks: tls::blocks().ok(),
             stacks: RefCell::new(Stacks::default()),
             scheduler,
             reactor,
             fresh,
-            handoff: Cell::new(None),
+            next: Cell::new(None),
             forked: Cell::new(0),
             timers: RefCell::new(timers::Wheel::new(now)),
             now: Cell::new(now),
             stride: Cell::new(1),
             until_poll: Cell::new(0),
             fresh_served: Cell::new((now, 0)),
-            budget: Cell::new(BUDGET),
             favoured: Cell::new((index, 0)),
             idle: idle::State::default(),
             visitor: Cell::new(None),
         }
     }
 
-    /// Runs threads until the runtime stops.
-    pub(crate) fn work(&self) {
-        let work = || {
-            while !self.scheduler.is_stopped() {
-                let ran = match &self.scheduler.virtual_time {
-                    None => self.pass(),
-                    Some(time) => self.chosen_step(&**time),
-                };
-                if !ran {
-                    self.idle();
-                }
-            }
-        };
+    /// Runs threads on the calling OS thread, until the runtime stops or the carrier is handed off.
+    fn work(&self) -> Result<(), HandedOff> {
+        let mut ended = Ok(());
         // A carrier that unwound would strand the live stacks that it owns.
         let work = || {
-            if std::panic::catch_unwind(std::panic::AssertUnwindSafe(work)).is_err() {
-                std::process::abort();
-            }
+            let work = std::panic::AssertUnwindSafe(|| self.run_until_stopped());
+            ended = std::panic::catch_unwind(work).unwrap_or_else(|_| std::process::abort());
         };
         CARRIER.set(self);
-        self.account(Nanos::real(), true);
+        self.remote.set_os_thread(OsThread::current());
         // SAFETY: `work` does not unwind.
         unsafe {
             task::with_host(&self.host, || {
                 clock::with_virtual(self.scheduler.clock(), work)
             })
         };
-        self.account(Nanos::real(), false);
         CARRIER.set(ptr::null());
+        ended
+    }
+
+    fn run_until_stopped(&self) -> Result<(), HandedOff> {
+        self.catch_up();
+        while !self.scheduler.is_stopped() {
+            let ran = match &self.scheduler.virtual_time {
+                None => self.pass()?,
+                Some(time) => self.chosen_step(&**time)?,
+            };
+            if !ran {
+                self.idle();
+            }
+        }
+        self.account(Nanos::real(), false);
         self.remote.mailbox.close();
+        Ok(())
+    }
+
+    /// After a hand-off, more threads that block or compute may be next in line. Those whose timers
+    /// have fired go ahead of them, unless they have lost the carrier before.
+    fn catch_up(&self) {
+        self.flush_next();
+        let waiting = self.host.ready.borrow().len();
+        self.timers
+            .borrow_mut()
+            .expire(Nanos::now(), |task| task.wake());
+        let mut ready = self.host.ready.borrow_mut();
+        for task in ready.split_off(waiting).into_iter().rev() {
+            match task.own.overran.get() {
+                true => ready.push_back(task),
+                false => ready.push_front(task),
+            }
+        }
+        drop(ready);
+        self.poll_busy();
     }
 
     /// Gives a turn to every ready thread and to the leftover forks. Returns whether any ran.
-    fn pass(&self) -> bool {
+    fn pass(&self) -> Result<bool, HandedOff> {
         let waiting = self.host.ready.borrow().len();
         for _ in 0..waiting {
             let Some(task) = self.host.ready.borrow_mut().pop_front() else {
@@ -150,17 +180,17 @@ impl Carrier {
             };
             self.prefetch_upcoming();
             self.forked.set(0);
-            self.step(task);
-            self.finish_turn();
+            self.step(task)?;
+            self.finish_turn()?;
         }
         let mut ran = waiting > 0;
         for _ in 0..TURN {
             let Some(task) = self.pop_fresh() else { break };
             ran = true;
-            self.step(task);
-            self.flush_handoff();
+            self.step(task)?;
+            self.flush_next();
         }
-        ran
+        Ok(ran)
     }
 
     #[inline]
@@ -169,44 +199,56 @@ impl Carrier {
         if let Some(later) = ready.get(3) {
             prefetch::range(later.as_ptr().addr(), size_of::<Task>() + prefetch::LINE);
             // This record was fetched two threads ago.
-            prefetch::range(ready[1].own.innermost.get(), prefetch::FRAMES);
+            let own = &ready[1].own;
+            prefetch::range(own.innermost.get(), prefetch::FRAMES);
+            if let (Some(blocks), pointer @ 1..) = (self.blocks, own.thread_pointer.get()) {
+                let ours = CARRIER
+                    .with(ptr::from_ref)
+                    .addr()
+                    .wrapping_sub(register::get());
+                prefetch::range(blocks.first_touched(pointer), 1);
+                prefetch::range(pointer.wrapping_add(ours), 1);
+                prefetch::range(pointer, 1);
+            }
         }
     }
 
     #[inline]
-    fn finish_turn(&self) {
+    fn finish_turn(&self) -> Result<(), HandedOff> {
         for _ in 1..TURN {
-            let next = self.handoff.take().or_else(|| {
+            let next = self.next.take().or_else(|| {
                 self.forked.set(self.forked.get().checked_sub(1)?);
                 self.pop_fresh()
             });
             match next {
-                Some(task) => self.step(task),
-                None => return,
+                Some(task) => self.step(task)?,
+                None => return Ok(()),
             }
         }
-        self.flush_handoff();
+        self.flush_next();
+        Ok(())
     }
 
     /// Runs whichever waiting thread `time` chooses.
-    fn chosen_step(&self, time: &dyn VirtualTime) -> bool {
+    fn chosen_step(&self, time: &dyn VirtualTime) -> Result<bool, HandedOff> {
         let mut ready = self.host.ready.borrow_mut();
-        ready.extend(self.handoff.take());
+        ready.extend(self.next.take());
         ready.extend(std::iter::from_fn(|| self.fresh.pop()));
         let next = time
             .choose(ready.len())
             .and_then(|index| ready.swap_remove_back(index));
         drop(ready);
-        next.map(|task| self.step(task)).is_some()
+        next.map_or(Ok(false), |task| self.step(task).map(|()| true))
     }
 
     #[inline(always)]
-    fn step(&self, task: TaskPtr) {
-        self.run(task);
+    fn step(&self, task: TaskPtr) -> Result<(), HandedOff> {
+        self.run(task)?;
         match self.until_poll.get().checked_sub(1) {
             Some(left) => self.until_poll.set(left),
             None => self.poll_busy(),
         }
+        Ok(())
     }
 
     #[inline]
@@ -222,8 +264,8 @@ impl Carrier {
     }
 
     #[inline]
-    fn flush_handoff(&self) {
-        if let Some(owner) = self.handoff.take() {
+    fn flush_next(&self) {
+        if let Some(owner) = self.next.take() {
             self.host.push_ready(owner);
         }
     }
@@ -284,12 +326,14 @@ impl Carrier {
     }
 
     #[inline]
-    pub(crate) fn index(&self) -> usize {
-        self.index
-    }
-
     pub(crate) fn has_ready(&self) -> bool {
         !self.host.ready.borrow().is_empty()
+    }
+
+    /// Whether another thread may run before the next poll.
+    #[inline]
+    pub(crate) fn has_others(&self) -> bool {
+        self.has_ready() || !self.fresh.is_empty()
     }
 
     /// The exact time of the first timer.
@@ -315,17 +359,76 @@ impl Carrier {
     }
 }
 
-/// The carrier that this OS thread is.
-#[inline]
-pub(crate) fn current() -> Option<&'static Carrier> {
-    // SAFETY: `work` clears the pointer before its borrow ends.
+/// The caller's carrier. Its cells are for the scheduler, and for a thread that holds it.
+#[inline(always)]
+fn current() -> Option<&'static Carrier> {
+    // SAFETY: `work` clears its pointer before its borrow ends, and a carrier outlives its threads.
     unsafe { CARRIER.get().as_ref() }
 }
 
-/// The carrier, if the caller is a virtual thread rather than the scheduler itself.
+/// The runtime of the caller's carrier or [`Runnable`].
 #[inline]
-pub(crate) fn under_caller() -> Option<&'static Carrier> {
-    current().filter(|_| task::spawned().is_some())
+pub(crate) fn scheduler() -> Option<&'static Arc<Scheduler>> {
+    current().map(|carrier| &carrier.scheduler).or_else(entered)
+}
+
+/// Where a virtual thread belongs.
+#[derive(Clone, Copy)]
+pub(crate) struct Place {
+    pub(crate) scheduler: &'static Arc<Scheduler>,
+    pub(crate) index: usize,
+}
+
+/// `None` unless the caller is a virtual thread.
+#[inline(always)]
+pub(crate) fn home() -> Option<Place> {
+    task::spawned().and(current()).map(|carrier| Place {
+        scheduler: &carrier.scheduler,
+        index: carrier.index,
+    })
+}
+
+/// The calling virtual thread's carrier. One that has lost it first waits for a turn there.
+#[inline(always)]
+pub(crate) fn hold() -> Option<Held<Carrier>> {
+    let carrier = task::spawned().and(current())?;
+    Held::enter(carrier, |task| {
+        carrier.rejoin(task);
+        true
+    })
+}
+
+/// The carrier that the caller is running on at the moment, as a thread or as its scheduler.
+#[inline(always)]
+pub(crate) fn try_hold() -> Option<Held<Carrier>> {
+    Held::enter(current()?, |_| false)
+}
+
+/// Calls `f` with the thread-locals of the OS thread under the caller. There it blocks as an OS
+/// thread would, and never parks.
+///
+/// # Safety
+///
+/// `f` does not unwind, and the caller is not inside glibc's malloc.
+#[inline]
+pub(crate) unsafe fn on_os_thread_locals<T>(f: impl FnOnce() -> T) -> T {
+    let (Some(task), Some(blocks)) = (task::spawned(), current().and_then(|home| home.blocks))
+    else {
+        return f();
+    };
+    let (mut f, mut value) = (Some(f), None);
+    let mut call = || {
+        // These thread-locals are the scheduler's, and `f` has no lease on its carrier.
+        let carrier = CARRIER.take();
+        task::without_host(|| value = f.take().map(|f| f()));
+        CARRIER.set(carrier);
+    };
+    let call = std::hint::black_box(&mut call as &mut dyn FnMut());
+    // SAFETY: by the caller's promise. The OS thread's own frames wait for this thread to switch.
+    unsafe {
+        blocks.run_on(task.own.os_pointer.get(), call);
+        value.unwrap_unchecked()
+    }
 }
 
 /// Counts an operation that did not park, and yields once there have been 32 in a row. Call it from
@@ -348,10 +451,12 @@ pub(crate) fn under_caller() -> Option<&'static Carrier> {
 /// ```
 #[inline]
 pub fn spend_budget() {
-    if let Some(carrier) = under_caller() {
-        match carrier.budget.get().checked_sub(1) {
-            Some(left) => carrier.budget.set(left),
-            None => carrier.yield_now(task::current()),
+    if let (Some(task), Some(_)) = (task::spawned(), current()) {
+        match task.own.budget.get().checked_sub(1) {
+            Some(left) => task.own.budget.set(left),
+            None => hold()
+                .into_iter()
+                .for_each(|carrier| carrier.yield_now(task)),
         }
     }
 }

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicI32, AtomicPtr, AtomicU64, AtomicUsize};
 use crossbeam::deque::Stealer;
 use crossbeam::utils::CachePadded;
 
+use crate::core::OsThread;
 use crate::core::task::{Mailbox, Task, TaskPtr};
 use crate::primitive::SpinLock;
 
@@ -16,7 +17,9 @@ pub(crate) struct Remote {
     pub(crate) placed: CachePadded<AtomicU64>,
     /// Held to keep the `running` task from finishing while it is looked at.
     pub(crate) exit: SpinLock<()>,
-    // Only the carrier writes the rest.
+    /// When the monitor first saw the `running` task's unbroken run, if that has lasted, or 0.
+    pub(crate) pinned_since: AtomicU64,
+    // Only the carrier writes the rest, or the monitor as it moves it.
     pub(crate) running: AtomicPtr<Task>,
     pub(crate) switches: AtomicU64,
     pub(crate) forks: AtomicU64,
@@ -30,7 +33,7 @@ pub(crate) struct Remote {
     pub(crate) ready: AtomicUsize,
     /// Nanoseconds spent awake: the total up to the last sleep, and when it last woke, or 0.
     pub(crate) busy: SpinLock<(u64, u64)>,
-    pub(crate) os_thread: AtomicI32,
+    os_thread: AtomicI32,
 }
 
 impl Remote {
@@ -40,6 +43,7 @@ impl Remote {
             fresh,
             placed: CachePadded::default(),
             exit: SpinLock::new(()),
+            pinned_since: 0.into(),
             running: AtomicPtr::default(),
             switches: 0.into(),
             forks: 0.into(),
@@ -52,6 +56,22 @@ impl Remote {
             busy: SpinLock::new((0, 0)),
             os_thread: 0.into(),
         }
+    }
+
+    /// Calls `f` with the running task, which stays unfinished meanwhile.
+    pub(crate) fn with_running<T>(&self, f: impl FnOnce(&Task) -> T) -> Option<T> {
+        let _still_running = self.exit.lock();
+        // SAFETY: `running` is cleared, and then this lock is taken, before the task finishes.
+        unsafe { self.running.load(Acquire).as_ref() }.map(f)
+    }
+
+    /// The OS thread on which it runs threads.
+    pub(crate) fn os_thread(&self) -> OsThread {
+        OsThread(self.os_thread.load(Relaxed))
+    }
+
+    pub(super) fn set_os_thread(&self, os_thread: OsThread) {
+        self.os_thread.store(os_thread.0, Relaxed);
     }
 
     /// Has the carrier start `task`.

@@ -70,7 +70,7 @@ impl Runnable {
     ///
     /// On a carrier, or inside another `Runnable`.
     pub fn run(mut self) {
-        let plain = super::current().is_none() && entered().is_none();
+        let plain = super::scheduler().is_none();
         let (true, Home::Os(parker)) = (plain, task::current().home()) else {
             panic!("only a plain OS thread can run a Runnable");
         };
@@ -88,7 +88,7 @@ impl Runnable {
             clock::with_virtual(self.scheduler.clock(), || {
                 task.settle(Home::Os(parker.clone()), None);
                 task::replace(Some(task));
-                let outer = raw::replace(task.own.chain.get());
+                let outer = raw::replace(task.own.chain);
                 task.run(refusal);
                 raw::replace(outer);
                 task::replace(None);

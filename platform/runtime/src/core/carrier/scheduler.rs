@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex};
 
-use super::{Carrier, Remote, Runnable, Watch};
+use super::{Carrier, Monitor, Remote, Runnable, Spares, Watch};
 use crate::core::clock::Nanos;
 use crate::core::driver::Driver;
 use crate::core::task::{Registry, Task};
@@ -17,6 +17,8 @@ pub(crate) struct Scheduler {
     pub(crate) registry: Registry,
     pub(crate) carriers: Vec<Arc<Remote>>,
     pub(crate) watch: Watch,
+    pub(crate) monitor: Monitor,
+    pub(crate) spares: Spares,
     pub(crate) hooks: Arc<dyn Hooks>,
     pub(crate) policy: Option<Policy>,
     pub(crate) virtual_time: Option<Arc<dyn VirtualTime>>,
@@ -28,10 +30,10 @@ pub(crate) struct Scheduler {
 pub(crate) type Policy =
     Arc<dyn Fn(&Scheduler, &Task, Option<usize>) -> Option<usize> + Send + Sync>;
 
-/// Carriers call these between threads.
+/// The monitor calls the first, and carriers call the second between threads.
 pub(crate) trait Hooks: Send + Sync {
-    /// A carrier has just stopped counting as a sleeper.
-    fn carrier_woke(&self);
+    /// A thread has kept its OS thread for a while, and may be the only one to have done so.
+    fn stalled(&self);
     /// Has an OS thread other than this one run `runnable`, which got no stack and only drops its
     /// closure. The closure's destructors may wait for a thread of this carrier.
     fn discard(&self, runnable: Runnable);
@@ -46,6 +48,8 @@ pub(crate) trait VirtualTime: Send + Sync {
     fn idle(&self, carrier: &Carrier);
     /// Counts the [`Runnable`]s that are running, parked or not.
     fn runnables(&self) -> &AtomicUsize;
+    /// Counts the threads that are parked on a futex, which any OS thread may wake.
+    fn foreign_waits(&self) -> &AtomicUsize;
     /// A task on an OS thread is about to wait with no time limit. It must be woken at `until`.
     fn blocks(&self, task: &Task, until: Nanos, how: Blocked);
     fn unblocks(&self, task: &Task);

@@ -1,19 +1,17 @@
-//! The one seam between a carrier and its threads. Everything that belongs to a thread but lives
-//! in OS thread-locals moves here: the current task, scoped values and `tracing` spans.
+//! The one seam between a carrier and its threads: starting, resuming, parking and ending them.
 
 use std::cell::Cell;
-use std::mem::ManuallyDrop;
 use std::ptr;
-use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
-use std::sync::atomic::{compiler_fence, fence};
+use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::sync::atomic::fence;
 use std::time::Duration;
 
-use corosensei::CoroutineResult;
 use selvage_scoped::raw;
 
-use super::{BUDGET, Carrier, Runnable, bump, spans};
-use crate::core::clock::Nanos;
-use crate::core::task::{self, Coroutine, Home, On, Resume, SpawnError, Task, TaskPtr, Yielder};
+use super::{BUDGET, CARRIER, Carrier, Runnable, bump};
+use crate::core::clock::{self, Nanos};
+use crate::core::task::{self, Context, Home, On, Resume, SpawnError, Suspend, Task, TaskPtr};
+use crate::core::{OsThread, spans};
 use crate::primitive::contain;
 
 /// Takes what a switched-out thread waits on, if it is parked, and for how long it has been out.
@@ -25,20 +23,17 @@ pub(crate) enum Woken {
     OnTime,
 }
 
+/// The carrier went to another OS thread while this task ran, and the caller must leave it alone.
+/// The task has switched out, and is in no queue.
+pub(super) struct HandedOff(pub(super) TaskPtr);
+
 thread_local! {
-    static IN_USER_CODE: Cell<bool> = const { Cell::new(false) };
+    static STACK_BASE: Cell<usize> = const { Cell::new(0) };
 }
 
-/// Whether a signal handler may walk this OS thread's stack. Halfway through a switch it may not.
-pub(crate) fn in_user_code() -> bool {
-    IN_USER_CODE.get()
-}
-
-#[inline]
-fn set_in_user_code(inside: bool) {
-    compiler_fence(SeqCst);
-    IN_USER_CODE.set(inside);
-    compiler_fence(SeqCst);
+/// How far below the start of the calling virtual thread's stack `address` is.
+pub(crate) fn stack_depth(address: usize) -> Option<usize> {
+    STACK_BASE.get().checked_sub(address)
 }
 
 /// An address just below the calling frame, or 0 where it would not be used.
@@ -58,32 +53,65 @@ fn stack_pointer() -> usize {
 }
 
 /// The bottom frame of every virtual thread. Traces are cut at its name.
+///
+/// # Safety
+///
+/// It is called once, on the task's own context, as `carrier` first resumes it.
 #[inline(never)]
-fn virtual_thread_main(yielder: &Yielder, _: Resume) {
-    let task = task::current();
-    task.own.yielder.set(yielder);
-    set_in_user_code(true);
-    // SAFETY: a coroutine is made once for each task, and `resume` has installed the task.
-    unsafe { task.ptr().run(None) };
-    set_in_user_code(false);
+unsafe fn virtual_thread_main(task: TaskPtr, carrier: *const Carrier) {
+    STACK_BASE.set((&raw const task).addr());
+    CARRIER.set(carrier);
+    task::replace(Some(task));
+    // SAFETY: a carrier outlives its tasks, whose bindings outlive them (task invariant 4).
+    // Nothing here unwinds.
+    unsafe {
+        let carrier = &*carrier;
+        let run = || {
+            carrier.begin_run(&task);
+            task.lease.leave();
+            let default = contain(|| spans::wrap_default(carrier.index));
+            task.run(None);
+            drop(default);
+            if !task.lease.enter() {
+                carrier.rejoin(&task);
+            }
+        };
+        raw::replace(task.own.chain);
+        task::with_host(&carrier.host, || {
+            clock::with_virtual(carrier.scheduler.clock(), run)
+        });
+        match task.blocks() {
+            Some(blocks) => blocks.clear_libc(),
+            // An OS thread has yet to drop its thread-locals, and by then is no task.
+            None => drop((
+                raw::replace(raw::Chain::EMPTY),
+                task::replace(None),
+                CARRIER.take(),
+            )),
+        }
+    }
 }
 
 impl Carrier {
     /// Runs a task from one of this carrier's queues until it parks, yields or ends.
     #[inline(always)]
-    pub(super) fn run(&self, task: TaskPtr) {
-        if task.own.yielder.get().is_null() && !self.start(task) {
-            return;
+    pub(super) fn run(&self, task: TaskPtr) -> Result<(), HandedOff> {
+        if !task.is_started() && !self.start(task) {
+            return Ok(());
         }
         bump(&self.remote.switches, 1);
-        self.budget.set(BUDGET);
         // Release lets other threads read the task.
         self.remote.running.store(task.as_ptr(), Release);
-        let ended = self.resume(task, Resume::Run);
+        // SAFETY: the task is this carrier's, and is switched out.
+        let out = unsafe { task.resume(self.blocks, Resume::Run) };
+        if out == Some(Suspend::Rejoin) {
+            return Err(HandedOff(task));
+        }
         self.remote.running.store(ptr::null_mut(), Relaxed);
-        if ended {
+        if out.is_none() {
             self.end(task);
         }
+        Ok(())
     }
 
     #[inline(never)]
@@ -92,16 +120,28 @@ impl Carrier {
         // Counted in this order, and read in the other, so that the load never misses it.
         fence(Release);
         bump(&self.remote.received, task.own.placed.get().into());
-        let stack = self.stacks.borrow_mut().take(task.stack_size as usize);
-        match stack {
-            // SAFETY: this OS thread took the new task from its queue (task invariant 3).
-            Ok(stack) => unsafe {
+        let carrier = ptr::from_ref(self).expose_provenance();
+        // SAFETY: a context calls this once, when it is first resumed.
+        let main =
+            move || unsafe { virtual_thread_main(task, ptr::with_exposed_provenance(carrier)) };
+        let context = match self.blocks {
+            Some(blocks) => {
+                let stack = self
+                    .stacks
+                    .borrow_mut()
+                    .take(blocks, task.stack_size as usize);
+                stack.map(|stack| Context::on_stack(task, stack, main))
+            }
+            None => Context::on_os_thread(&task, main),
+        };
+        match context {
+            // SAFETY: this carrier took the new task from its queue (task invariant 3).
+            Ok(context) => unsafe {
                 task.settle(
                     Home::Carrier(&raw const self.remote.mailbox),
                     Some(self.index),
                 );
-                let coroutine = Coroutine::with_stack(stack, virtual_thread_main);
-                *task.own.coroutine.get() = Some(ManuallyDrop::new(coroutine));
+                *task.own.context.get() = Some(context);
                 true
             },
             Err(error) => {
@@ -116,47 +156,20 @@ impl Carrier {
         bump(&self.remote.ended, 1);
         let error = SpawnError::Resources(error);
         self.scheduler.registry.observer.spawn_failed(&error);
-        // SAFETY: this OS thread took the task from its queue, and it has not started.
+        // SAFETY: this carrier took the task from its queue, and it has not started.
         let runnable = unsafe { Runnable::new(task, &self.scheduler, Some(error)) };
         self.scheduler.hooks.discard(runnable);
     }
 
-    /// Runs foreign code that must not switch stacks.
-    fn as_os_thread<T>(&self, f: impl FnOnce() -> T) -> T {
-        struct Restore(Option<TaskPtr>);
-        impl Drop for Restore {
-            fn drop(&mut self) {
-                task::replace(self.0);
-            }
-        }
-        let _restore = Restore(task::replace(None));
-        f()
-    }
-
-    /// Returns whether the thread ended.
-    #[inline(always)]
-    fn resume(&self, task: TaskPtr, how: Resume) -> bool {
-        task::replace(Some(task));
-        // SAFETY: the task is this carrier's and is switched out, and nothing that runs inside it
-        // touches its coroutine. Its bindings are on its own stack or outlive it (invariant 4).
-        let result = unsafe {
-            let outer = raw::replace(task.own.chain.get());
-            let coroutine = (*task.own.coroutine.get()).as_mut().unwrap_unchecked();
-            let result = coroutine.resume(how);
-            task.own.chain.set(raw::replace(outer));
-            result
-        };
-        task::replace(None);
-        result == CoroutineResult::Return(())
-    }
-
     #[inline(never)]
     fn end(&self, task: TaskPtr) {
-        // SAFETY: the coroutine has returned, so nothing lives on its stack.
-        let coroutine = unsafe { (*task.own.coroutine.get()).take().unwrap_unchecked() };
-        let stack = ManuallyDrop::into_inner(coroutine).into_stack();
-        self.stacks.borrow_mut().give(stack);
-        task.own.yielder.set(ptr::null());
+        // SAFETY: the context has returned, so nothing lives on its stack.
+        unsafe {
+            let context = (*task.own.context.get()).take().unwrap_unchecked();
+            if let (Some(stack), Some(blocks)) = (context.into_stack(), self.blocks) {
+                self.stacks.borrow_mut().give(blocks, stack);
+            }
+        }
         bump(&self.remote.ended, 1);
         // Waits out whoever is still looking at the task.
         drop(self.remote.exit.lock());
@@ -165,7 +178,7 @@ impl Carrier {
                 return;
             }
             if self.host.is_home_of(owner) {
-                self.handoff.set(Some(owner.ptr()));
+                self.next.set(Some(owner.ptr()));
             } else {
                 owner.schedule();
             }
@@ -174,16 +187,19 @@ impl Carrier {
         unsafe { task.finish(wake_owner) };
     }
 
-    /// Calls `visitor` as `task`, on its stack, if it is a live thread of this carrier.
+    /// Calls `visitor` as `task`, on its stack, if it is a thread that this carrier has switched out.
     ///
     /// # Safety
     ///
     /// The caller is a job, which runs between threads. `visitor` neither parks nor unwinds.
     pub(crate) unsafe fn visit(&self, task: &Task, visitor: Visitor) {
         let mine = task.carrier() == Some(self.index) && task.is_on(&self.scheduler.registry);
-        if mine && !task.own.yielder.get().is_null() {
-            self.visitor.set(Some(visitor));
-            self.resume(task.ptr(), Resume::Visit);
+        // SAFETY: no thread of this carrier runs during a job, but those that have lost their lease.
+        unsafe {
+            if mine && !task.lease.is_revoked() && (*task.own.context.get()).is_some() {
+                self.visitor.set(Some(visitor));
+                task.resume(self.blocks, Resume::Visit);
+            }
         }
     }
 
@@ -215,48 +231,35 @@ impl Carrier {
         self.switch_out(current, None);
     }
 
+    /// Leaves the OS thread that a thread was left with, and returns once its carrier runs it again.
+    #[cold]
+    #[inline(never)]
+    pub(super) fn rejoin(&self, current: &Task) {
+        // SAFETY: it is the running task, and is inside the runtime.
+        unsafe { current.suspend(Suspend::Rejoin) };
+        current.lease.renew();
+        current.own.overran.set(true);
+        self.begin_run(current);
+    }
+
     #[inline(always)]
     fn switch_out(&self, current: &Task, on: Option<&On<'_>>) {
-        if spans::in_use() || std::thread::panicking() {
-            self.switch_out_with_state(current, on);
-        } else {
-            current.own.unwinding.set(false);
-            self.suspend(current, on);
+        let since = self.now.get();
+        current.own.innermost.set(stack_pointer());
+        // SAFETY: it is the running task, and is inside the runtime.
+        while unsafe { current.suspend(Suspend::Park) } == Resume::Visit {
+            self.call_visitor(on, since);
         }
-    }
-
-    /// The slow way, for a thread that has spans or a panic in the OS thread's locals.
-    #[inline(never)]
-    fn switch_out_with_state(&self, current: &Task, on: Option<&On<'_>>) {
-        // A subscriber that panicked here would leave a parked thread running.
-        let guarded = |f: &mut dyn FnMut()| {
-            contain(|| self.as_os_thread(f));
-        };
-        let unwinding = current.is_unwinding();
-        current.own.unwinding.set(unwinding);
-        self.host
-            .unwinding
-            .set(self.host.unwinding.get() + u32::from(unwinding));
-        let mut entered = spans::Entered::default();
-        guarded(&mut || entered.exit_all());
-        self.suspend(current, on);
-        guarded(&mut || entered.enter_again());
-        self.host
-            .unwinding
-            .set(self.host.unwinding.get() - u32::from(unwinding));
+        self.begin_run(current);
     }
 
     #[inline(always)]
-    fn suspend(&self, current: &Task, on: Option<&On<'_>>) {
-        let since = self.now.get();
-        // SAFETY: the yielder is at the base of the stack that this runs on.
-        let yielder = unsafe { &*current.own.yielder.get() };
-        current.own.innermost.set(stack_pointer());
-        set_in_user_code(false);
-        while yielder.suspend(()) == Resume::Visit {
-            self.call_visitor(on, since);
+    fn begin_run(&self, current: &Task) {
+        current.own.budget.set(BUDGET);
+        current.own.switched.set(true);
+        if self.blocks.is_none() {
+            self.remote.set_os_thread(OsThread::current());
         }
-        set_in_user_code(true);
     }
 
     #[cold]

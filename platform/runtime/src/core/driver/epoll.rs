@@ -1,4 +1,4 @@
-//! The epoll driver: one edge-triggered instance for each carrier.
+//! Readiness: one edge-triggered epoll instance for each carrier.
 //!
 //! A descriptor is registered with each carrier that waits on it. All that a carrier knows about
 //! it is in that carrier's own table, indexed by descriptor number, so nothing here is shared. An
@@ -18,11 +18,14 @@ use rustix::event::epoll::{self, CreateFlags, Event, EventData, EventFlags};
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, sockopt::socket_domain};
 
-use super::Interest;
+use super::{Interest, Ring, Transfer};
 use crate::core::task::{Bell, Task, TaskPtr};
 use crate::primitive::SpinLock;
 
 const BELL: u64 = u64::MAX;
+const EVENTS: EventFlags = (EventFlags::IN.union(EventFlags::OUT))
+    .union(EventFlags::RDHUP.union(EventFlags::PRI))
+    .union(EventFlags::ET);
 
 pub(crate) struct Epoll {
     fd: Arc<OwnedFd>,
@@ -47,7 +50,20 @@ struct Entry {
 struct Direction {
     /// The descriptor was found not ready, and no edge has come since.
     drained: bool,
-    waiters: Vec<TaskPtr>,
+    waiters: Vec<Waiter>,
+}
+
+struct Waiter {
+    task: TaskPtr,
+    /// What to receive for it before it is woken, or null.
+    transfer: *const Transfer,
+}
+
+/// A descriptor, and where it is registered.
+#[derive(Clone, Copy)]
+pub(crate) struct Watched<'a> {
+    pub(crate) fd: BorrowedFd<'a>,
+    pub(crate) registrations: &'a Registrations,
 }
 
 /// Where one descriptor is registered.
@@ -74,6 +90,27 @@ impl Registrations {
     }
 }
 
+impl Direction {
+    /// Acts on an edge. A transfer counts as draining the descriptor until its thread says not.
+    #[inline]
+    fn fire(&mut self, ring: Option<&Ring>) {
+        self.drained = false;
+        for waiter in self.waiters.drain(..) {
+            // SAFETY: `add_waiter` asks that it stays valid, and its thread does not run, to remove
+            // it, before the ring is flushed.
+            unsafe {
+                match (ring, waiter.transfer.as_ref()) {
+                    (Some(ring), Some(transfer)) => {
+                        ring.push(transfer);
+                        self.drained = true;
+                    }
+                    _ => waiter.task.wake(),
+                }
+            }
+        }
+    }
+}
+
 impl Epoll {
     pub(super) fn new(bell: &Bell) -> io::Result<Self> {
         let fd = epoll::create(CreateFlags::CLOEXEC)?;
@@ -96,56 +133,70 @@ impl Epoll {
         self.waiters.get() > 0
     }
 
-    fn with_entry<T>(
-        &self,
-        fd: BorrowedFd<'_>,
-        of: &Registrations,
-        f: impl FnOnce(&mut Entry) -> T,
-    ) -> Option<T> {
+    #[inline]
+    fn with_entry<T>(&self, watched: Watched<'_>, f: impl FnOnce(&mut Entry) -> T) -> Option<T> {
         let mut table = self.table.borrow_mut();
         table
-            .get_mut(fd.as_raw_fd() as usize)
-            .filter(|entry| entry.owner == of.id)
+            .get_mut(watched.fd.as_raw_fd() as usize)
+            .filter(|entry| entry.owner == watched.registrations.id)
             .map(f)
     }
 
     /// Whether trying the descriptor now would only fail.
     #[inline]
-    pub(crate) fn is_drained(
-        &self,
-        fd: BorrowedFd<'_>,
-        of: &Registrations,
-        interest: Interest,
-    ) -> bool {
-        self.with_entry(fd, of, |entry| {
+    pub(crate) fn is_drained(&self, watched: Watched<'_>, interest: Interest) -> bool {
+        self.with_entry(watched, |entry| {
             !entry.always_try && entry.directions[interest as usize].drained
         }) == Some(true)
     }
 
     #[inline]
-    pub(crate) fn set_drained(&self, fd: BorrowedFd<'_>, of: &Registrations, interest: Interest) {
-        self.with_entry(fd, of, |entry| {
+    pub(crate) fn set_drained(&self, watched: Watched<'_>, interest: Interest) {
+        self.with_entry(watched, |entry| {
             entry.directions[interest as usize].drained = true
         });
     }
 
-    /// Has the next edge wake `waiter`, which has just found the descriptor not ready. It must call
-    /// [`Self::remove_waiter`] before it finishes.
+    /// For a thread whose transfer used up an edge and may have left something behind.
+    pub(crate) fn set_ready(&self, watched: Watched<'_>, interest: Interest) {
+        self.with_entry(watched, |entry| {
+            entry.directions[interest as usize].fire(None)
+        });
+    }
+
+    /// Has the kernel report the descriptor again if it is ready, in case its edge has been taken.
+    #[cold]
+    pub(crate) fn repeat_edge(&self, watched: Watched<'_>) {
+        let data = EventData::new_u64(watched.fd.as_raw_fd() as u64);
+        self.with_entry(watched, |_| {
+            epoll::modify(&self.fd, watched.fd, data, EVENTS)
+        });
+    }
+
+    /// Has the next edge wake `task`, which knows the descriptor not to be ready. With a `transfer`,
+    /// that runs first.
+    ///
+    /// # Safety
+    ///
+    /// The task, and the transfer with its buffer, stay valid until [`Self::remove_waiter`].
     #[inline]
-    pub(crate) fn add_waiter(
+    pub(crate) unsafe fn add_waiter(
         &self,
-        fd: BorrowedFd<'_>,
-        of: &Registrations,
+        watched: Watched<'_>,
         interest: Interest,
-        waiter: &Task,
+        task: &Task,
+        transfer: Option<&Transfer>,
     ) -> io::Result<()> {
-        if self.with_entry(fd, of, |_| ()).is_none() {
-            self.register(fd, of)?;
+        if self.with_entry(watched, |_| ()).is_none() {
+            self.register(watched)?;
         }
-        self.with_entry(fd, of, |entry| {
+        self.with_entry(watched, |entry| {
             let direction = &mut entry.directions[interest as usize];
             direction.drained = true;
-            direction.waiters.push(waiter.ptr());
+            direction.waiters.push(Waiter {
+                task: task.ptr(),
+                transfer: transfer.map_or(std::ptr::null(), std::ptr::from_ref),
+            });
         });
         self.waiters.set(self.waiters.get() + 1);
         Ok(())
@@ -155,26 +206,23 @@ impl Epoll {
     #[inline]
     pub(crate) fn remove_waiter(
         &self,
-        fd: BorrowedFd<'_>,
-        of: &Registrations,
+        watched: Watched<'_>,
         interest: Interest,
-        waiter: &Task,
+        task: &Task,
     ) -> bool {
         self.waiters.set(self.waiters.get() - 1);
-        let drained = self.with_entry(fd, of, |entry| {
-            let direction = &mut entry.directions[interest as usize];
-            direction.waiters.retain(|&other| other != waiter.ptr());
-            direction.drained
-        });
-        drained == Some(false)
+        self.with_entry(watched, |entry| {
+            let waiters = &mut entry.directions[interest as usize].waiters;
+            let place = waiters.iter().position(|waiter| waiter.task == task.ptr());
+            place.map(|place| waiters.remove(place)).is_none()
+        }) == Some(true)
     }
 
     #[cold]
-    fn register(&self, fd: BorrowedFd<'_>, of: &Registrations) -> io::Result<()> {
+    fn register(&self, watched: Watched<'_>) -> io::Result<()> {
+        let (fd, of) = (watched.fd, watched.registrations);
         let index = fd.as_raw_fd() as usize;
-        let flags =
-            EventFlags::IN | EventFlags::OUT | EventFlags::RDHUP | EventFlags::PRI | EventFlags::ET;
-        epoll::add(&self.fd, fd, EventData::new_u64(index as u64), flags)?;
+        epoll::add(&self.fd, fd, EventData::new_u64(index as u64), EVENTS)?;
         of.instances.lock().push(Arc::downgrade(&self.fd));
         let mut table = self.table.borrow_mut();
         if table.len() <= index {
@@ -188,7 +236,8 @@ impl Epoll {
         Ok(())
     }
 
-    pub(super) fn poll(&self, limit: Option<Duration>) {
+    /// The caller flushes `ring` before any thread runs.
+    pub(super) fn poll(&self, limit: Option<Duration>, ring: Option<&Ring>) {
         if limit == Some(Duration::ZERO) && !self.has_waiters() {
             return;
         }
@@ -204,8 +253,7 @@ impl Epoll {
             let masks = [EventFlags::IN | EventFlags::RDHUP, EventFlags::OUT];
             for (direction, mask) in entry.directions.iter_mut().zip(masks) {
                 if flags.intersects(mask | failed) {
-                    direction.drained = false;
-                    direction.waiters.drain(..).for_each(|waiter| waiter.wake());
+                    direction.fire(ring);
                 }
             }
         }

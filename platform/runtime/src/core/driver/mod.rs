@@ -1,15 +1,20 @@
-//! How a carrier waits for I/O: io_uring, or epoll where that is refused.
+//! How a carrier does I/O. It learns from epoll which descriptors are ready. With io_uring it then
+//! receives and sends in batches, and where that is refused, each thread makes its own calls.
 
 mod epoll;
+mod files;
 mod uring;
 
+use std::cell::Cell;
 use std::str::FromStr;
 use std::time::Duration;
 use std::{fmt, io};
 
-pub(crate) use epoll::{Epoll, Registrations};
+use epoll::Epoll;
+pub(crate) use epoll::{Registrations, Watched};
+pub(crate) use files::{FileRing, Operation};
 use rustix::event::PollFlags;
-pub(crate) use uring::{Operation, Ring};
+pub(crate) use uring::{Ring, Transfer, length};
 
 use super::task::Bell;
 
@@ -28,7 +33,7 @@ pub enum Driver {
     /// io_uring where a real ring can be made, and epoll otherwise.
     #[default]
     Auto,
-    /// io_uring, or fail to start. It needs Linux 6.1.
+    /// io_uring, or fail to start.
     IoUring,
     /// epoll, with files on a pool of OS threads.
     Epoll,
@@ -90,35 +95,45 @@ impl Interest {
     }
 }
 
-#[allow(clippy::large_enum_variant, reason = "there is one for each carrier")]
-pub(crate) enum Reactor {
-    Ring(Ring),
-    Epoll(Epoll),
+pub(crate) struct Reactor {
+    pub(crate) epoll: Epoll,
+    pub(crate) ring: Option<Ring>,
+    /// Whether the last poll only sent.
+    skipped: Cell<bool>,
 }
 
 impl Reactor {
-    /// Call it on the carrier: a ring belongs to the thread that made it.
+    /// Call it on the carrier: closing a ring interrupts the OS thread that made it.
     pub(crate) fn new(driver: Driver, ring_entries: u32, bell: &Bell) -> io::Result<Self> {
-        match driver {
-            Driver::Epoll => Epoll::new(bell).map(Self::Epoll),
-            _ => Ring::new(ring_entries, bell).map(Self::Ring),
-        }
+        let ring = (driver != Driver::Epoll).then(|| Ring::new(ring_entries));
+        Ok(Self {
+            ring: ring.transpose()?,
+            epoll: Epoll::new(bell)?,
+            skipped: Cell::new(false),
+        })
     }
 
-    /// Submits what is queued and wakes the threads whose I/O is done, waiting up to `limit` for
-    /// the first of them or for the bell.
+    /// Sends what is queued and wakes the threads whose I/O is done, waiting up to `limit` for the
+    /// first of them or for the bell.
     #[inline]
-    pub(crate) fn poll(&self, limit: Option<Duration>) {
-        match self {
-            Self::Ring(ring) => ring.poll(limit),
-            Self::Epoll(epoll) => epoll.poll(limit),
+    pub(crate) fn poll(&self, mut limit: Option<Duration>) {
+        let Some(ring) = &self.ring else {
+            return self.epoll.poll(limit, None);
+        };
+        if !ring.is_empty() {
+            ring.flush();
+            // The senders are ready now, and most will wait again before anything new arrives.
+            if !self.skipped.replace(true) {
+                return;
+            }
+            limit = Some(Duration::ZERO);
         }
+        self.skipped.set(false);
+        self.epoll.poll(limit, Some(ring));
+        ring.flush();
     }
 
     pub(crate) fn has_waiters(&self) -> bool {
-        match self {
-            Self::Ring(ring) => ring.has_waiters(),
-            Self::Epoll(epoll) => epoll.has_waiters(),
-        }
+        self.epoll.has_waiters() || self.ring.as_ref().is_some_and(|ring| !ring.is_empty())
     }
 }

@@ -1,175 +1,128 @@
-//! The io_uring driver: one ring for each carrier, entered once for each batch.
+//! A carrier's io_uring, which sends and receives for many threads in one system call.
 //!
-//! An operation lives on the stack of the thread that waits for it, and its address is the entry's
-//! user data. That thread stays parked until the completion arrives, cancelled or not, so the
-//! kernel never holds a buffer, a descriptor or that address for longer than they live.
+//! Every operation is non-blocking, so it ends inside the call that submits it. The kernel thus
+//! holds nothing while threads run, and another OS thread can take the ring over at any time.
+//!
+//! A transfer lives on the stack of the thread that waits for it, and its address is the entry's
+//! user data. That thread stays parked until the transfer has its result, cancelled or not.
 
 use std::cell::{Cell, RefCell};
 use std::io::{self, Write};
-use std::os::fd::{AsFd, AsRawFd, RawFd};
-use std::time::Duration;
+use std::os::fd::{AsRawFd, BorrowedFd};
 
-use io_uring::types::{Fd, SubmitArgs, Timespec};
-use io_uring::{IoUring, cqueue, opcode, squeue};
+use io_uring::types::Fd;
+use io_uring::{IoUring, opcode, squeue};
 
-use crate::core::task::{Bell, Task, TaskPtr};
-
-/// User data that is not the address of an operation.
-const IGNORED: u64 = 0;
-const BELL: u64 = 1;
+use crate::core::task::{Task, TaskPtr};
 
 pub(crate) struct Ring {
     ring: RefCell<IoUring>,
-    /// The carrier keeps this open.
-    bell: RawFd,
-    bell_armed: Cell<bool>,
-    in_flight: Cell<usize>,
+    queued: Cell<usize>,
 }
 
-pub(crate) struct Operation {
+/// One send or receive.
+pub(crate) struct Transfer {
     waiter: TaskPtr,
-    pub(crate) result: Cell<Option<i32>>,
+    entry: squeue::Entry,
+    result: Cell<Option<i32>>,
 }
 
-impl Operation {
+impl Transfer {
     #[inline]
-    pub(crate) fn new(waiter: &Task) -> Self {
+    pub(crate) fn send(waiter: &Task, fd: BorrowedFd<'_>, bytes: &[u8]) -> Self {
+        let send = opcode::Send::new(Fd(fd.as_raw_fd()), bytes.as_ptr(), length(bytes));
+        Self::new(
+            waiter,
+            send.flags(libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL).build(),
+        )
+    }
+
+    #[inline]
+    pub(crate) fn receive(waiter: &Task, fd: BorrowedFd<'_>, buffer: &mut [u8]) -> Self {
+        let receive = opcode::Recv::new(Fd(fd.as_raw_fd()), buffer.as_mut_ptr(), length(buffer));
+        Self::new(waiter, receive.flags(libc::MSG_DONTWAIT).build())
+    }
+
+    #[inline]
+    fn new(waiter: &Task, entry: squeue::Entry) -> Self {
         Self {
             waiter: waiter.ptr(),
+            entry,
             result: Cell::new(None),
         }
     }
 
+    /// How many bytes it moved, once it has run.
     #[inline]
-    fn address(&self) -> u64 {
-        std::ptr::from_ref(self).expose_provenance() as u64
+    pub(crate) fn result(&self) -> Option<io::Result<usize>> {
+        let result = self.result.get()?;
+        Some(usize::try_from(result).map_err(|_| io::Error::from_raw_os_error(-result)))
     }
 }
 
+/// The kernel moves less than 2 GiB in one call anyway.
+pub(crate) fn length(bytes: &[u8]) -> u32 {
+    bytes.len().min(i32::MAX as usize) as u32
+}
+
 impl Ring {
-    pub(super) fn new(entries: u32, bell: &Bell) -> io::Result<Self> {
-        let ring = IoUring::builder()
-            .setup_single_issuer()
-            .setup_defer_taskrun()
-            .setup_taskrun_flag()
-            .setup_submit_all()
-            .setup_cqsize(entries * 8)
-            .build(entries)?;
+    pub(super) fn new(entries: u32) -> io::Result<Self> {
+        let ring = IoUring::builder().setup_submit_all().build(entries)?;
         // A sandbox may allow the set-up and refuse the rest.
         ring.submit()?;
         Ok(Self {
             ring: RefCell::new(ring),
-            bell: bell.as_fd().as_raw_fd(),
-            bell_armed: Cell::new(false),
-            in_flight: Cell::new(0),
+            queued: Cell::new(0),
         })
     }
 
-    pub(super) fn has_waiters(&self) -> bool {
-        self.in_flight.get() > 0
+    #[inline]
+    pub(crate) fn is_empty(&self) -> bool {
+        self.queued.get() == 0
     }
 
-    /// Queues `entry`. Its completion sets the operation's result and wakes its waiter.
+    /// Queues a transfer. The next [`Self::flush`] sets its result and wakes its waiter.
     ///
     /// # Safety
     ///
-    /// The operation, and all that `entry` names, stay valid until then.
+    /// The transfer, its buffer and its descriptor stay valid until then.
     #[inline]
-    pub(crate) unsafe fn start(&self, entry: squeue::Entry, operation: &Operation) {
+    pub(crate) unsafe fn push(&self, transfer: &Transfer) {
+        let address = std::ptr::from_ref(transfer).expose_provenance();
+        let entry = transfer.entry.clone().user_data(address as u64);
         // SAFETY: by the caller's promise.
-        unsafe { self.push(&entry.user_data(operation.address())) };
-        self.in_flight.set(self.in_flight.get() + 1);
+        while unsafe { self.ring.borrow_mut().submission().push(&entry) }.is_err() {
+            self.flush();
+        }
+        self.queued.set(self.queued.get() + 1);
     }
 
-    /// Asks the kernel to complete an operation early.
-    #[cold]
-    pub(crate) fn withdraw(&self, operation: &Operation) {
-        let address = operation.address();
-        if operation.result.get().is_none() {
-            // SAFETY: the kernel only compares the address. It takes entries in order, so this
-            // cannot meet a later operation at the same address.
-            unsafe { self.push(&opcode::AsyncCancel::new(address).build().user_data(IGNORED)) };
-        }
-    }
-
-    /// # Safety
-    ///
-    /// All that `entry` names stays valid until its completion.
-    #[inline]
-    unsafe fn push(&self, entry: &squeue::Entry) {
-        // SAFETY: by the caller's promise.
-        while unsafe { self.ring.borrow_mut().submission().push(entry) }.is_err() {
-            self.enter(Some(Duration::ZERO));
-        }
-    }
-
-    #[inline]
-    pub(super) fn poll(&self, limit: Option<Duration>) {
-        if !self.bell_armed.replace(true) {
-            let watch = opcode::PollAdd::new(Fd(self.bell), libc::POLLIN as u32).multi(true);
-            // SAFETY: the entry names no memory.
-            unsafe { self.push(&watch.build().user_data(BELL)) };
-            // That push may have reaped completions, so this is no time to wait.
-            return self.enter(Some(Duration::ZERO));
-        }
-        let due = {
-            let mut ring = self.ring.borrow_mut();
-            let queue = ring.submission();
-            !queue.is_empty() || queue.taskrun() || queue.cq_overflow()
-        };
-        if due || limit != Some(Duration::ZERO) {
-            self.enter(limit);
-        }
-    }
-
+    /// Runs every queued transfer.
     #[inline(never)]
-    fn enter(&self, limit: Option<Duration>) {
+    pub(super) fn flush(&self) {
         let mut ring = self.ring.borrow_mut();
-        let entered = match limit {
-            None => ring.submit_and_wait(1),
-            Some(Duration::ZERO) => {
-                let queued = ring.submission().len() as u32;
-                let flags = io_uring::EnterFlags::GETEVENTS.bits();
-                // SAFETY: no argument is passed, and `push` vouches for the entries.
-                unsafe {
-                    ring.submitter()
-                        .enter::<libc::sigset_t>(queued, 0, flags, None)
-                }
-            }
-            Some(limit) => {
-                let limit = Timespec::from(limit);
-                ring.submitter()
-                    .submit_with_args(1, &SubmitArgs::new().timespec(&limit))
-            }
-        };
-        if let Err(error) = entered {
-            let passing = [
-                libc::ETIME,
-                libc::EINTR,
-                libc::EBUSY,
-                libc::EAGAIN,
-                libc::ENOMEM,
-            ];
-            if !passing.contains(&error.raw_os_error().unwrap_or(0)) {
-                // Unwinding would free buffers that the kernel may still write to.
-                let _ = writeln!(io::stderr(), "selvage: io_uring_enter failed: {error}");
-                std::process::abort();
+        while !self.is_empty() {
+            tolerate(ring.submit());
+            for completion in ring.completion() {
+                let address = completion.user_data() as usize;
+                // SAFETY: `push` asks that it lives until now.
+                let transfer = unsafe { &*std::ptr::with_exposed_provenance::<Transfer>(address) };
+                transfer.result.set(Some(completion.result()));
+                transfer.waiter.wake();
+                self.queued.set(self.queued.get() - 1);
             }
         }
-        for completion in ring.completion() {
-            match completion.user_data() {
-                IGNORED => {}
-                BELL => self.bell_armed.set(cqueue::more(completion.flags())),
-                address => {
-                    let operation =
-                        std::ptr::with_exposed_provenance::<Operation>(address as usize);
-                    // SAFETY: `start` asks that it lives until now.
-                    let operation = unsafe { &*operation };
-                    operation.result.set(Some(completion.result()));
-                    operation.waiter.wake();
-                    self.in_flight.set(self.in_flight.get() - 1);
-                }
-            }
-        }
+    }
+}
+
+/// Ends the process unless `io_uring_enter` worked or is worth calling again.
+pub(super) fn tolerate(entered: io::Result<usize>) {
+    const PASSING: [i32; 4] = [libc::EINTR, libc::EBUSY, libc::EAGAIN, libc::ENOMEM];
+    if let Err(error) = entered
+        && !PASSING.contains(&error.raw_os_error().unwrap_or(0))
+    {
+        // Unwinding would free buffers that the kernel may still write to.
+        let _ = writeln!(io::stderr(), "selvage: io_uring_enter failed: {error}");
+        std::process::abort();
     }
 }

@@ -1,18 +1,24 @@
 //! A carrier's stacks: carved from slabs, reused warm, and given back when they go unused.
+//!
+//! Every stack that holds memory has a block of thread-locals installed at its top.
 
+mod signal;
 mod slab;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
+use std::ops::Range;
 use std::time::Duration;
 
 use corosensei::stack::StackPointer;
 
+pub(crate) use signal::SignalStack;
 pub(crate) use slab::{GUARD, mapping_cap};
 use slab::{PER_SLAB, Slab};
 
 use super::clock::Nanos;
 use super::prefetch;
+use super::tls::Blocks;
 
 /// A stack that has gone unused for this long gives its memory back.
 const STALE_AFTER: Duration = Duration::from_secs(1);
@@ -31,10 +37,19 @@ pub(crate) fn round_size(bytes: usize) -> usize {
 pub(crate) struct Stack {
     /// The lowest address of the guard.
     limit: StackPointer,
+    /// Just below the block.
     base: StackPointer,
+    thread_pointer: usize,
 }
 
-// SAFETY: a `Stack` names page-aligned memory with a guard at its low end, which stays mapped and
+impl Stack {
+    #[inline]
+    pub(crate) fn thread_pointer(&self) -> usize {
+        self.thread_pointer
+    }
+}
+
+// SAFETY: a `Stack` names aligned memory with a guard at its low end, which stays mapped and
 // is used for nothing else until the stack is given back.
 unsafe impl corosensei::stack::Stack for Stack {
     #[inline]
@@ -56,9 +71,9 @@ pub(crate) struct Stacks {
 }
 
 /// The stacks of one size, each named by its lowest address.
-#[derive(Default)]
 struct Pool {
-    /// The size with the guard.
+    blocks: &'static Blocks,
+    /// The size with the guard and the block.
     stride: usize,
     /// Used before, most recent last.
     warm: Vec<usize>,
@@ -73,52 +88,44 @@ struct Pool {
 
 impl Stacks {
     #[inline]
-    pub(crate) fn take(&mut self, size: usize) -> io::Result<Stack> {
-        let pool = self.pool(size + GUARD);
+    pub(crate) fn take(&mut self, blocks: &'static Blocks, size: usize) -> io::Result<Stack> {
+        let pool = self.pool(blocks, GUARD + size + blocks.pages());
         let limit = match pool.warm.pop() {
             Some(limit) => limit,
             None => pool.take_cold()?,
         };
         pool.unused = pool.unused.min(pool.warm.len());
         if let [.., next, _] = pool.warm[..] {
-            prefetch::below(next + pool.stride);
+            prefetch::below(next + pool.stride - blocks.size());
         }
+        let top = limit + pool.stride;
         let address = |at| StackPointer::new(at).expect("nothing is mapped at zero");
         Ok(Stack {
             limit: address(limit),
-            base: address(limit + pool.stride),
+            base: address(top - blocks.size()),
+            thread_pointer: blocks.pointer(top),
         })
     }
 
+    /// # Safety
+    ///
+    /// The stack's thread has ended, and has dropped its thread-locals.
     #[inline]
-    pub(crate) fn give(&mut self, stack: Stack) {
-        self.pool(stack.base.get() - stack.limit.get())
-            .warm
-            .push(stack.limit.get());
+    pub(crate) unsafe fn give(&mut self, blocks: &'static Blocks, stack: Stack) {
+        // SAFETY: by the caller's promise.
+        unsafe { blocks.reset(stack.thread_pointer) };
+        let stride = stack.base.get() + blocks.size() - stack.limit.get();
+        self.pool(blocks, stride).warm.push(stack.limit.get());
     }
 
     #[inline]
-    fn pool(&mut self, stride: usize) -> &mut Pool {
+    fn pool(&mut self, blocks: &'static Blocks, stride: usize) -> &mut Pool {
         let index = self.pools.iter().position(|pool| pool.stride == stride);
         let index = index.unwrap_or_else(|| {
-            self.pools.push(Pool {
-                stride,
-                ..Pool::default()
-            });
+            self.pools.push(Pool::new(blocks, stride));
             self.pools.len() - 1
         });
         &mut self.pools[index]
-    }
-
-    /// Whether `address` is in the guard of any stack. Safe in a signal handler on this carrier.
-    pub(crate) fn guards(&self, address: usize) -> bool {
-        self.pools.iter().any(|pool| {
-            let slab = pool.slabs.range(..=address).next_back();
-            slab.map(|(start, _)| address - start)
-                .is_some_and(|offset| {
-                    offset / pool.stride < PER_SLAB && offset % pool.stride < GUARD
-                })
-        })
     }
 
     fn has_spare(&self) -> bool {
@@ -155,10 +162,33 @@ impl Stacks {
 
 impl Pool {
     #[cold]
+    fn new(blocks: &'static Blocks, stride: usize) -> Self {
+        Self {
+            blocks,
+            stride,
+            warm: Vec::new(),
+            unused: 0,
+            stale: 0,
+            slabs: BTreeMap::new(),
+            with_room: BTreeSet::new(),
+        }
+    }
+
+    /// The memory of the stack whose guard starts at `limit`.
+    fn extent(&self, limit: usize) -> Range<usize> {
+        limit + GUARD..limit + self.stride
+    }
+
+    #[cold]
     fn take_cold(&mut self) -> io::Result<usize> {
         if self.with_room.is_empty() {
             // A pool past its first slab is growing, and will soon use these too.
-            let slab = Slab::map(self.stride, !self.slabs.is_empty())?;
+            let prefault = if self.slabs.is_empty() {
+                0
+            } else {
+                self.blocks.pages()
+            };
+            let slab = Slab::map(self.stride, prefault)?;
             self.with_room.insert(slab.start());
             self.slabs.insert(slab.start(), slab);
         }
@@ -168,6 +198,8 @@ impl Pool {
         if slab.is_all_taken() {
             self.with_room.remove(&start);
         }
+        // SAFETY: a slab hands out zeroed stacks, and gets them back only after they are retired.
+        unsafe { self.blocks.install(self.extent(stack)) };
         Ok(stack)
     }
 
@@ -182,6 +214,11 @@ impl Pool {
         if self.stale == 0 {
             self.warm.shrink_to(4 * self.warm.len().max(KEPT));
         }
+        // SAFETY: warm stacks have blocks, and no threads.
+        unsafe {
+            self.blocks
+                .retire(stacks.iter().map(|&stack| self.extent(stack)))
+        };
         stacks.sort_unstable();
         let mut rest = &stacks[..];
         while let Some(&first) = rest.first() {
@@ -200,5 +237,15 @@ impl Pool {
             }
             rest = &rest[within..];
         }
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        // SAFETY: a pool goes when its carrier has no threads, so every block is on a warm stack.
+        unsafe {
+            self.blocks
+                .retire(self.warm.iter().map(|&stack| self.extent(stack)))
+        };
     }
 }

@@ -61,7 +61,7 @@ fn guard_regions_work() -> bool {
     }
 }
 
-fn map(length: usize) -> io::Result<*mut libc::c_void> {
+pub(super) fn map(length: usize) -> io::Result<*mut libc::c_void> {
     let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE | libc::MAP_STACK;
     // SAFETY: a new anonymous mapping overlaps nothing.
     let start = unsafe {
@@ -98,8 +98,8 @@ pub(super) struct Slab {
 }
 
 impl Slab {
-    /// `prefault` gives each stack its first page now, which is cheaper than a fault apiece.
-    pub(super) fn map(stride: usize, prefault: bool) -> io::Result<Self> {
+    /// `prefault` bytes at the top of each stack get their memory now, which is cheaper than faults.
+    pub(super) fn map(stride: usize, prefault: usize) -> io::Result<Self> {
         let slab = Self {
             start: map(stride * PER_SLAB)?,
             stride,
@@ -124,10 +124,10 @@ impl Slab {
         if !guarded {
             return Err(failure("guard"));
         }
-        if prefault {
-            let page = rustix::param::page_size();
+        if prefault > 0 {
+            let tops = slab.ranges(stride - prefault, prefault);
             // SAFETY: as above. If this fails, the pages come by fault instead.
-            unsafe { advise(&slab.ranges(stride - page, page), libc::MADV_POPULATE_WRITE) };
+            unsafe { advise(&tops, libc::MADV_POPULATE_WRITE) };
         }
         Ok(slab)
     }

@@ -78,6 +78,11 @@ impl<F: FnOnce() -> T, T> Block<F, T> {
                 output: ManuallyDrop::new(output),
             })
         };
+        // A join returns after the thread-locals' destructors. An unwanted output may still use them.
+        if !task.is_detached() {
+            // SAFETY: the closure has returned.
+            unsafe { drop_thread_locals(&task) };
+        }
         if !task.publish() {
             // SAFETY: the handle went first, so the output is ours.
             let discard = || unsafe { ManuallyDrop::drop(&mut (*stage).output) };
@@ -85,12 +90,28 @@ impl<F: FnOnce() -> T, T> Block<F, T> {
                 contain(|| drop(panicked(&task, payload)));
             }
         }
-        // Observers, spans and the output's destructor may have made locals, which need not be `Send`.
-        while task.own.locals.borrow().is_some() {
+        // Observers, spans and destructors may have made locals, which need not be `Send`.
+        loop {
+            // SAFETY: as above.
+            unsafe { drop_thread_locals(&task) };
+            if task.own.locals.borrow().is_none() {
+                break;
+            }
             if let Err(payload) = catch_unwind(AssertUnwindSafe(|| drop(task.own.locals.take()))) {
                 contain(|| drop(panicked(&task, payload)));
             }
         }
+    }
+}
+
+/// # Safety
+///
+/// If the task has a block, it is the caller, and borrows none of its thread-locals.
+#[inline]
+unsafe fn drop_thread_locals(task: &Task) {
+    if let Some(blocks) = task.blocks() {
+        // SAFETY: by the caller's promise.
+        unsafe { blocks.run_destructors() };
     }
 }
 

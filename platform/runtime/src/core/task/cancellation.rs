@@ -1,6 +1,6 @@
 //! A task's place in the cancellation tree.
 
-use super::{Node, ScopeState, Task, TaskPtr, host};
+use super::{Node, ScopeState, Task, TaskPtr};
 use crate::core::cancel::{Cancelled, Owner, Reason};
 use crate::core::clock::Nanos;
 use crate::primitive::atomic::Ordering::Acquire;
@@ -53,17 +53,9 @@ impl Task {
 
     #[inline(never)]
     fn cancelled(&self) -> Option<Cancelled> {
-        let unwinding = || {
-            self.is_unwinding()
-                .then(|| self.root.cancellation(Reason::Panicking))
-        };
+        let unwinding =
+            || std::thread::panicking().then(|| self.root.cancellation(Reason::Panicking));
         self.node().marked_cancellation().or_else(unwinding)
-    }
-
-    /// Rust's panic state belongs to the OS thread, so it may be that of a parked neighbour.
-    pub(crate) fn is_unwinding(&self) -> bool {
-        let neighbour = host().is_some_and(|host| host.unwinding.get() > 0);
-        std::thread::panicking() && (self.own.unwinding.get() || !neighbour)
     }
 
     /// Notes that `cancelled` cut the task's work short with no error.

@@ -1,15 +1,16 @@
-//! What the calling OS thread is running.
+//! What the calling thread is.
 //!
 //! References handed out here are `'static` in name only: a task outlives the code that runs as
 //! it, and a carrier outlives every task on it. Callers never store them or send them elsewhere.
 
 use std::cell::Cell;
+use std::ops::Deref;
 use std::panic::Location;
 use std::ptr;
 
 use selvage_scoped::raw::Chain;
 
-use super::{Home, Host, OsParker, Spec, Task, TaskPtr};
+use super::{Home, Host, Lease, OsParker, Spec, Task, TaskPtr};
 
 #[cfg(not(all(test, selvage_loom)))]
 thread_local! {
@@ -49,11 +50,58 @@ pub(crate) fn replace(task: Option<TaskPtr>) -> Option<TaskPtr> {
     TASK.with(|current| current.replace(task))
 }
 
-/// This OS thread's queue and memory for tasks, if it is a carrier.
-#[inline]
-pub(crate) fn host() -> Option<&'static Host> {
+/// A part of a carrier, which the monitor cannot take away while this lives (invariant 6).
+pub(crate) struct Held<T: 'static> {
+    value: &'static T,
+    /// `None` if the caller was inside already, or is the scheduler itself.
+    lease: Option<&'static Lease>,
+}
+
+impl<T> Held<T> {
+    /// Goes inside the caller's lease. If that is revoked, `regain` says whether it got it back.
+    #[inline(always)]
+    pub(crate) fn enter(value: &'static T, regain: impl FnOnce(&Task) -> bool) -> Option<Self> {
+        let task = spawned().filter(|task| !task.lease.is_inside());
+        let held = Self {
+            value,
+            lease: task.map(|task| &task.lease),
+        };
+        task.is_none_or(|task| task.lease.enter() || regain(task))
+            .then_some(held)
+    }
+}
+
+impl<T> Deref for Held<T> {
+    type Target = T;
+
+    #[inline(always)]
+    fn deref(&self) -> &T {
+        self.value
+    }
+}
+
+impl<T> Drop for Held<T> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        if let Some(lease) = self.lease {
+            lease.leave();
+        }
+    }
+}
+
+/// The queue and memory for tasks of the caller's carrier, if it has one at the moment.
+#[inline(always)]
+pub(crate) fn host() -> Option<Held<Host>> {
     // SAFETY: `with_host` clears the pointer before its borrow ends.
-    unsafe { HOST.get().as_ref() }
+    Held::enter(unsafe { HOST.get().as_ref() }?, |_| false)
+}
+
+/// Calls `f`, which does not unwind, as if the caller had no carrier.
+#[inline]
+pub(crate) fn without_host(f: impl FnOnce()) {
+    let host = HOST.take();
+    f();
+    HOST.set(host);
 }
 
 /// # Safety

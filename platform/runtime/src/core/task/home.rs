@@ -18,15 +18,15 @@ pub(crate) enum Home {
     Os(Arc<OsParker>),
 }
 
-/// The part of a carrier that tasks use from its own OS thread.
+/// The part of a carrier that its running thread uses.
 pub(crate) struct Host {
     /// Only compared, to tell this carrier's tasks from others'.
     mailbox: *const Mailbox,
     /// The threads that must run here, oldest first.
     pub(crate) ready: RefCell<VecDeque<TaskPtr>>,
     pub(crate) blocks: RefCell<Spares>,
-    /// How many threads are parked in the middle of a panic.
-    pub(crate) unwinding: Cell<u32>,
+    /// The ids that it has drawn and not used.
+    pub(super) next_id: Cell<(u64, u64)>,
 }
 
 impl Host {
@@ -35,7 +35,7 @@ impl Host {
             mailbox,
             ready: RefCell::default(),
             blocks: RefCell::default(),
-            unwinding: Cell::new(0),
+            next_id: Cell::default(),
         }
     }
 
@@ -84,8 +84,9 @@ impl Task {
         }
     }
 
+    /// As [`Self::schedule`], without using the caller's carrier.
     #[inline(never)]
-    fn schedule_elsewhere(&self) {
+    pub(crate) fn schedule_elsewhere(&self) {
         match self.home() {
             // SAFETY: the task cannot finish, nor its runtime end, until it is queued.
             Home::Carrier(mailbox) => unsafe { Mailbox::send(*mailbox, self.ptr()) },

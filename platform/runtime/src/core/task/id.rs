@@ -23,17 +23,23 @@ impl ThreadId {
         NonZeroU64::new(id).map(Self)
     }
 
-    /// Each OS thread draws a block of ids at a time, so that forks share no counter.
+    /// Each carrier draws a block of ids at a time into `drawn`, so that forks share no counter.
     #[inline]
-    pub(crate) fn next() -> Self {
+    pub(super) fn next(drawn: Option<&Cell<(u64, u64)>>) -> Self {
         const BLOCK: u64 = 1024;
-        static BLOCKS: AtomicU64 = AtomicU64::new(0);
-        thread_local!(static NEXT: Cell<u64> = const { Cell::new(0) });
-        let mut next = NEXT.get();
-        if next.is_multiple_of(BLOCK) {
-            next = BLOCKS.fetch_add(BLOCK, Relaxed);
-        }
-        NEXT.set(next + 1);
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        let next = drawn.map_or_else(
+            || NEXT.fetch_add(1, Relaxed),
+            |drawn| {
+                let (mut next, mut end) = drawn.get();
+                if next == end {
+                    next = NEXT.fetch_add(BLOCK, Relaxed);
+                    end = next + BLOCK;
+                }
+                drawn.set((next + 1, end));
+                next
+            },
+        );
         Self(NonZeroU64::MIN.saturating_add(next))
     }
 }

@@ -13,7 +13,7 @@ use std::time::Duration;
 use super::host;
 use crate::core::clock::Nanos;
 
-type Room = MaybeUninit<[u64; 55]>;
+type Room = MaybeUninit<[u64; 63]>;
 
 /// Most tasks fit this, so a warm fork does not allocate.
 pub(super) const BLOCK: Layout = match Layout::from_size_align(size_of::<Room>(), 16) {
@@ -21,7 +21,7 @@ pub(super) const BLOCK: Layout = match Layout::from_size_align(size_of::<Room>()
     Err(_) => unreachable!(),
 };
 /// Fills 128 KiB.
-const PER_CHUNK: usize = 292;
+const PER_CHUNK: usize = 255;
 /// The most empty blocks that a carrier keeps. Each may be holding a chunk, so after [`KEPT_FOR`]
 /// it keeps only [`FEW`].
 const KEPT: usize = 16_384;

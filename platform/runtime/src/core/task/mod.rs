@@ -7,20 +7,24 @@
 //!    bare [`TaskPtr`]. Everything else holds a counted [`TaskRef`].
 //! 2. A task is in at most one run queue: once when new, then once for each wake that finds it
 //!    parked, or for each yield.
-//! 3. A started task runs on one OS thread until it ends. Only that OS thread touches [`Own`].
-//!    Before the start, `Own` belongs to whoever holds the task's one place in a queue.
+//! 3. A started task has one carrier, or one OS thread, until it ends. Only the task touches [`Own`],
+//!    or its carrier while it is switched out. Before the start, `Own` belongs to whoever holds the
+//!    task's one place in a queue.
 //! 4. A scope outlives its children. So while a task is unfinished, its chain of cancellation
 //!    nodes, their owners and its inherited scoped values are alive.
 //! 5. A runtime's carriers hold its [`Registry`] until its last task has finished.
+//! 6. A thread uses its carrier's cells only while it is inside its [`Lease`].
 
 mod body;
 mod cancellation;
 mod children;
+mod context;
 mod current;
 mod error;
 mod home;
 mod id;
 mod inbox;
+mod lease;
 mod locals;
 mod memory;
 mod registry;
@@ -28,7 +32,6 @@ mod signal;
 
 use std::borrow::Cow;
 use std::cell::{Cell, RefCell};
-use std::mem::ManuallyDrop;
 use std::ops::Deref;
 use std::panic::Location;
 use std::ptr::{self, NonNull};
@@ -39,32 +42,23 @@ use selvage_scoped::raw::Chain;
 pub(crate) use body::{create, take_output};
 pub(crate) use children::ScopeState;
 use children::{Family, Links};
-pub(crate) use current::{current, host, replace, spawned, with_host};
+pub(crate) use context::{Context, Resume, Suspend};
+pub(crate) use current::{Held, current, host, replace, spawned, with_host, without_host};
 pub use error::{JoinError, Panic, SpawnError};
 pub(crate) use home::{Bell, Home, Host, OsParker};
 pub use id::{On, ThreadId};
 pub(crate) use inbox::Mailbox;
+pub(crate) use lease::Lease;
 pub(crate) use locals::{Inherit, Locals};
 pub(crate) use registry::{Limit, Observer, Registry};
 use signal::Signal;
 
 use super::cancel::{self, Cancelled};
-use super::stack::Stack;
 use crate::primitive::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use crate::primitive::atomic::{AtomicBool, AtomicU8, AtomicUsize, fence};
 use crate::primitive::{SpinLock, UnsafeCell};
 
 pub(crate) type Node = cancel::Node<TaskPtr>;
-pub(crate) type Coroutine = corosensei::Coroutine<Resume, (), (), Stack>;
-pub(crate) type Yielder = corosensei::Yielder<Resume, ()>;
-
-/// Why a carrier switches to a thread.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Resume {
-    Run,
-    /// To call the carrier's visitor on the thread's stack, and switch out again.
-    Visit,
-}
 
 /// The output is stored. It then belongs to the handle, unless `DETACHED` came first.
 const FINISHED: u8 = 1;
@@ -80,6 +74,7 @@ const NO_CARRIER: u16 = u16::MAX - 1;
 
 pub(crate) struct Task {
     pub(crate) signal: Signal,
+    pub(crate) lease: Lease,
     /// A hint that some node above this task may be cancelled. While it is false, none is.
     pub(crate) interrupted: AtomicBool,
     /// The token of `thread::park`, apart from `signal` so that other waits leave it alone.
@@ -107,22 +102,29 @@ pub(crate) struct Task {
     pub(crate) name: Option<Cow<'static, str>>,
 }
 
-/// What only the task's own OS thread touches (invariant 3).
+/// What only the task and its carrier touch (invariant 3).
 pub(crate) struct Own {
     /// The innermost cancellation node.
     pub(crate) node: Cell<*const Node>,
-    /// Null unless this is a started virtual thread.
-    pub(crate) yielder: Cell<*const Yielder>,
-    pub(crate) coroutine: std::cell::UnsafeCell<Option<ManuallyDrop<Coroutine>>>,
+    /// Null unless this is a started virtual thread with a stack of ours.
+    yielder: Cell<*const context::Yielder>,
+    pub(crate) context: std::cell::UnsafeCell<Option<Context>>,
+    /// That of its block, or 0, and that of the OS thread that last resumed it.
+    pub(crate) thread_pointer: Cell<usize>,
+    pub(crate) os_pointer: Cell<usize>,
     /// Roughly where the stack ends while the task is switched out, or 0. Only for prefetching.
     pub(crate) innermost: Cell<usize>,
-    /// The scoped values, while the task is switched out.
-    pub(crate) chain: Cell<Chain>,
+    /// The scoped values that it inherits.
+    pub(crate) chain: Chain,
     pub(crate) locals: RefCell<Option<Box<Locals>>>,
     /// What cut the task's work short with no error. Boxed, to keep every task small.
     pub(crate) incomplete: Cell<Option<Box<Cancelled>>>,
-    /// Whether the OS thread's panic, if there is one, is known to be this task's.
-    pub(crate) unwinding: Cell<bool>,
+    /// How many more operations it may complete without parking before it must yield.
+    pub(crate) budget: Cell<u8>,
+    /// Set each time that it is resumed.
+    pub(crate) switched: Cell<bool>,
+    /// Whether it has ever lost its carrier.
+    pub(crate) overran: Cell<bool>,
     /// Whether it was sent to a chosen carrier.
     pub(crate) placed: Cell<bool>,
 }
@@ -144,6 +146,7 @@ impl Task {
     fn new(this: TaskPtr, vtable: &'static body::Vtable, spec: Spec) -> Self {
         Self {
             signal: Signal::new(),
+            lease: Lease::new(),
             interrupted: AtomicBool::new(false),
             unparked: AtomicBool::new(false),
             status: AtomicU8::new(0),
@@ -153,12 +156,16 @@ impl Task {
                 // SAFETY: `this` points to memory with room for a task; only an address is taken.
                 node: Cell::new(unsafe { &raw const (*this.0.as_ptr()).root }),
                 yielder: Cell::new(ptr::null()),
-                coroutine: std::cell::UnsafeCell::new(None),
+                context: std::cell::UnsafeCell::new(None),
+                thread_pointer: Cell::new(0),
+                os_pointer: Cell::new(0),
                 innermost: Cell::new(0),
-                chain: Cell::new(spec.chain),
+                chain: spec.chain,
                 locals: RefCell::new(spec.locals),
                 incomplete: Cell::new(None),
-                unwinding: Cell::new(false),
+                budget: Cell::new(0),
+                switched: Cell::new(false),
+                overran: Cell::new(false),
                 placed: Cell::new(false),
             },
             // SAFETY: the forking scope is open, and outlives the task (invariant 4).
@@ -171,7 +178,7 @@ impl Task {
             root_slot: u32::MAX.into(),
             stack_size: spec.stack_size,
             joiners: SpinLock::new(None),
-            id: ThreadId::next(),
+            id: ThreadId::next(host().as_ref().map(|host| &host.next_id)),
             name: spec.name,
         }
     }
@@ -255,6 +262,11 @@ impl Task {
         }
         drop(joiners);
         self.status.fetch_or(AWAITED, AcqRel);
+    }
+
+    #[inline]
+    fn is_detached(&self) -> bool {
+        self.status.load(Relaxed) & DETACHED != 0
     }
 
     /// Announces the output. Returns false if there is no handle left to take it.

@@ -1,13 +1,13 @@
 //! Which tasks belong to a runtime: admitting them, and stopping when the last has finished.
 
 use std::io;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::sync::{Arc, Mutex};
 
 use super::{Bell, SpawnError, Task, TaskPtr, TaskRef};
 use crate::core::cancel::Reason;
-use crate::primitive::lock;
+use crate::primitive::SpinLock;
 
 /// Hears what becomes of a runtime's tasks.
 pub(crate) trait Observer: Send + Sync {
@@ -27,7 +27,8 @@ pub(crate) struct Registry {
     /// The carriers', which are rung then.
     bells: Vec<Arc<Bell>>,
     limit: Option<Limit>,
-    roots: Mutex<Roots>,
+    /// Carriers take it between threads, so its holder must not park.
+    roots: SpinLock<Roots>,
 }
 
 /// A cap on live threads.
@@ -58,7 +59,7 @@ impl Registry {
             stopped: false.into(),
             bells,
             limit,
-            roots: Mutex::default(),
+            roots: SpinLock::default(),
         }
     }
 
@@ -86,7 +87,7 @@ impl Registry {
 
     /// Lists a task that has no parent here. Returns false if the runtime has stopped.
     pub(crate) fn adopt(&self, task: TaskPtr) -> bool {
-        let mut roots = lock(&self.roots);
+        let mut roots = self.roots.lock();
         if self.stopped.load(Relaxed) {
             return false;
         }
@@ -111,7 +112,7 @@ impl Registry {
     }
 
     fn remove_root(&self, task: &Task) {
-        let mut roots = lock(&self.roots);
+        let mut roots = self.roots.lock();
         let slot = task.root_slot.load(Relaxed);
         roots.tasks.swap_remove(slot as usize);
         if let Some(moved) = roots.tasks.get(slot as usize) {
@@ -121,7 +122,8 @@ impl Registry {
     }
 
     pub(crate) fn roots(&self) -> Vec<TaskRef> {
-        lock(&self.roots)
+        self.roots
+            .lock()
             .tasks
             .iter()
             .map(|task| task.retain())
@@ -130,7 +132,7 @@ impl Registry {
 
     /// Cancels every thread. The runtime stops when the last one finishes.
     pub(crate) fn close(&self) {
-        let mut roots = lock(&self.roots);
+        let mut roots = self.roots.lock();
         roots.closed = true;
         for task in &roots.tasks {
             task.root.cancel(Reason::Shutdown);
@@ -148,6 +150,6 @@ impl Registry {
 
     /// Has `task` woken when the runtime stops.
     pub(crate) fn wake_when_stopped(&self, task: &Task) {
-        lock(&self.roots).awaiting_stop = Some(task.retain());
+        self.roots.lock().awaiting_stop = Some(task.retain());
     }
 }

@@ -1,0 +1,88 @@
+//! Our definitions of a few libc functions, which the linker prefers to libc's.
+//!
+//! With them, a virtual thread parks where std or another crate would wait on a futex or sleep. Any
+//! other caller gets what libc would give. Where they are not linked, as in a shared library, those
+//! calls block like any other foreign call, and the monitor hands the carrier off.
+
+mod futex;
+mod kernel;
+#[cfg(all(target_env = "gnu", not(target_feature = "crt-static")))]
+mod pthread;
+mod sleep;
+
+use std::sync::Once;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+use super::clock::Nanos;
+use super::task::{self, Task};
+use crate::primitive::holds_spin_lock;
+
+/// Defines the C function `$name` as a jump to `$target`. The optimiser cannot see through that, so
+/// it can neither hide the symbol nor object that callers declare it with other types.
+macro_rules! define {
+    ($name:ident => $target:path) => {
+        #[unsafe(naked)]
+        #[unsafe(no_mangle)]
+        pub(super) unsafe extern "C" fn $name() {
+            #[cfg(target_arch = "x86_64")]
+            std::arch::naked_asm!("jmp {}", sym $target);
+            #[cfg(target_arch = "aarch64")]
+            std::arch::naked_asm!("b {}", sym $target);
+        }
+    };
+}
+use define;
+
+/// Set in the child of a `fork`, which has no carriers.
+static FORKED: AtomicBool = AtomicBool::new(false);
+
+/// Call it before a runtime starts.
+pub(crate) fn prepare() {
+    static ONCE: Once = Once::new();
+    extern "C" fn in_child() {
+        FORKED.store(true, Relaxed);
+    }
+    ONCE.call_once(|| {
+        // Naming them makes the linker take them from this library.
+        std::hint::black_box([futex::syscall, sleep::nanosleep, sleep::clock_nanosleep]);
+        // SAFETY: the handler is safe after a fork.
+        unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
+        #[cfg(all(target_env = "gnu", not(target_feature = "crt-static")))]
+        pthread::prepare();
+    });
+}
+
+/// The caller, if it is a virtual thread at a point where it may park.
+#[inline]
+fn parkable() -> Option<&'static Task> {
+    let outside = task::spawned().filter(|task| !task.lease.is_inside());
+    outside.filter(|_| !holds_spin_lock() && !FORKED.load(Relaxed))
+}
+
+/// Runs `wait`, which parks, so that the foreign caller cannot tell.
+fn unnoticed<T>(current: &Task, wait: impl FnOnce() -> T) -> T {
+    let errno = kernel::errno();
+    let value = wait();
+    // The caller may be between its test of a condition and a park of Selvage's own, and `wait` may
+    // have used up the wake that was meant for that.
+    current.signal.wake();
+    kernel::set_errno(errno);
+    value
+}
+
+/// When a wait ends, unless `time` is invalid. With a `clock`, `time` is a reading of that clock.
+fn deadline(time: &libc::timespec, clock: Option<libc::clockid_t>) -> Option<Nanos> {
+    let length = |time: &libc::timespec| {
+        let nanos = u32::try_from(time.tv_nsec)
+            .ok()
+            .filter(|&nanos| nanos < 1_000_000_000)?;
+        Some(Duration::new(time.tv_sec.try_into().ok()?, nanos))
+    };
+    let mut now = libc::timespec::default();
+    if let Some(clock) = clock {
+        // SAFETY: `now` is valid to write.
+        unsafe { libc::clock_gettime(clock, &raw mut now) };
+    }
+    Some(Nanos::real().after(length(time)?.saturating_sub(length(&now)?)))
+}

@@ -1,0 +1,45 @@
+//! What the kernel says about one of this process's OS threads.
+
+use std::time::Duration;
+
+/// An OS thread of this process, which may have ended. No method parks.
+///
+/// ```
+/// # use selvage_runtime as selvage;
+/// use selvage::lowlevel::OsThread;
+///
+/// let me = OsThread::current();
+/// assert!(!me.is_blocked() && !me.processor_time().is_zero());
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct OsThread(pub(crate) i32);
+
+impl OsThread {
+    /// The one that the caller is on. A virtual thread may be on another after it parks.
+    pub fn current() -> Self {
+        Self(rustix::thread::gettid().as_raw_pid())
+    }
+
+    /// The kernel's id for it, as under `/proc/self/task`.
+    pub fn id(self) -> i32 {
+        self.0
+    }
+
+    /// The processor time that it has used.
+    pub fn processor_time(self) -> Duration {
+        // The kernel's encoding of a thread's scheduler clock, as `pthread_getcpuclockid` makes it.
+        let clock = (!self.0 << 3) | 6;
+        let mut time = libc::timespec::default();
+        // SAFETY: `time` is valid to write. On failure it stays zero.
+        unsafe { libc::clock_gettime(clock, &raw mut time) };
+        Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+    }
+
+    /// Whether it waits in the kernel. Without `/proc`, the answer is always no.
+    pub fn is_blocked(self) -> bool {
+        let stat = std::fs::read(format!("/proc/self/task/{}/stat", self.0)).unwrap_or_default();
+        // The state follows the name, which is in brackets and may hold any byte.
+        let name_end = stat.iter().rposition(|&byte| byte == b')');
+        name_end.is_some_and(|end| matches!(stat.get(end + 2), Some(b'S' | b'D')))
+    }
+}

@@ -1,0 +1,183 @@
+//! std's locks and sleeps park a virtual thread.
+
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicU32, AtomicUsize};
+use std::sync::{Barrier, Condvar, Mutex, OnceLock, RwLock, mpsc};
+use std::time::{Duration, Instant};
+
+use rustix::thread::futex;
+use selvage_runtime::runtime::Handle;
+use selvage_runtime::wait::{self, On, Waker};
+use selvage_runtime::{Runtime, testing, thread, time};
+
+use crate::support::{PATIENCE, assert_has, has_blocks, ms, on, together, until};
+
+/// With no spares, any wait that blocked the one carrier would be a deadlock.
+fn without_spares<T: Send>(f: impl FnOnce() -> anyhow::Result<T> + Send) -> T {
+    let runtime = Runtime::builder().carriers(1).spare_threads(0);
+    runtime.build().unwrap().run(f).unwrap()
+}
+
+#[test]
+fn crowds_wait_on_every_kind_of_std_lock_with_no_os_thread() {
+    let crowd = if has_blocks() { 10_000 } else { 100 };
+    let (mutex, rwlock, once) = (Mutex::new(0), RwLock::new(0), OnceLock::new());
+    let (barrier, loads) = (Barrier::new(crowd), AtomicUsize::new(0));
+    let wait_everywhere = |me: usize| {
+        barrier.wait();
+        let slowly = |count: &mut usize| {
+            let before = *count;
+            std::thread::sleep(ms((before == 0).into()));
+            *count = before + 1;
+        };
+        slowly(&mut mutex.lock().unwrap());
+        match me % 2 {
+            0 => slowly(&mut rwlock.write().unwrap()),
+            _ => drop(rwlock.read().unwrap()),
+        }
+        once.get_or_init(|| time::sleep(ms(5)).map(|()| loads.fetch_add(1, SeqCst)));
+        std::thread::sleep(ms(50));
+    };
+    without_spares(|| {
+        let wait_everywhere = &wait_everywhere;
+        thread::scope(|scope| {
+            (0..crowd).try_for_each(|me| scope.spawn(move || wait_everywhere(me)).map(drop))
+        })?;
+        Ok(())
+    });
+    let counts = (mutex.into_inner().unwrap(), rwlock.into_inner().unwrap());
+    assert_eq!((counts, loads.into_inner()), ((crowd, crowd / 2), 1));
+}
+
+#[test]
+fn timed_waits_end_no_earlier_than_asked() {
+    without_spares(|| {
+        let (_sender, receiver) = mpsc::channel::<()>();
+        let (lock, changed) = (Mutex::new(()), Condvar::new());
+        let waits: [&dyn Fn(Duration); 3] = [
+            &std::thread::sleep,
+            &|limit| assert!(receiver.recv_timeout(limit).is_err()),
+            &|limit| {
+                assert!(
+                    changed
+                        .wait_timeout(lock.lock().unwrap(), limit)
+                        .unwrap()
+                        .1
+                        .timed_out()
+                )
+            },
+        ];
+        for wait in waits {
+            let (start, neighbour) = (Instant::now(), thread::spawn(|| ()));
+            // Neither a stray wake nor a cancellation ends a foreign wait.
+            Waker::current().wake();
+            selvage_runtime::cancel::with_timeout(ms(1), || wait(ms(20)));
+            assert!(start.elapsed() >= ms(20) && neighbour.is_finished());
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn virtual_and_os_threads_wake_each_other() {
+    let ((ping, pings), (pong, pongs)) = (mpsc::sync_channel(0), mpsc::sync_channel(0));
+    let echo = std::thread::spawn(move || pings.iter().try_for_each(|n: u32| pong.send(n)));
+    without_spares(move || {
+        for n in 0..2000 {
+            ping.send(n)?;
+            assert_eq!(pongs.recv()?, n);
+        }
+        Ok(())
+    });
+    echo.join().unwrap().unwrap();
+}
+
+#[test]
+fn a_foreign_wait_does_not_swallow_a_wake() {
+    on(1, || {
+        let me = Waker::current();
+        thread::spawn(move || me.wake());
+        std::thread::sleep(ms(5));
+        Ok(wait::park(
+            On::new("the wake"),
+            Some(time::after(PATIENCE)),
+        )?)
+    });
+}
+
+#[test]
+fn a_wake_that_bypasses_libc_is_noticed() {
+    static WORD: AtomicU32 = AtomicU32::new(0);
+    without_spares(|| {
+        let waiter = thread::spawn(|| {
+            let wait = libc::FUTEX_WAIT | libc::FUTEX_PRIVATE_FLAG;
+            // SAFETY: the word is static, and there is no time limit.
+            unsafe { libc::syscall(libc::SYS_futex, WORD.as_ptr(), wait, 0, 0_usize) }
+        });
+        until(|| waiter.thread().state() == thread::State::Parked);
+        assert_has(&Handle::current().dump().to_string(), &["waits on futex"]);
+        WORD.store(1, SeqCst);
+        futex::wake(&WORD, futex::Flags::PRIVATE, 1)?;
+        assert_eq!(waiter.join()?, 0);
+        Ok(())
+    });
+}
+
+#[test]
+fn bad_arguments_get_the_kernels_errors() {
+    let errors = together(1, |_| {
+        let (word, wait) = (
+            AtomicU32::new(1),
+            libc::FUTEX_WAIT | libc::FUTEX_PRIVATE_FLAG,
+        );
+        let invalid = libc::timespec {
+            tv_sec: 0,
+            tv_nsec: -1,
+        };
+        let error = |result: i64| {
+            (
+                result,
+                std::io::Error::last_os_error().raw_os_error().unwrap(),
+            )
+        };
+        // SAFETY: the pointers are valid or null.
+        unsafe {
+            [
+                error(libc::syscall(
+                    libc::SYS_futex,
+                    word.as_ptr(),
+                    wait,
+                    0,
+                    0_usize,
+                )),
+                error(libc::syscall(
+                    libc::SYS_futex,
+                    word.as_ptr(),
+                    wait,
+                    1,
+                    &raw const invalid,
+                )),
+                error(libc::nanosleep(&invalid, std::ptr::null_mut()).into()),
+                error(libc::syscall(libc::SYS_close, -1)),
+            ]
+        }
+    });
+    let expected = [libc::EAGAIN, libc::EINVAL, libc::EINVAL, libc::EBADF];
+    assert_eq!(errors[0], expected.map(|code| (-1, code)));
+}
+
+#[test]
+fn a_std_mutex_is_held_across_an_hour_of_virtual_time() {
+    let count = Mutex::new(0);
+    testing::run(|| {
+        let (start, hour) = (time::now(), Duration::from_secs(3600));
+        let hold = || {
+            let mut count = count.lock().unwrap();
+            time::sleep(hour).map(|()| *count += 1)
+        };
+        thread::scope(|scope| (0..3).try_for_each(|_| scope.spawn(hold).map(drop)))?;
+        assert_eq!((time::now() - start, *count.lock().unwrap()), (3 * hour, 3));
+        Ok(())
+    })
+    .unwrap();
+}
