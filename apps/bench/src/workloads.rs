@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
+use selvage::lowlevel::lock;
 use selvage::net::{TcpListener, TcpStream};
 use selvage::sync::{self, Mutex, Semaphore};
 use selvage::{Runtime, scope, time};
@@ -25,6 +26,7 @@ pub(crate) enum Workload {
     Sleep10k,
     #[value(name = "sleep-1m")]
     Sleep1m,
+    StockCrates,
 }
 
 /// The line that Selvage and every peer prints.
@@ -53,6 +55,7 @@ impl Workload {
             Self::Mutex => 5_000_000,
             Self::Sleep10k => 10_000,
             Self::Sleep1m => 1_000_000,
+            Self::StockCrates => 10_000,
         }
     }
 
@@ -72,6 +75,7 @@ impl Workload {
                 Self::Mutex => mutex(1_000, 5_000),
                 Self::Sleep10k => sleepers(10_000, Duration::from_millis(100)),
                 Self::Sleep1m => sleepers(1_000_000, Duration::from_secs(1)),
+                Self::StockCrates => stock_crates(1_000, 10, Duration::from_millis(200)),
             }?;
             let seconds = start.elapsed().as_secs_f64();
             Ok(Measurement {
@@ -144,6 +148,23 @@ fn mutex(count: u64, increments: u64) -> Result<u64> {
         Ok(0)
     })?;
     Ok(counter.into_inner())
+}
+
+/// Waits only through std, as a crate that knows nothing of Selvage does.
+fn stock_crates(count: u64, rounds: u64, timeout: Duration) -> Result<u64> {
+    let locks: Vec<_> = (0..100).map(|_| std::sync::Mutex::new(0)).collect();
+    let silent = std::net::UdpSocket::bind("127.0.0.1:0")?;
+    silent.set_read_timeout(Some(timeout))?;
+    sum(count, |task| {
+        for _ in 0..rounds {
+            let mut held = lock(&locks[task as usize % locks.len()]);
+            std::thread::sleep(Duration::from_millis(1));
+            *held += 1;
+        }
+        ensure!(silent.recv(&mut [0]).is_err(), "a datagram arrived");
+        Ok(0)
+    })?;
+    Ok(locks.iter().map(|count| *lock(count)).sum())
 }
 
 fn cancel(rounds: u64, children: u64) -> Result<u64> {
@@ -244,8 +265,9 @@ mod tests {
                 echo(3, 9)?,
                 mutex(4, 6)?,
                 slept,
+                stock_crates(4, 2, Duration::from_millis(1))?,
             ])
         });
-        assert_eq!(counts.unwrap(), [210, 499_500, 30, 80, 27, 24, 20]);
+        assert_eq!(counts.unwrap(), [210, 499_500, 30, 80, 27, 24, 20, 8]);
     }
 }

@@ -144,7 +144,7 @@ struct Sample {
 
 impl Row {
     fn all() -> Vec<Self> {
-        use Workload::{ForkJoin, Mutex, Sleep1m, Sleep10k};
+        use Workload::{ForkJoin, Mutex, Sleep1m, Sleep10k, StockCrates};
         let row = |name: &str, task, target| Self {
             name: name.to_owned(),
             task,
@@ -154,7 +154,7 @@ impl Row {
         let workloads = Workload::value_variants().iter().map(|&workload| {
             let target = match workload {
                 ForkJoin => 2.0,
-                Mutex | Sleep10k | Sleep1m => 1.0,
+                Mutex | Sleep10k | Sleep1m | StockCrates => 1.0,
                 _ => 1.25,
             };
             row(&workload.name(), Task::Workload(workload), Some(target))
@@ -179,11 +179,14 @@ impl Row {
     }
 
     fn admits(&self, contender: Contender) -> bool {
-        use Contender::{Baseline, May, Selvage, SelvageEpoll, Tokio};
+        use Contender::{Baseline, Go, May, Selvage, SelvageEpoll, Tokio};
         let ours = [Selvage, SelvageEpoll, Baseline].contains(&contender);
         match self.task {
             // may runs out of memory mappings at about 32,000 stacks.
             Task::Workload(Workload::Sleep1m) => contender != May,
+            Task::Workload(Workload::StockCrates) => {
+                [Selvage, SelvageEpoll, Go, Tokio].contains(&contender)
+            }
             Task::Orders(orders::Shop::Sqlite) => ours,
             Task::Orders(_) => ours || contender == Tokio,
             _ => true,

@@ -44,23 +44,31 @@ fn a_thread_without_its_carrier_can_do_all_that_others_can() {
         MINE.set(7);
         let (id, (left, right)) = (std::thread::current().id(), socket_pair());
         let (sender, receiver) = sync::bounded(1);
-        let steps: [&dyn Fn() -> anyhow::Result<()>; 7] = [
-            &|| Ok(time::sleep(ms(1))?),
-            &|| Ok(thread::yield_now()),
-            &|| Ok(thread::spawn(lose_carrier).join()?),
-            &|| thread::scope(|scope| Ok(scope.spawn(|| sender.send(1))?.join()??)),
-            &|| Ok(assert_eq!(receiver.recv()?, 1)),
-            &|| Ok(assert_eq!(left.send(b"hi", None)?, 2)),
-            &|| Ok(assert_eq!(right.recv(&mut [0; 8], None)?, 2)),
-        ];
-        for step in steps {
-            lose_carrier();
-            step()?;
+        let away = || {
             assert_eq!((MINE.get(), std::thread::current().id()), (7, id));
-        }
+            lose_carrier();
+        };
+        away();
+        time::sleep(ms(1))?;
+        away();
+        thread::yield_now();
+        away();
+        thread::spawn(lose_carrier).join()?;
+        away();
+        thread::scope(|scope| anyhow::Ok(scope.spawn(|| sender.send(1))?.join()??))?;
+        away();
+        assert_eq!(receiver.recv()?, 1);
+        away();
+        assert_eq!(left.send(b"hi", None)?, 2);
+        away();
+        assert_eq!(right.recv(&mut [0; 8], None)?, 2);
+        away();
         let spin = || while cancel::check().is_ok() {};
         cancel::with_timeout(ms(20), spin);
-        let panics = thread::spawn(|| std::panic::resume_unwind(Box::new(lose_carrier())));
+        let panics = thread::spawn(|| {
+            lose_carrier();
+            panic!("far from home")
+        });
         assert!(panics.join().is_err());
         Ok(())
     });

@@ -20,7 +20,7 @@ pub(crate) struct Options {
 pub(super) fn measure(options: &Options) -> Result<()> {
     let runtime = Runtime::builder().stack_size((options.stack_kib as usize) << 10);
     // Page tables take 8 bytes for each 4 KiB of a stack, used or not.
-    let limit_kib = 5.0 + f64::from(options.stack_kib) / 512.0;
+    let limit_kib = 10.0 + f64::from(options.stack_kib) / 512.0;
     runtime.build()?.run(|| park(options.threads, limit_kib))
 }
 

@@ -4,17 +4,19 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Result, ensure};
+use selvage::lowlevel::lock;
 use selvage::runtime::Handle;
-use selvage::sync::Mutex;
-use selvage::{offload, scope, time};
+use selvage::{offload, scope, thread, time};
 
 const WAIT: Duration = Duration::from_millis(100);
 
 pub(super) fn measure() -> Result<()> {
+    // First, while the process has no OS threads left over from the others.
+    waiting_in_std()?;
     waiting()?;
-    locking()?;
-    computing()
+    computing()?;
+    fairness()
 }
 
 fn waiting() -> Result<()> {
@@ -26,25 +28,68 @@ fn waiting() -> Result<()> {
     Ok(())
 }
 
-fn locking() -> Result<()> {
-    println!("100 threads, each sleeping 100 ms inside its own lock");
-    let locked = |sleep: fn() -> Result<()>| {
-        on_virtual_threads(100, || {
-            let lock = Mutex::new(());
-            let _held = lock.lock();
-            sleep()
-        })
+fn waiting_in_std() -> Result<()> {
+    println!("10,000 threads that wait through std");
+    let report = |what: &str, took: Duration| {
+        let os_threads = std::fs::read_dir("/proc/self/task")?.count();
+        println!("  {what}: {took:.2?}, with {os_threads} OS threads");
+        anyhow::Ok(())
     };
-    let parked = locked(|| Ok(time::sleep(WAIT)?))?;
-    println!("  selvage::time::sleep: {parked:.2?}");
-    let pinning = || {
+    let sleep = || {
         std::thread::sleep(WAIT);
         Ok(())
     };
-    println!("  std::thread::sleep: {:.2?}", locked(pinning)?);
-    let report = Handle::current().recent_pinning().pop();
-    let report = report.context("the watchdog saw nothing")?;
-    println!("  the watchdog says: {report}");
+    report("a sleep of 100 ms", on_virtual_threads(10_000, sleep)?)?;
+    let is_first = std::sync::Mutex::new(true);
+    let take = || match &mut *lock(&is_first) {
+        first @ true => sleep().map(|()| *first = false),
+        false => Ok(()),
+    };
+    report(
+        "a lock that is held for 100 ms",
+        on_virtual_threads(10_000, take)?,
+    )
+}
+
+fn fairness() -> Result<()> {
+    const FOR: Duration = Duration::from_secs(2);
+    println!(
+        "A 1 ms ticker on each carrier, beside 2 s of other work: median, p99 and worst lateness"
+    );
+    let spin = |time: Duration| {
+        let start = Instant::now();
+        while start.elapsed() < time {}
+        Ok(())
+    };
+    let silent = std::net::UdpSocket::bind("127.0.0.1:0")?;
+    silent.set_read_timeout(Some(Duration::from_millis(200)))?;
+    let block = || {
+        ensure!(silent.recv(&mut [0]).is_err(), "a datagram arrived");
+        Ok(())
+    };
+    let burst = || spin(Duration::from_millis(20));
+    type Work<'a> = &'a (dyn Fn() -> Result<()> + Sync);
+    let cases: [(&str, usize, Work); 6] = [
+        ("threads that never park", 2, &|| spin(FOR)),
+        ("threads that compute for 20 ms at a time", 2, &burst),
+        ("threads that compute for 20 ms at a time", 8, &burst),
+        ("threads that compute for 20 ms at a time", 32, &burst),
+        ("threads that offload the same", 32, &|| offload(burst)?),
+        ("threads in foreign calls of 200 ms", 1000, &block),
+    ];
+    for (what, count, work) in cases {
+        let until = Instant::now() + FOR;
+        let repeat = || {
+            while Instant::now() < until {
+                work()?;
+                time::sleep(Duration::from_micros(1))?;
+            }
+            Ok(())
+        };
+        let late = with_tickers(|| on_virtual_threads(count, repeat))?;
+        let [median, p99, worst] = [50, 99, 100].map(|rank| late[(late.len() - 1) * rank / 100]);
+        println!("  {count} {what}: {median:.1?}, {p99:.1?}, {worst:.1?}");
+    }
     Ok(())
 }
 
@@ -56,10 +101,12 @@ fn computing() -> Result<()> {
         compute();
         Ok(())
     };
-    let (took, late) = with_heartbeat(|| on_virtual_threads(8, in_place))?;
-    println!("  virtual threads: {took:.2?}, and a neighbour woke up to {late:.2?} late");
-    let (took, late) = with_heartbeat(|| on_virtual_threads(8, || Ok(offload(compute)?)))?;
-    println!("  through offload: {took:.2?}, and a neighbour woke up to {late:.2?} late");
+    println!(
+        "  virtual threads: {:.2?}",
+        on_virtual_threads(8, in_place)?
+    );
+    let took = on_virtual_threads(8, || Ok(offload(compute)?))?;
+    println!("  through offload: {took:.2?}");
     Ok(())
 }
 
@@ -95,17 +142,28 @@ fn on_os_threads(threads: usize, tasks: usize, task: impl Fn() + Sync) -> Durati
     start.elapsed()
 }
 
-/// Runs `work` beside a thread that wakes each millisecond, and returns the latest that it woke.
-fn with_heartbeat<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<(T, Duration)> {
-    let done = AtomicBool::new(false);
-    scope(|scope| {
-        let work = scope.fork(|| work().inspect(|_| done.store(true, Relaxed)));
-        let mut latest = Duration::ZERO;
+/// Runs `work` beside threads that wake each millisecond, and returns how late each wake was, sorted.
+fn with_tickers<T>(work: impl FnOnce() -> Result<T>) -> Result<Vec<Duration>> {
+    let (done, late) = (AtomicBool::new(false), std::sync::Mutex::new(Vec::new()));
+    let tick = || {
         while !done.load(Relaxed) {
             let due = time::after(Duration::from_millis(1));
             time::sleep_until(due)?;
-            latest = latest.max(due.elapsed());
+            let lateness = due.elapsed();
+            lock(&late).push(lateness);
         }
-        Ok((scope.join()?.take(work), latest))
-    })
+        anyhow::Ok(())
+    };
+    thread::scope(|scope| {
+        // The carrier with the fewest threads is the one that has no ticker yet.
+        for _ in 0..=Handle::current().carriers().len() {
+            thread::Builder::new().spread().spawn_scoped(scope, tick)?;
+        }
+        let worked = work();
+        done.store(true, Relaxed);
+        worked
+    })?;
+    let mut late = late.into_inner()?;
+    late.sort();
+    Ok(late)
 }
