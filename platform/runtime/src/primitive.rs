@@ -10,7 +10,8 @@ pub(crate) use loom::{cell::UnsafeCell, sync::atomic, thread as os};
 pub(crate) use std::{sync::atomic, thread as os};
 
 #[cfg(not(all(test, selvage_loom)))]
-pub(crate) use spin::{SpinLock, holds_spin_lock};
+pub(crate) use spin::SpinLock;
+pub(crate) use spin::{as_if_held, holds_spin_lock};
 
 /// Declares a function that is `const` except under loom, whose types have no `const` constructor.
 macro_rules! const_unless_loom {

@@ -43,3 +43,13 @@ impl OsThread {
         name_end.is_some_and(|end| matches!(stat.get(end + 2), Some(b'S' | b'D')))
     }
 }
+
+/// The signals that the calling OS thread has blocked.
+pub(crate) fn signal_mask() -> u64 {
+    // SAFETY: zeroes are an empty set, which starts with the kernel's 64 bits. No mask is changed.
+    unsafe {
+        let mut set: libc::sigset_t = std::mem::zeroed();
+        libc::pthread_sigmask(libc::SIG_BLOCK, std::ptr::null(), &raw mut set);
+        (&raw const set).cast::<u64>().read()
+    }
+}

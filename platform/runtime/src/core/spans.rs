@@ -240,6 +240,7 @@ impl Slot {
     /// Lends the calling thread a number, unless it has one. It waits while all are in use.
     fn borrow(&'static self) -> Option<Loan> {
         // SAFETY: it is the calling thread's own, and `find` has seen that it is these words.
+        // The compiler allows for this access, since the address escapes to its destructor.
         if unsafe { self.place().read_volatile() } != self.blank {
             return None;
         }

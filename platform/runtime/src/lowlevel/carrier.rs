@@ -78,7 +78,8 @@ impl Carrier<'_> {
 
     /// Has the carrier describe `threads` between its other work, and call `reply` there. A thread
     /// that has ended, or is not this carrier's, gets `None`. A pinned carrier replies late,
-    /// and one that has stopped drops `reply`.
+    /// and one that has stopped drops `reply`. No thread of the carrier runs until `reply` returns,
+    /// so it must not wait for one.
     pub fn snapshots(
         self,
         threads: Vec<Thread>,

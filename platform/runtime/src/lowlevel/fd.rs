@@ -126,10 +126,10 @@ impl Fd {
         mut operation: impl FnMut(BorrowedFd<'_>) -> io::Result<T>,
     ) -> io::Result<T> {
         loop {
-            task::current().own.switched.set(false);
+            let run = task::current().own.runs.get();
             match operation(self.as_fd()) {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                    self.wait(interest, until)?
+                    self.wait(interest, until, run)?
                 }
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
                 done => return done,
@@ -137,12 +137,12 @@ impl Fd {
         }
     }
 
-    fn wait(&self, interest: Interest, until: Nanos) -> io::Result<()> {
+    fn wait(&self, interest: Interest, until: Nanos, tried_in: u32) -> io::Result<()> {
         let Some(carrier) = carrier::hold() else {
             return wait_on_os_thread(self.as_fd(), interest, until);
         };
         // If the carrier has run without this thread since its try, the edge may be gone.
-        if task::current().own.switched.get() {
+        if task::current().own.runs.get() != tried_in {
             carrier.reactor.epoll.repeat_edge(self.watched());
         }
         wait_for_edge(&carrier, self.watched(), interest, None, until).map(drop)

@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 use std::ops::{Deref, DerefMut};
+use std::sync::atomic::{Ordering::SeqCst, compiler_fence};
 
 use super::atomic::AtomicBool;
 use super::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -13,9 +14,16 @@ thread_local! {
 
 /// Whether the caller must not park, although it may be in an allocator that wants to.
 #[inline]
-#[cfg_attr(any(miri, all(test, selvage_loom)), expect(dead_code))]
 pub(crate) fn holds_spin_lock() -> bool {
     HELD.get() != 0
+}
+
+/// Calls `f`, which does not unwind, as if the caller held a lock whenever `held` says so.
+#[inline]
+pub(crate) fn as_if_held(held: bool, f: impl FnOnce()) {
+    let before = HELD.replace(held.into());
+    f();
+    HELD.set(before);
 }
 
 /// A lock for a few instructions' work. Its holder never parks or runs a user's code.
@@ -40,6 +48,8 @@ impl<T> SpinLock<T> {
     #[inline]
     pub(crate) fn lock(&self) -> SpinGuard<'_, T> {
         HELD.set(HELD.get() + 1);
+        // These fences keep the count true for a signal handler.
+        compiler_fence(SeqCst);
         if !self.try_acquire() {
             self.contend();
         }
@@ -102,6 +112,7 @@ impl<T> Drop for SpinGuard<'_, T> {
     #[inline]
     fn drop(&mut self) {
         self.lock.locked.store(false, Release);
+        compiler_fence(SeqCst);
         HELD.set(HELD.get() - 1);
     }
 }

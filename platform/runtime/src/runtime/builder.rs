@@ -259,6 +259,7 @@ impl Builder {
             name: self.name.clone(),
             driver,
             stack_size: self.stack_size,
+            signal_mask: core::signal_mask(),
             registry: Registry::new(
                 parts.clone(),
                 !self.observers.is_empty(),

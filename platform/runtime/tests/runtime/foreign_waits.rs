@@ -10,7 +10,7 @@ use selvage_runtime::runtime::Handle;
 use selvage_runtime::wait::{self, On, Waker};
 use selvage_runtime::{Runtime, testing, thread, time};
 
-use crate::support::{PATIENCE, assert_has, has_blocks, ms, on, together, until};
+use crate::support::{PATIENCE, alone, assert_has, has_blocks, ms, on, together, until};
 
 /// With no spares, any wait that blocked the one carrier would be a deadlock.
 fn without_spares<T: Send>(f: impl FnOnce() -> anyhow::Result<T> + Send) -> T {
@@ -164,6 +164,62 @@ fn bad_arguments_get_the_kernels_errors() {
     });
     let expected = [libc::EAGAIN, libc::EINVAL, libc::EINVAL, libc::EBADF];
     assert_eq!(errors[0], expected.map(|code| (-1, code)));
+}
+
+#[test]
+fn a_signal_handler_that_sleeps_does_not_park() {
+    static INSIDE: AtomicUsize = AtomicUsize::new(0);
+    extern "C" fn handler(_: libc::c_int) {
+        let switches = || Handle::current().carriers().next().unwrap().switches();
+        let before = switches();
+        std::thread::sleep(ms(5));
+        INSIDE.fetch_add(usize::from(switches() == before), SeqCst);
+    }
+    alone(&[], || {
+        for flags in [0, libc::SA_ONSTACK | libc::SA_NODEFER] {
+            // SAFETY: the signal comes only where this raises it.
+            without_spares(|| unsafe {
+                let mut action: libc::sigaction = std::mem::zeroed();
+                (action.sa_sigaction, action.sa_flags) = (handler as *const () as usize, flags);
+                libc::sigaction(libc::SIGUSR1, &action, std::ptr::null_mut());
+                Ok(libc::raise(libc::SIGUSR1))
+            });
+        }
+        assert_eq!(INSIDE.load(SeqCst), 2);
+    });
+}
+
+#[test]
+#[cfg(not(target_feature = "crt-static"))]
+fn a_constructor_that_sleeps_leaves_the_carrier_able_to_move() {
+    const SOURCE: &str = "#include <pthread.h>
+        #include <time.h>
+        static void *nap(void *_) { nanosleep(&(struct timespec){0, 30000000}, 0); return 0; }
+        __attribute__((constructor)) static void load(void) {
+            pthread_t other;
+            pthread_create(&other, 0, nap, 0);
+            nap(0);
+            pthread_join(other, 0);
+        }";
+    thread_local!(static WITH_DESTRUCTOR: Vec<u8> = const { Vec::new() });
+    let (_folder, library) = crate::support::c_library(SOURCE);
+    alone(&[], || {
+        let loaded = std::sync::atomic::AtomicBool::new(false);
+        together(2, |me| {
+            if me == 0 {
+                // SAFETY: the library only sleeps.
+                assert!(!unsafe { libc::dlopen(library.as_ptr(), libc::RTLD_NOW) }.is_null());
+                loaded.store(true, SeqCst);
+            }
+            // Each of these takes the loader's lock.
+            until(|| {
+                thread::spawn(|| WITH_DESTRUCTOR.with(|_| ()))
+                    .join()
+                    .is_ok()
+                    && loaded.load(SeqCst)
+            });
+        });
+    });
 }
 
 #[test]

@@ -123,3 +123,21 @@ pub(crate) fn memory(field: &str) -> usize {
         .parse()
         .unwrap()
 }
+
+/// Compiles a shared library, and returns its folder and its path.
+#[cfg(not(target_feature = "crt-static"))]
+pub(crate) fn c_library(source: &str) -> (tempfile::TempDir, std::ffi::CString) {
+    let folder = tempfile::tempdir().unwrap();
+    let (file, library) = (folder.path().join("a.c"), folder.path().join("a.so"));
+    std::fs::write(&file, source).unwrap();
+    let mut cc = Command::new(std::env::var("CC").unwrap_or("cc".into()));
+    let built = cc
+        .args(["-shared", "-fPIC", "-o"])
+        .args([&library, &file])
+        .status();
+    assert!(built.unwrap().success());
+    (
+        folder,
+        std::ffi::CString::new(library.to_str().unwrap()).unwrap(),
+    )
+}

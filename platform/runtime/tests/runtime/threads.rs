@@ -391,3 +391,26 @@ fn destructors_can_wait_while_an_os_thread_exits() {
     std::thread::spawn(|| (BEFORE.with(|_| ()), OURS.with(|_| ()), AFTER.with(|_| ())));
     until(|| DONE.load(SeqCst) == 3);
 }
+
+#[test]
+fn an_output_that_is_given_up_during_the_destructors_is_dropped_by_its_handle() {
+    static STAGE: AtomicUsize = AtomicUsize::new(0);
+    static DROPS: AtomicUsize = AtomicUsize::new(0);
+    struct Lingers;
+    impl Drop for Lingers {
+        fn drop(&mut self) {
+            STAGE.store(1, SeqCst);
+            until(|| STAGE.load(SeqCst) == 2);
+        }
+    }
+    thread_local!(static LINGERS: Lingers = const { Lingers });
+    on(1, || {
+        let handle = thread::spawn(|| LINGERS.with(|_| Counted(&DROPS)));
+        until(|| STAGE.load(SeqCst) == 1);
+        drop(handle);
+        let drops = DROPS.load(SeqCst);
+        STAGE.store(2, SeqCst);
+        assert_eq!(drops, 1);
+        Ok(())
+    });
+}

@@ -41,6 +41,7 @@ use super::stack::Stacks;
 use super::task::{self, Held, Host, Task, TaskPtr};
 use super::tls::{self, Blocks, register};
 use super::{OsThread, prefetch, timers};
+use crate::primitive::{as_if_held, holds_spin_lock};
 
 thread_local! {
     static CARRIER: Cell<*const Carrier> = const { Cell::new(ptr::null()) };
@@ -362,7 +363,7 @@ impl Carrier {
 /// The caller's carrier. Its cells are for the scheduler, and for a thread that holds it.
 #[inline(always)]
 fn current() -> Option<&'static Carrier> {
-    // SAFETY: `work` clears its pointer before its borrow ends, and a carrier outlives its threads.
+    // SAFETY: `work` and each thread clear their pointer before they end, and it outlives both.
     unsafe { CARRIER.get().as_ref() }
 }
 
@@ -416,15 +417,16 @@ pub(crate) unsafe fn on_os_thread_locals<T>(f: impl FnOnce() -> T) -> T {
     else {
         return f();
     };
-    let (mut f, mut value) = (Some(f), None);
+    let (mut f, mut value, held) = (Some(f), None, holds_spin_lock());
     let mut call = || {
         // These thread-locals are the scheduler's, and `f` has no lease on its carrier.
         let carrier = CARRIER.take();
-        task::without_host(|| value = f.take().map(|f| f()));
+        task::without_host(|| as_if_held(held, || value = f.take().map(|f| f())));
         CARRIER.set(carrier);
     };
     let call = std::hint::black_box(&mut call as &mut dyn FnMut());
-    // SAFETY: by the caller's promise. The OS thread's own frames wait for this thread to switch.
+    // SAFETY: by the caller's promise. Each resume writes that pointer, and the frames that use it
+    // wait for this thread to switch.
     unsafe {
         blocks.run_on(task.own.os_pointer.get(), call);
         value.unwrap_unchecked()

@@ -75,6 +75,8 @@ impl Runnable {
             panic!("only a plain OS thread can run a Runnable");
         };
         let (task, refusal) = (self.task.take().expect("it runs once"), self.refusal.take());
+        // Not on the carrier, where an observer that waited for a thread would wait for ever.
+        (refusal.iter()).for_each(|error| self.scheduler.registry.observer.spawn_failed(error));
         let running = self
             .scheduler
             .virtual_time

@@ -14,6 +14,8 @@ pub(crate) struct Scheduler {
     pub(crate) name: String,
     pub(crate) driver: Driver,
     pub(crate) stack_size: usize,
+    /// The signals that its OS threads start with blocked.
+    pub(crate) signal_mask: u64,
     pub(crate) registry: Registry,
     pub(crate) carriers: Vec<Arc<Remote>>,
     pub(crate) watch: Watch,

@@ -72,6 +72,7 @@ unsafe fn virtual_thread_main(task: TaskPtr, carrier: *const Carrier) {
             let default = contain(|| spans::wrap_default(carrier.index));
             task.run(None);
             drop(default);
+            task.blocks().inspect(|blocks| blocks.clear_libc());
             if !task.lease.enter() {
                 carrier.rejoin(&task);
             }
@@ -80,16 +81,11 @@ unsafe fn virtual_thread_main(task: TaskPtr, carrier: *const Carrier) {
         task::with_host(&carrier.host, || {
             clock::with_virtual(carrier.scheduler.clock(), run)
         });
-        match task.blocks() {
-            Some(blocks) => blocks.clear_libc(),
-            // An OS thread has yet to drop its thread-locals, and by then is no task.
-            None => drop((
-                raw::replace(raw::Chain::EMPTY),
-                task::replace(None),
-                CARRIER.take(),
-            )),
-        }
+        // An OS thread has yet to drop its thread-locals, and by then is no task.
+        raw::replace(raw::Chain::EMPTY);
     }
+    task::replace(None);
+    CARRIER.set(ptr::null());
 }
 
 impl Carrier {
@@ -155,7 +151,6 @@ impl Carrier {
     fn fail_to_start(&self, task: TaskPtr, error: std::io::Error) {
         bump(&self.remote.ended, 1);
         let error = SpawnError::Resources(error);
-        self.scheduler.registry.observer.spawn_failed(&error);
         // SAFETY: this carrier took the task from its queue, and it has not started.
         let runnable = unsafe { Runnable::new(task, &self.scheduler, Some(error)) };
         self.scheduler.hooks.discard(runnable);
@@ -256,7 +251,7 @@ impl Carrier {
     #[inline(always)]
     fn begin_run(&self, current: &Task) {
         current.own.budget.set(BUDGET);
-        current.own.switched.set(true);
+        current.own.runs.set(current.own.runs.get().wrapping_add(1));
         if self.blocks.is_none() {
             self.remote.set_os_thread(OsThread::current());
         }

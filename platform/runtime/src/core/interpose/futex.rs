@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use libc::{FUTEX_CLOCK_REALTIME, FUTEX_PRIVATE_FLAG};
 
-use super::{FORKED, deadline, define, kernel, parkable, unnoticed};
+use super::{ACTIVE, deadline, define, kernel, parkable, unnoticed, user_code};
 use crate::core::carrier::{self, Woken};
 use crate::core::clock::Nanos;
 use crate::core::park;
@@ -186,10 +186,10 @@ fn wait(
 fn wake(address: usize, most: u32) -> c_long {
     // An allocator or a signal handler has called, perhaps under a lock that a wake takes. The
     // waiters' rechecks make up for it.
-    if holds_spin_lock() || FORKED.load(Relaxed) {
+    if holds_spin_lock() || !ACTIVE.load(Relaxed) {
         return 0;
     }
-    let from_user_code = parkable().is_some();
+    let from_user_code = user_code().is_some();
     let mut queue = bucket(address).lock();
     let (mut next, mut woken) = (queue.first, 0);
     // SAFETY: a waiter and its task stay until it has taken this lock and found itself removed.

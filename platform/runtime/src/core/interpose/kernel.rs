@@ -63,16 +63,18 @@ impl Hidden {
     }
 
     /// A static executable has none.
-    ///
-    /// # Safety
-    ///
-    /// `F` is the function's type.
-    pub(super) unsafe fn get<F: Copy>(&self) -> Option<F> {
+    pub(super) fn find(&self) {
         if self.1.load(Relaxed) == 0 && !cfg!(target_feature = "crt-static") {
             // SAFETY: the name ends in NUL.
             let found = unsafe { libc::dlsym(libc::RTLD_NEXT, self.0.as_ptr()) };
             self.1.store(found.expose_provenance(), Relaxed);
         }
+    }
+
+    /// # Safety
+    ///
+    /// `F` is the function's type.
+    pub(super) unsafe fn get<F: Copy>(&self) -> Option<F> {
         let address = self.1.load(Relaxed);
         // SAFETY: by the caller's promise.
         (address != 0).then(|| unsafe { std::mem::transmute_copy(&address) })

@@ -15,7 +15,9 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use super::clock::Nanos;
+use super::stack::GUARD;
 use super::task::{self, Task};
+use super::{carrier, signal_mask};
 use crate::primitive::holds_spin_lock;
 
 /// Defines the C function `$name` as a jump to `$target`. The optimiser cannot see through that, so
@@ -34,30 +36,57 @@ macro_rules! define {
 }
 use define;
 
-/// Set in the child of a `fork`, which has no carriers.
-static FORKED: AtomicBool = AtomicBool::new(false);
+/// Whether there may be virtual threads. The child of a `fork` has none.
+static ACTIVE: AtomicBool = AtomicBool::new(false);
+
+/// Looking a function up takes the loader's lock, which a later caller may be unable to wait for.
+#[used]
+#[unsafe(link_section = ".init_array")]
+static FIND_HIDDEN: extern "C" fn() = {
+    extern "C" fn find() {
+        sleep::LIBC.find();
+        #[cfg(all(target_env = "gnu", not(target_feature = "crt-static")))]
+        pthread::HIDDEN.into_iter().for_each(kernel::Hidden::find);
+    }
+    find
+};
 
 /// Call it before a runtime starts.
 pub(crate) fn prepare() {
     static ONCE: Once = Once::new();
     extern "C" fn in_child() {
-        FORKED.store(true, Relaxed);
+        ACTIVE.store(false, Relaxed);
     }
     ONCE.call_once(|| {
         // Naming them makes the linker take them from this library.
         std::hint::black_box([futex::syscall, sleep::nanosleep, sleep::clock_nanosleep]);
         // SAFETY: the handler is safe after a fork.
         unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
+        ACTIVE.store(true, Relaxed);
         #[cfg(all(target_env = "gnu", not(target_feature = "crt-static")))]
         pthread::prepare();
     });
 }
 
-/// The caller, if it is a virtual thread at a point where it may park.
+/// The caller, if it is a virtual thread that is outside the runtime.
 #[inline]
-fn parkable() -> Option<&'static Task> {
+fn user_code() -> Option<&'static Task> {
     let outside = task::spawned().filter(|task| !task.lease.is_inside());
-    outside.filter(|_| !holds_spin_lock() && !FORKED.load(Relaxed))
+    outside.filter(|_| !holds_spin_lock() && ACTIVE.load(Relaxed))
+}
+
+/// The caller, if it may park here.
+fn parkable() -> Option<&'static Task> {
+    let (current, home) = (user_code()?, carrier::home()?);
+    // A signal handler may have interrupted malloc, and may be on a stack that others share.
+    let depth = carrier::stack_depth((&raw const current).addr())?;
+    let in_handler =
+        depth > current.stack_size as usize + GUARD || signal_mask() != home.scheduler.signal_mask;
+    // SAFETY: the caller runs on that block.
+    let is_loading = current
+        .blocks()
+        .is_some_and(|blocks| unsafe { blocks.is_loading() });
+    (!in_handler && !is_loading).then_some(current)
 }
 
 /// Runs `wait`, which parks, so that the foreign caller cannot tell.

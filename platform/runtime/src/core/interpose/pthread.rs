@@ -2,7 +2,7 @@
 
 use std::ffi::{c_int, c_void};
 use std::hint::black_box;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 use libc::{pthread_mutexattr_t, pthread_t};
 
@@ -15,28 +15,34 @@ define!(pthread_getattr_np => on_getattr);
 define!(pthread_getcpuclockid => on_getcpuclockid);
 define!(pthread_mutexattr_setprotocol => on_setprotocol);
 
+static GETATTR: Hidden = Hidden::new(c"pthread_getattr_np");
+static GETCPUCLOCKID: Hidden = Hidden::new(c"pthread_getcpuclockid");
+static SETPROTOCOL: Hidden = Hidden::new(c"pthread_mutexattr_setprotocol");
+pub(super) static HIDDEN: [&Hidden; 3] = [&GETATTR, &GETCPUCLOCKID, &SETPROTOCOL];
+/// Set once it is known that the process will have no blocks.
+static NO_BLOCKS: AtomicBool = AtomicBool::new(false);
+
 pub(super) fn prepare() {
     black_box([
         pthread_getattr_np,
         pthread_getcpuclockid,
         pthread_mutexattr_setprotocol,
     ]);
-    if tls::blocks().is_ok() {
-        wrap_setxid_handler();
+    match tls::blocks() {
+        Ok(_) => wrap_setxid_handler(),
+        Err(_) => NO_BLOCKS.store(true, Relaxed),
     }
 }
 
 /// `stacker` and script engines ask this for the bounds of their stack.
 unsafe extern "C" fn on_getattr(thread: pthread_t, attributes: *mut c_void) -> c_int {
-    static LIBC: Hidden = Hidden::new(c"pthread_getattr_np");
     // SAFETY: the caller's arguments are passed on.
-    unsafe { ask_about(&LIBC, thread, attributes) }
+    unsafe { ask_about(&GETATTR, thread, attributes) }
 }
 
 unsafe extern "C" fn on_getcpuclockid(thread: pthread_t, clock: *mut c_void) -> c_int {
-    static LIBC: Hidden = Hidden::new(c"pthread_getcpuclockid");
     // SAFETY: the caller's arguments are passed on.
-    unsafe { ask_about(&LIBC, thread, clock) }
+    unsafe { ask_about(&GETCPUCLOCKID, thread, clock) }
 }
 
 /// Calls a function that gives the thread's id to the kernel, which does not know a block's.
@@ -45,6 +51,8 @@ unsafe extern "C" fn on_getcpuclockid(thread: pthread_t, clock: *mut c_void) -> 
 ///
 /// The function takes these arguments.
 unsafe fn ask_about(function: &Hidden, thread: pthread_t, answer: *mut c_void) -> c_int {
+    // A library's constructor may call before ours has run.
+    function.find();
     // SAFETY: by the caller's promise. These functions of glibc's never switch.
     unsafe {
         let Some(ask) = function.get::<unsafe extern "C" fn(pthread_t, *mut c_void) -> c_int>()
@@ -66,15 +74,16 @@ unsafe extern "C" fn on_setprotocol(
     attributes: *mut pthread_mutexattr_t,
     protocol: c_int,
 ) -> c_int {
-    static LIBC: Hidden = Hidden::new(c"pthread_mutexattr_setprotocol");
     type Set = unsafe extern "C" fn(*mut pthread_mutexattr_t, c_int) -> c_int;
     let protocol = match protocol {
-        libc::PTHREAD_PRIO_INHERIT => libc::PTHREAD_PRIO_NONE,
+        libc::PTHREAD_PRIO_INHERIT if !NO_BLOCKS.load(Relaxed) => libc::PTHREAD_PRIO_NONE,
         other => other,
     };
+    SETPROTOCOL.find();
     // SAFETY: the caller's attributes are passed on.
     unsafe {
-        LIBC.get::<Set>()
+        SETPROTOCOL
+            .get::<Set>()
             .map_or(libc::ENOSYS, |set| set(attributes, protocol))
     }
 }

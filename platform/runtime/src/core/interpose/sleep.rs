@@ -14,6 +14,8 @@ use crate::core::task::On;
 define!(nanosleep => on_nanosleep);
 define!(clock_nanosleep => on_clock_nanosleep);
 
+pub(super) static LIBC: Hidden = Hidden::new(c"clock_nanosleep");
+
 // These may unwind, as `pthread_cancel` does from libc's own.
 type Sleep = unsafe extern "C-unwind" fn(clockid_t, c_int, *const timespec, *mut timespec) -> c_int;
 
@@ -29,7 +31,6 @@ unsafe extern "C-unwind" fn on_clock_nanosleep(
     time: *const timespec,
     left: *mut timespec,
 ) -> c_int {
-    static LIBC: Hidden = Hidden::new(c"clock_nanosleep");
     // Only the kernel can follow a clock that may be set, and callers do not read a virtual one.
     if let Some(current) = parkable()
         && (clock == CLOCK_MONOTONIC || (clock == CLOCK_REALTIME && flags == 0))

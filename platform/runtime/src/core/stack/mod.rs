@@ -198,7 +198,7 @@ impl Pool {
         if slab.is_all_taken() {
             self.with_room.remove(&start);
         }
-        // SAFETY: a slab hands out zeroed stacks, and gets them back only after they are retired.
+        // SAFETY: a slab hands out unused stacks, and gets them back only after they are retired.
         unsafe { self.blocks.install(self.extent(stack)) };
         Ok(stack)
     }

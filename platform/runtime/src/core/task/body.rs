@@ -72,18 +72,13 @@ impl<F: FnOnce() -> T, T> Block<F, T> {
             }
         }));
         let output = result.unwrap_or_else(|payload| Err(panicked(&task, payload)));
-        // SAFETY: the handle reads the stage only after `publish`.
+        // SAFETY: the handle reads the stage only after `offer_output`.
         unsafe {
             stage.write(Stage {
                 output: ManuallyDrop::new(output),
             })
         };
-        // A join returns after the thread-locals' destructors. An unwanted output may still use them.
-        if !task.is_detached() {
-            // SAFETY: the closure has returned.
-            unsafe { drop_thread_locals(&task) };
-        }
-        if !task.publish() {
+        if !task.offer_output() {
             // SAFETY: the handle went first, so the output is ours.
             let discard = || unsafe { ManuallyDrop::drop(&mut (*stage).output) };
             if let Err(payload) = catch_unwind(AssertUnwindSafe(discard)) {
@@ -92,7 +87,7 @@ impl<F: FnOnce() -> T, T> Block<F, T> {
         }
         // Observers, spans and destructors may have made locals, which need not be `Send`.
         loop {
-            // SAFETY: as above.
+            // SAFETY: the closure has returned.
             unsafe { drop_thread_locals(&task) };
             if task.own.locals.borrow().is_none() {
                 break;
@@ -101,6 +96,7 @@ impl<F: FnOnce() -> T, T> Block<F, T> {
                 contain(|| drop(panicked(&task, payload)));
             }
         }
+        task.publish();
     }
 }
 

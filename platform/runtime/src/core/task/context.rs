@@ -94,8 +94,9 @@ impl Task {
     /// The task has a context, made with `blocks`, and is switched out. The caller is its carrier.
     #[inline(always)]
     pub(crate) unsafe fn resume(&self, blocks: Option<&Blocks>, how: Resume) -> Option<Suspend> {
-        // SAFETY: by the caller's promise, and nothing that runs inside the task touches its
-        // context. The compiler cannot see through a switch of stacks, and none unwinds.
+        // SAFETY: by the caller's promise. Nothing in the task touches its context. If the carrier
+        // moves meanwhile, it does not visit a revoked task, nor run it until it is queued after this
+        // call. The compiler cannot see through a switch of stacks, and none unwinds.
         unsafe {
             match (*self.own.context.get()).as_mut().unwrap_unchecked() {
                 Context::Stack(coroutine) => {

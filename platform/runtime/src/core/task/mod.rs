@@ -61,6 +61,8 @@ use crate::primitive::{SpinLock, UnsafeCell};
 pub(crate) type Node = cancel::Node<TaskPtr>;
 
 /// The output is stored. It then belongs to the handle, unless `DETACHED` came first.
+const STORED: u8 = 8;
+/// The thread-locals are dropped too, so a join may return.
 const FINISHED: u8 = 1;
 /// The handle is gone.
 const DETACHED: u8 = 2;
@@ -121,8 +123,8 @@ pub(crate) struct Own {
     pub(crate) incomplete: Cell<Option<Box<Cancelled>>>,
     /// How many more operations it may complete without parking before it must yield.
     pub(crate) budget: Cell<u8>,
-    /// Set each time that it is resumed.
-    pub(crate) switched: Cell<bool>,
+    /// How often it has been resumed.
+    pub(crate) runs: Cell<u32>,
     /// Whether it has ever lost its carrier.
     pub(crate) overran: Cell<bool>,
     /// Whether it was sent to a chosen carrier.
@@ -164,7 +166,7 @@ impl Task {
                 locals: RefCell::new(spec.locals),
                 incomplete: Cell::new(None),
                 budget: Cell::new(0),
-                switched: Cell::new(false),
+                runs: Cell::new(0),
                 overran: Cell::new(false),
                 placed: Cell::new(false),
             },
@@ -264,14 +266,15 @@ impl Task {
         self.status.fetch_or(AWAITED, AcqRel);
     }
 
+    /// Offers the output. Returns false if there is no handle left to take it.
     #[inline]
-    fn is_detached(&self) -> bool {
-        self.status.load(Relaxed) & DETACHED != 0
+    fn offer_output(&self) -> bool {
+        self.status.fetch_or(STORED, AcqRel) & DETACHED == 0
     }
 
-    /// Announces the output. Returns false if there is no handle left to take it.
+    /// Announces the end.
     #[inline]
-    fn publish(&self) -> bool {
+    fn publish(&self) {
         let before = self.status.fetch_or(FINISHED, AcqRel);
         if before & AWAITED != 0 {
             let joiners = self.joiners.lock().take();
@@ -280,13 +283,12 @@ impl Task {
                 .flat_map(|list| list.iter())
                 .for_each(|joiner| joiner.wake());
         }
-        before & DETACHED == 0
     }
 
     /// Gives up the handle's claim. Returns true if the output is there, and is the caller's.
     #[inline]
     pub(crate) fn detach(&self) -> bool {
-        self.is_finished() || self.status.fetch_or(DETACHED, AcqRel) & FINISHED != 0
+        self.is_finished() || self.status.fetch_or(DETACHED, AcqRel) & STORED != 0
     }
 }
 

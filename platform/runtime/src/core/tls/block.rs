@@ -5,6 +5,7 @@
 //! exit can free that, so a block that is retired leaves it to a later one.
 
 use std::collections::BTreeSet;
+use std::hash::{BuildHasher, RandomState};
 use std::ops::Range;
 use std::ptr;
 use std::sync::Mutex;
@@ -20,8 +21,9 @@ const WORD: usize = size_of::<usize>();
 /// Where the ABI keeps the table of modules, from the thread pointer.
 const TABLE: isize = if cfg!(target_arch = "x86_64") { 8 } else { 0 };
 /// Recursive pthread mutexes know their owner by its id, so each block has one. These are above any
-/// `pid_max`, and fit the 30 bits that a futex has for them.
-const FIRST_TID: i32 = (1 << 22) + 1;
+/// `pid_max`, and fit the 30 bits that a futex has for them. They start at random, since processes
+/// may share a mutex.
+const FIRST_TID: Range<i32> = 1 << 22..1 << 29;
 /// `RSEQ_CPU_ID_REGISTRATION_FAILED`, which makes `sched_getcpu` ask the kernel.
 const NO_RSEQ: i32 = -2;
 
@@ -85,7 +87,7 @@ impl Blocks {
         {
             return Err("too many modules have thread-locals".to_owned());
         }
-        // SAFETY: the loader never frees that array, and writes its words atomically.
+        // SAFETY: the ids were checked against the first array of modules, which is never freed.
         let generation = |id| unsafe { atomic(glibc.generations.at(id)) };
         modules.retain(|module| generation(module.id).load(Relaxed) <= 1);
         let late_module = generation(modules.iter().map(|module| module.id).max().unwrap_or(0) + 1);
@@ -93,7 +95,7 @@ impl Blocks {
             .iter()
             .position(|module| module.values.contains(&errno));
         let libc = modules.remove(libc.ok_or("errno is in no module")?).values;
-        if libc.start % WORD != 0 || libc.end % WORD != 0 {
+        if !(libc.start | libc.end).is_multiple_of(WORD) {
             return Err("libc's thread-locals are not whole words".to_owned());
         }
 
@@ -158,7 +160,7 @@ impl Blocks {
             late_module,
             first_donor,
             retired: Mutex::new(Retired {
-                next_tid: FIRST_TID,
+                next_tid: fastrand::Rng::with_seed(RandomState::new().hash_one(())).i32(FIRST_TID),
                 tids: Vec::new(),
                 leftovers: BTreeSet::new(),
             }),
@@ -199,7 +201,7 @@ impl Blocks {
     ///
     /// # Safety
     ///
-    /// The stack is zeroed, larger than a block, and ends on a page boundary. It stays mapped until
+    /// The stack is unused, larger than a block, and ends on a page boundary. It stays mapped until
     /// it is retired.
     pub(crate) unsafe fn install(&self, stack: Range<usize>) {
         let pointer = self.pointer(stack.end);
@@ -210,8 +212,9 @@ impl Blocks {
             retired.next_tid
         });
         let leftovers = retired.leftovers.pop_first().unwrap_or_default();
-        // SAFETY: by the caller's promise and invariant 1. The lock guards our part of the list.
-        // glibc walks it only forwards, and the release shows it a whole node.
+        // SAFETY: by the caller's promise and invariant 1. The lock guards our part of the list,
+        // and the donors keep glibc's writes out of it. glibc walks it only forwards, and the release
+        // shows it a whole node.
         unsafe {
             // Listed first, so that a `dlopen` either finds the block or ends before it is filled.
             let next = atomic(self.first_donor).load(Relaxed);
@@ -271,7 +274,8 @@ impl Blocks {
     /// # Safety
     ///
     /// As there, and `own` is the caller's thread pointer.
-    #[inline(always)]
+    // Inlined, the compiler could read the thread pointer for its caller between the two writes.
+    #[inline(never)]
     pub(crate) unsafe fn switch<T>(own: usize, pointer: usize, f: impl FnOnce() -> T) -> T {
         // SAFETY: by the caller's promise.
         unsafe {
@@ -364,6 +368,17 @@ impl Blocks {
             (value != born.at(pointer, stack)).then_some((at, word))
         };
         self.at_birth.iter().filter_map(changed).collect()
+    }
+
+    /// Whether the caller is inside `dlopen`. Until that ends, no OS thread can start.
+    ///
+    /// # Safety
+    ///
+    /// The caller runs on a block.
+    pub(crate) unsafe fn is_loading(&self) -> bool {
+        // SAFETY: by the caller's promise this is its own record.
+        let tid: i32 = unsafe { read(self.field(register::get(), self.glibc.record.tid)) };
+        self.glibc.loading.load(Relaxed) == tid
     }
 
     /// Calls `f` with the kernel's id for this OS thread in place of the block's own.

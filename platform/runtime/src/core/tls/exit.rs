@@ -68,12 +68,19 @@ impl Blocks {
     }
 
     /// Clears what libc would show to the next thread on the caller's block.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::run_destructors`].
     #[inline]
-    pub(crate) fn clear_libc(&self) {
+    pub(crate) unsafe fn clear_libc(&self) {
         const LC_GLOBAL_LOCALE: libc::locale_t = ptr::without_provenance_mut(usize::MAX);
-        // SAFETY: these change only the calling thread's own state.
+        // SAFETY: by the caller's promise, and these change only its own state.
         unsafe {
-            libc::dlerror();
+            // Making the message allocates, for which a replaced malloc may set a key again.
+            if !libc::dlerror().is_null() {
+                self.run_destructors();
+            }
             libc::uselocale(LC_GLOBAL_LOCALE);
             *(self.glibc.h_errno)() = 0;
             *libc::__errno_location() = 0;

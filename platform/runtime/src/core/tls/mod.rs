@@ -10,13 +10,13 @@
 //!
 //! On AArch64 the parts come in the other order. Unsafe code here cites these invariants.
 //!
-//! 1. A block is [installed](Blocks::install) on zeroed memory, and stays mapped until it is
+//! 1. A block is [installed](Blocks::install) on unused memory, and stays mapped until it is
 //!    [retired](Blocks::retire). Meanwhile it is on glibc's list of threads.
-//! 2. One OS thread at a time runs on a block, and only through [`Blocks::run_on`].
+//! 2. One OS thread at a time runs on a block, and only through [`Blocks::switch`].
 //! 3. A thread's own frames see one thread pointer all their life, so an address that the compiler
 //!    has kept stays right on whichever OS thread resumes them.
 //! 4. malloc's cache belongs to the OS thread, which lends it to each block that it runs. No thread
-//!    switches inside malloc, since glibc does not call our definitions of its functions.
+//!    switches inside malloc: glibc does not call our definitions, and signal handlers do not park.
 
 mod block;
 mod check;
