@@ -1,4 +1,4 @@
-//! Locks and channels that park the thread instead of blocking its carrier.
+//! Locks and channels whose waits can be cancelled, and show in dumps.
 //!
 //! They work between any mix of virtual and OS threads, starve no one and are never poisoned. A
 //! thread may park while it holds any of them.

@@ -76,8 +76,7 @@ fn a_dump_answers_when_every_carrier_is_stuck() {
     let hog = Builder::new().name("hog").runtime(&runtime.handle());
     let block = || {
         while !FREE.load(SeqCst) {
-            // SAFETY: it only sleeps, and inside the C library, where it cannot park.
-            unsafe { libc::usleep(5000) };
+            crate::support::block(ms(5));
         }
     };
     let _hogs = [0, 1].map(|_| hog.spawn(block));

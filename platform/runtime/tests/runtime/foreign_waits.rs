@@ -1,4 +1,5 @@
-//! std's locks and sleeps park a virtual thread.
+//! std's locks and sleeps park a virtual thread. With no spares, a wait that blocked the one
+//! carrier would be a deadlock.
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicU32, AtomicUsize};
@@ -8,15 +9,11 @@ use std::time::{Duration, Instant};
 use rustix::thread::futex;
 use selvage_runtime::runtime::Handle;
 use selvage_runtime::wait::{self, On, Waker};
-use selvage_runtime::{Runtime, testing, thread, time};
+use selvage_runtime::{testing, thread, time};
 
-use crate::support::{PATIENCE, alone, assert_has, has_blocks, ms, on, together, until};
-
-/// With no spares, any wait that blocked the one carrier would be a deadlock.
-fn without_spares<T: Send>(f: impl FnOnce() -> anyhow::Result<T> + Send) -> T {
-    let runtime = Runtime::builder().carriers(1).spare_threads(0);
-    runtime.build().unwrap().run(f).unwrap()
-}
+use crate::support::{
+    PATIENCE, alone, assert_has, has_blocks, ms, on, together, until, without_spares,
+};
 
 #[test]
 fn crowds_wait_on_every_kind_of_std_lock_with_no_os_thread() {
@@ -38,7 +35,7 @@ fn crowds_wait_on_every_kind_of_std_lock_with_no_os_thread() {
         once.get_or_init(|| time::sleep(ms(5)).map(|()| loads.fetch_add(1, SeqCst)));
         std::thread::sleep(ms(50));
     };
-    without_spares(|| {
+    without_spares(1, || {
         let wait_everywhere = &wait_everywhere;
         thread::scope(|scope| {
             (0..crowd).try_for_each(|me| scope.spawn(move || wait_everywhere(me)).map(drop))
@@ -51,7 +48,7 @@ fn crowds_wait_on_every_kind_of_std_lock_with_no_os_thread() {
 
 #[test]
 fn timed_waits_end_no_earlier_than_asked() {
-    without_spares(|| {
+    without_spares(1, || {
         let (_sender, receiver) = mpsc::channel::<()>();
         let (lock, changed) = (Mutex::new(()), Condvar::new());
         let waits: [&dyn Fn(Duration); 3] = [
@@ -82,7 +79,7 @@ fn timed_waits_end_no_earlier_than_asked() {
 fn virtual_and_os_threads_wake_each_other() {
     let ((ping, pings), (pong, pongs)) = (mpsc::sync_channel(0), mpsc::sync_channel(0));
     let echo = std::thread::spawn(move || pings.iter().try_for_each(|n: u32| pong.send(n)));
-    without_spares(move || {
+    without_spares(1, move || {
         for n in 0..2000 {
             ping.send(n)?;
             assert_eq!(pongs.recv()?, n);
@@ -108,7 +105,7 @@ fn a_foreign_wait_does_not_swallow_a_wake() {
 #[test]
 fn a_wake_that_bypasses_libc_is_noticed() {
     static WORD: AtomicU32 = AtomicU32::new(0);
-    without_spares(|| {
+    without_spares(1, || {
         let waiter = thread::spawn(|| {
             let wait = libc::FUTEX_WAIT | libc::FUTEX_PRIVATE_FLAG;
             // SAFETY: the word is static, and there is no time limit.
@@ -178,7 +175,7 @@ fn a_signal_handler_that_sleeps_does_not_park() {
     alone(&[], || {
         for flags in [0, libc::SA_ONSTACK | libc::SA_NODEFER] {
             // SAFETY: the signal comes only where this raises it.
-            without_spares(|| unsafe {
+            without_spares(1, || unsafe {
                 let mut action: libc::sigaction = std::mem::zeroed();
                 (action.sa_sigaction, action.sa_flags) = (handler as *const () as usize, flags);
                 libc::sigaction(libc::SIGUSR1, &action, std::ptr::null_mut());

@@ -10,7 +10,7 @@ use selvage_runtime::lowlevel::Interest;
 use selvage_runtime::runtime::Handle;
 use selvage_runtime::{Runtime, cancel, sync, testing, thread, time};
 
-use crate::support::{PATIENCE, alone, assert_has, ms, on, socket_pair, together, until};
+use crate::support::{PATIENCE, alone, assert_has, block, ms, on, socket_pair, together, until};
 
 /// Computes until the carrier has moved to another OS thread.
 fn lose_carrier() {
@@ -240,8 +240,7 @@ fn a_seeded_mix_of_blocking_computing_and_parking_loses_nothing() {
     const STEPS: u64 = 60;
     let (foreign, ours) = (Mutex::new(0), sync::Mutex::new(0));
     let step = |random: &mut fastrand::Rng| match random.u8(..6) {
-        // SAFETY: it only sleeps, and inside the C library, where it cannot park.
-        0 => drop(unsafe { libc::usleep(random.u32(..3000)) }),
+        0 => block(ms(random.u64(..3))),
         1 => {
             let until = std::time::Instant::now() + ms(random.u64(..4));
             while std::time::Instant::now() < until {

@@ -8,11 +8,11 @@ use selvage_runtime::cancel::Reason;
 use selvage_runtime::runtime::Handle;
 use selvage_runtime::{Runtime, thread, time};
 
-use crate::support::{FOREVER, PATIENCE, alone, ms, on, until};
+use crate::support::{FOREVER, PATIENCE, alone, block, ms, on, until, without_spares};
 
 #[test]
 fn an_idle_carrier_steals_from_one_that_computes() {
-    on(4, || {
+    without_spares(4, || {
         let arrived = AtomicUsize::new(0);
         let meet = || {
             arrived.fetch_add(1, SeqCst);
@@ -190,17 +190,17 @@ fn a_carrier_that_keeps_stealing_still_serves_its_sockets() {
         if ran.fetch_add(1, SeqCst) == 0 {
             rustix::io::write(&left, b"x").unwrap();
         }
-        std::thread::sleep(ms(2));
+        block(ms(2));
     };
     let read = || right.recv(&mut [0], None).map(|_| ran.load(SeqCst));
-    on(2, || {
+    without_spares(2, || {
         thread::scope(|scope| {
             let reader = thread::Builder::new().spread().spawn_scoped(scope, read)?;
             until(|| reader.thread().state() == thread::State::Parked);
             (0..12).try_for_each(|_| scope.spawn(slow_fork).map(drop))?;
             // This carrier stays blocked, so the reader's takes the forks one by one.
             while ran.load(SeqCst) < 12 {
-                std::thread::sleep(ms(1));
+                block(ms(1));
             }
             assert!(reader.join()?? < 6);
             Ok(())

@@ -25,6 +25,21 @@ pub(crate) fn on<T: Send>(carriers: usize, f: impl FnOnce() -> anyhow::Result<T>
         .unwrap()
 }
 
+/// As [`on`], with no hand-off: a thread that blocks or computes keeps its carrier.
+pub(crate) fn without_spares<T: Send>(
+    carriers: usize,
+    f: impl FnOnce() -> anyhow::Result<T> + Send,
+) -> T {
+    let runtime = Runtime::builder().carriers(carriers).spare_threads(0);
+    runtime.build().unwrap().run(f).unwrap()
+}
+
+/// Sleeps inside the C library, where a thread cannot park.
+pub(crate) fn block(time: Duration) {
+    // SAFETY: it only sleeps.
+    unsafe { libc::usleep(time.as_micros() as u32) };
+}
+
 /// Runs `f(0)`, `f(1)` and so on at once, on threads that share one carrier.
 pub(crate) fn together<T: Send>(count: usize, f: impl Fn(usize) -> T + Sync) -> Vec<T> {
     let f = &f;
