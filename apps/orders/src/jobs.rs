@@ -67,9 +67,8 @@ pub(crate) fn sweep(rest: Duration, step: impl Fn(u32) -> Result<usize>) -> Resu
 
 /// The wait after a failed attempt, counting from 1: doubling from `first`, with jitter.
 pub(crate) fn backoff(first: Duration, attempt: u32, longest: Duration) -> Duration {
-    time::Backoff::new(first, longest)
-        .jitter(0.25)
-        .delay(attempt)
+    let backoff = time::Backoff::new(first, longest).jitter(0.25);
+    backoff.delay(attempt)
 }
 
 /// Gives `work` a deadline, and logs its error unless that only says that the service is stopping.
@@ -102,14 +101,9 @@ mod tests {
             calls.into_inner()
         };
         const ONE: NonZeroUsize = NonZeroUsize::MIN;
-        assert_eq!(calls(|hang| sweep(POLL, |_| hang().map(|()| 0))), 3);
-        assert_eq!(
-            calls(|hang| run("claims", ONE, POLL, |_| hang().map(|()| vec![()]), Ok)),
-            3
-        );
-        assert_eq!(
-            calls(|hang| run("jobs", ONE, POLL, |_| Ok(vec![()]), |()| hang())),
-            3
-        );
+        let sweeps = calls(|hang| sweep(POLL, |_| hang().map(|()| 0)));
+        let claims = calls(|hang| run("claims", ONE, POLL, |_| hang().map(|()| vec![()]), Ok));
+        let jobs = calls(|hang| run("jobs", ONE, POLL, |_| Ok(vec![()]), |()| hang()));
+        assert_eq!([sweeps, claims, jobs], [3; 3]);
     }
 }

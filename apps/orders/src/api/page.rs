@@ -42,10 +42,9 @@ pub(super) struct About {
 
 impl About {
     pub(super) fn new(shop: &Shop, flash_sale: bool) -> Self {
-        let currency = shop.store.currency();
         Self {
-            currency,
-            decimals: currency.decimals(),
+            currency: shop.store.currency,
+            decimals: shop.store.currency.decimals(),
             payments: shop.payments.is_some(),
             flash_sale,
         }

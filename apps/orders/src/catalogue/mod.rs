@@ -54,7 +54,7 @@ impl<R: Read> Catalogue<R> {
         let header = Header::find(&head)?;
         let text = BufReader::with_capacity(64 << 10, Cursor::new(head).chain(text));
         let mut rows = Rows::new(text, header.separator);
-        while rows.number() < header.row && rows.advance()? {}
+        while rows.number < header.row && rows.advance()? {}
         Ok(Self {
             rows,
             header,
@@ -76,7 +76,7 @@ impl<R: Read> Catalogue<R> {
         let stock = number::stock(text, self.mark, price_mark)
             .map_err(|fault| self.fault(STOCK, format_args!("{text:?} {fault}")))?;
         Ok(Entry {
-            row: self.rows.number(),
+            row: self.rows.number,
             sku: sku.into(),
             product: ProductRequest {
                 name: name.into(),
@@ -88,7 +88,7 @@ impl<R: Read> Catalogue<R> {
 
     /// An unquoted separator, as in `2,55`, pushes the rest of its row into the wrong columns.
     fn check_width(&self) -> Result<()> {
-        let (width, expected) = (self.rows.width(), self.header.width);
+        let (width, expected) = (self.rows.width, self.header.width);
         let spilled = (expected..width).any(|column| !self.rows.cell(column).is_empty());
         // A shift into a column that is ignored leaves only the row's width as evidence.
         let last_is_read = self.header.positions.contains(&(expected - 1));
@@ -96,7 +96,7 @@ impl<R: Read> Catalogue<R> {
             !spilled && (width <= expected || last_is_read),
             "row {}: it has {width} cells, but the header has {expected}; \
              a value that contains {:?} needs quotation marks",
-            self.rows.number(),
+            self.rows.number,
             char::from(self.header.separator),
         );
         Ok(())
@@ -120,27 +120,24 @@ impl<R: Read> Catalogue<R> {
     }
 
     fn fault(&self, column: usize, what: std::fmt::Arguments<'_>) -> anyhow::Error {
-        let (row, column) = (self.rows.number(), COLUMNS[column]);
+        let (row, column) = (self.rows.number, COLUMNS[column]);
         anyhow!("row {row}, column {column}: {what}")
     }
 
     /// Reads on after a fault, so that one run shows what there is to fix.
     fn all_faults(&mut self, first: anyhow::Error) -> anyhow::Error {
         let mut faults = vec![first.to_string()];
-        loop {
+        let ending = loop {
             match self.rows.advance() {
                 Ok(true) => faults.extend(self.entry().err().map(|fault| fault.to_string())),
-                Ok(false) => break,
-                Err(fatal) => {
-                    faults.push(fatal.to_string());
-                    break;
-                }
+                Ok(false) => break None,
+                Err(fatal) => break Some(fatal.to_string()),
             }
             if faults.len() == MAX_FAULTS {
-                faults.push("the rest of the file was not checked".into());
-                break;
+                break Some("the rest of the file was not checked".into());
             }
-        }
+        };
+        faults.extend(ending);
         anyhow!(faults.join("\n"))
     }
 }
@@ -171,13 +168,13 @@ impl Header {
             while rows.advance().unwrap_or(false) {
                 let places = COLUMNS.map(|name| {
                     let named = |&at: &usize| is_heading(rows.cell(at), name);
-                    (0..rows.width()).filter(named).collect::<Vec<_>>()
+                    (0..rows.width).filter(named).collect::<Vec<_>>()
                 });
                 let with = |count: fn(usize) -> bool| -> Vec<&str> {
                     let columns = COLUMNS.iter().zip(&places);
                     columns.filter(|c| count(c.1.len())).map(|c| *c.0).collect()
                 };
-                let (row, missing) = (rows.number(), with(|count| count == 0));
+                let (row, missing) = (rows.number, with(|count| count == 0));
                 if missing.is_empty() {
                     if let Some(name) = with(|count| count > 1).first() {
                         bail!("row {row}: there is more than one {name} column");
@@ -185,7 +182,7 @@ impl Header {
                     return Ok(Self {
                         separator,
                         row,
-                        width: rows.width(),
+                        width: rows.width,
                         positions: places.map(|found| found[0]),
                     });
                 }
@@ -250,38 +247,30 @@ mod tests {
 
     #[test]
     fn damaged_files_are_refused_with_the_cause() {
-        let long = format!("sku,name,price,stock\nA,\"{}", "x".repeat(2 << 20));
-        let cases: [(&[u8], &str); 14] = [
-            (
-                b"sku,name,price,stock,note\nA,x,2,55,9,\n",
-                "row 2: it has 6",
-            ),
-            (b"sku,name,price,stock\n5.01235E+12,x,1,1\n", "scientific"),
-            (b"", "the file is empty"),
-            (b"PK\x03\x04", "workbook"),
-            (b"A,x,1,1\n", "no header row"),
-            (b"sku;name;cost;stock\n", "row 1: the header lacks price"),
-            (b"sku,name,price,stock,Price\n", "more than one price"),
-            (b"sku,name,price,stock\nA,x,2,55,9\n", "row 2: it has 5"),
-            (b"sku,name,price,stock\nA,x,2.55\n", "row 2, column stock"),
-            (b"sku,name,price,stock\nA,caf\xe9,1,1\n", "not UTF-8"),
-            (
-                b"sku,name,price,stock,note\nA,x,1,1,\nB,y,2,55,9,\n",
-                "row 3: it has 6",
-            ),
-            (
-                b"sku,name,price,stock,note\nA,x,1,1,\"a\nB,y,1,1,\n",
-                "row 2: a quotation mark",
-            ),
-            (
-                b"sku,name,price,stock\nA,\"x,1,1\nB,y\",1,1\n",
-                "row 2, column name",
-            ),
-            (long.as_bytes(), "row 2: it is longer than 1 MiB"),
-        ];
-        for (text, cause) in cases {
+        let refuses = |text: &[u8], cause: &str| {
             let error = read(text).unwrap_err().to_string();
             assert!(error.contains(cause), "{error:?} lacks {cause:?}");
+        };
+        refuses(b"", "the file is empty");
+        refuses(b"PK\x03\x04", "workbook");
+        refuses(b"A,x,1,1\n", "no header row");
+        refuses(b"sku;name;cost;stock\n", "row 1: the header lacks price");
+        // What follows the four columns of a good header.
+        let long = format!("\nA,\"{}", "x".repeat(2 << 20));
+        let endings: [(&[u8], &str); 10] = [
+            (b",note\nA,x,2,55,9,\n", "row 2: it has 6"),
+            (b"\n5.01235E+12,x,1,1\n", "scientific"),
+            (b",Price\n", "more than one price"),
+            (b"\nA,x,2,55,9\n", "row 2: it has 5"),
+            (b"\nA,x,2.55\n", "row 2, column stock"),
+            (b"\nA,caf\xe9,1,1\n", "not UTF-8"),
+            (b",note\nA,x,1,1,\nB,y,2,55,9,\n", "row 3: it has 6"),
+            (b",note\nA,x,1,1,\"a\nB,y,1,1,\n", "row 2: a quotation mark"),
+            (b"\nA,\"x,1,1\nB,y\",1,1\n", "row 2, column name"),
+            (long.as_bytes(), "row 2: it is longer than 1 MiB"),
+        ];
+        for (ending, cause) in endings {
+            refuses(&[b"sku,name,price,stock", ending].concat(), cause);
         }
     }
 }

@@ -20,13 +20,6 @@ impl DecimalMark {
             Self::Comma => ',',
         }
     }
-
-    fn other(self) -> Self {
-        match self {
-            Self::Point => Self::Comma,
-            Self::Comma => Self::Point,
-        }
-    }
 }
 
 #[derive(Debug, thiserror::Error, PartialEq, Eq)]
@@ -135,35 +128,35 @@ fn read(text: &str, mark: Option<DecimalMark>) -> Result<Number<'_>, Fault> {
 }
 
 fn read_with(text: &str, mark: DecimalMark) -> Option<Number<'_>> {
-    let digits = |part: &str| part.bytes().all(|byte| byte.is_ascii_digit());
     let (whole, fraction) = text.split_once(mark.char()).unwrap_or((text, ""));
-    let groups = || {
-        let separators = [mark.other().char(), ' ', '\u{a0}', '\u{202f}', '\'', '’'];
-        let separator = whole.chars().find(|c| separators.contains(c))?;
-        let (first, rest) = whole.split_once(separator)?;
-        let (middle, last) = match rest.rsplit_once(separator) {
-            Some((middle, last)) => (Some(middle), last),
-            None => (None, rest),
-        };
-        // India groups by two above the thousands: 12,34,567.
-        let mut middle = middle.into_iter().flat_map(|part| part.split(separator));
-        Some(
-            (1..=3).contains(&first.len())
-                && !first.starts_with('0')
-                && last.len() == 3
-                && digits(first)
-                && digits(last)
-                && middle.all(|group| (2..=3).contains(&group.len()) && digits(group)),
-        )
-    };
     let valid = digits(fraction)
         && !(whole.is_empty() && fraction.is_empty())
-        && (digits(whole) || groups() == Some(true));
+        && (digits(whole) || is_grouped(whole));
     valid.then(|| Number {
         whole,
         fraction,
         mark: text.contains(mark.char()).then_some(mark),
     })
+}
+
+/// Whether `whole`, which has no decimal mark, is digits in groups, as in `1,234,567`.
+fn is_grouped(whole: &str) -> bool {
+    let separators = ['.', ',', ' ', '\u{a0}', '\u{202f}', '\'', '’'];
+    let separator = whole.chars().find(|c| separators.contains(c));
+    let mut groups = whole.split(|c| Some(c) == separator);
+    let (Some(first), Some(last)) = (groups.next(), groups.next_back()) else {
+        return false;
+    };
+    (1..=3).contains(&first.len())
+&& !first.starts_with('0')
+&& last.len() == 3
+&& digits(first) && digits(last)
+// India groups by two above the thousands: 12,34,567.
+&& groups.all(|group| (2..=3).contains(&group.len()) && digits(group))
+}
+
+fn digits(text: &str) -> bool {
+    text.bytes().all(|byte| byte.is_ascii_digit())
 }
 
 #[cfg(test)]
@@ -226,7 +219,8 @@ mod tests {
 
     #[test]
     fn follows_the_currency() {
-        let cents = |text, code: &str| price(text, code.parse().unwrap(), None).map(|p| p.0);
+        let currency = |code: &str| Currency::try_from(code.to_owned()).unwrap();
+        let cents = |text, code| price(text, currency(code), None).map(|p| p.0);
         assert_eq!(cents("¥500", "JPY"), Ok(500));
         assert!(cents("500.5", "JPY").is_err());
         assert_eq!(cents("0.125", "KWD"), Ok(125));

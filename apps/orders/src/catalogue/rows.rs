@@ -13,8 +13,9 @@ pub(super) struct Rows<R> {
     parser: Reader,
     bytes: Vec<u8>,
     ends: Vec<usize>,
-    width: usize,
-    number: u64,
+    pub(super) width: usize,
+    /// The current row's number, from 1.
+    pub(super) number: u64,
     /// The last byte consumed, which tells the end of a CRLF from an empty row.
     previous: u8,
 }
@@ -30,15 +31,6 @@ impl<R: BufRead> Rows<R> {
             number: 0,
             previous: 0,
         }
-    }
-
-    /// The current row's number, from 1.
-    pub(super) fn number(&self) -> u64 {
-        self.number
-    }
-
-    pub(super) fn width(&self) -> usize {
-        self.width
     }
 
     /// Empty past the end of the row.

@@ -10,7 +10,7 @@ use super::{Database, decode, output::say, progress_bar, run_with};
 use crate::{
     catalogue::{Catalogue, DecimalMark},
     settings::App,
-    store::{ExistingStock, Store},
+    store::{ExistingStock, Imported, Store},
 };
 
 #[derive(clap::Args)]
@@ -57,18 +57,17 @@ impl Import {
             true => ExistingStock::Overwrite,
             false => ExistingStock::Keep,
         };
-        let imported = app.with_pool(|pool| {
+        let Imported { created, updated } = app.with_pool(|pool| {
             Store::open(pool.clone(), app.currency, Vec::new())?.import(catalogue, existing)
         })?;
         bar.finish_and_clear();
 
-        let (created, updated) = (imported.created, imported.updated);
-        ensure!(created + updated > 0, "it has a header but no products");
+        let total = created + updated;
+        ensure!(total > 0, "it has a header but no products");
         let note = match (updated, existing) {
             (1.., ExistingStock::Keep) => " (stock kept; --set-stock overwrites it)",
             _ => "",
         };
-        let total = created + updated;
         say(format_args!(
             "imported {total} products: {created} new, {updated} updated{note}"
         ));

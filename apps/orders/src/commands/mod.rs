@@ -39,7 +39,7 @@ enum Command {
     /// Place orders from JSON Lines (key, customer, items); safe to run again
     Submit(submit::Submit),
     /// Check that stock, orders, payments and events agree
-    Audit(audit::Audit),
+    Audit(Database),
 }
 
 impl Cli {
@@ -50,7 +50,7 @@ impl Cli {
             Command::Serve(serve) => serve.run(loader),
             Command::Import(import) => import.run(loader),
             Command::Submit(submit) => submit.run(loader),
-            Command::Audit(audit) => audit.run(loader),
+            Command::Audit(database) => run_with(database.apply(loader), audit::run),
         }
     }
 }

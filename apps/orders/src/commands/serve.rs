@@ -58,7 +58,7 @@ fn serve(service: Service, shop: &Shop, access: &Access, app: &App, demo: bool) 
     let dead_letters = service.metrics().gauge("orders_dead_letters", help, &[]);
 
     let mut service = service
-        .database("orders", shop.store.pool())
+        .database("orders", &shop.store.pool)
         .worker("webhooks", || shop.webhooks.relay(&shop.store))
         .worker("dead letters", || shop.watch_dead_letters(&dead_letters))
         .worker("expiry", || shop.expire_unpaid(app.payments.expire_after))

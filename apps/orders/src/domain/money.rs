@@ -1,7 +1,5 @@
 //! Amounts are whole minor units (`i64`) of the shop's one currency.
 
-use std::str::FromStr;
-
 use derive_more::Display;
 use serde::{Deserialize, Serialize, Serializer};
 use smart_default::SmartDefault;
@@ -27,22 +25,14 @@ impl Currency {
     }
 }
 
-impl FromStr for Currency {
-    type Err = anyhow::Error;
-
-    fn from_str(code: &str) -> anyhow::Result<Self> {
-        iso_currency::Currency::from_code(&code.to_ascii_uppercase())
-            .filter(|currency| currency.exponent().is_some())
-            .map(Self)
-            .ok_or_else(|| anyhow::anyhow!("{code:?} is not a currency code such as GBP or USD"))
-    }
-}
-
 impl TryFrom<String> for Currency {
     type Error = anyhow::Error;
 
     fn try_from(code: String) -> anyhow::Result<Self> {
-        code.parse()
+        iso_currency::Currency::from_code(&code.to_ascii_uppercase())
+            .filter(|currency| currency.exponent().is_some())
+            .map(Self)
+            .ok_or_else(|| anyhow::anyhow!("{code:?} is not a currency code such as GBP or USD"))
     }
 }
 

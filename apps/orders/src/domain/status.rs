@@ -62,10 +62,9 @@ impl Status {
 
     /// Whether an order can have gone through exactly these statuses.
     pub(crate) fn is_legal_path(path: &[Self]) -> bool {
+        let mut steps = path.array_windows();
         matches!(path.first(), Some(Self::PendingPayment | Self::Confirmed))
-            && path
-                .windows(2)
-                .all(|step| step[1].follows().contains(&step[0]))
+            && steps.all(|[from, to]| to.follows().contains(from))
     }
 }
 

@@ -96,13 +96,10 @@ impl Provider for Stripe {
         ];
         let reply = self.post("/v1/payment_intents", key, &form)?;
         if !reply.status().is_success() {
-            let failure = failure(&reply);
             // A bad card, amount or payment method is final. A wrong secret key, a rate limit, a
             // clash on the idempotency key or a 5xx says nothing about an earlier attempt.
             let refused = matches!(reply.status().as_u16(), 400 | 402 | 404)
-                && failure
-                    .as_ref()
-                    .is_some_and(|f| f.r#type != "idempotency_error");
+                && failure(&reply).is_some_and(|f| f.r#type != "idempotency_error");
             ensure!(refused, unexpected(&reply));
             tracing::info!(order = %order.id, "payment declined: {}", unexpected(&reply));
             return Ok(Outcome::Declined);

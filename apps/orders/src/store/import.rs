@@ -91,11 +91,8 @@ fn insert(
         let (mut arguments, mut rows) = (Arguments::new(), 0);
         for entry in entries.by_ref().take(ROWS_PER_INSERT) {
             let Entry { row, sku, product } = entry?;
-            arguments.push(row);
-            arguments.push(sku);
-            arguments.push(product.name);
-            arguments.push(product.price_cents);
-            arguments.push(product.stock);
+            arguments.push(row).push(sku).push(product.name);
+            arguments.push(product.price_cents).push(product.stock);
             rows += 1;
         }
         match rows {

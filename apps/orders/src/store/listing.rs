@@ -1,24 +1,15 @@
 //! Listing orders, at a cost that depends on the page and not on the shop.
 
+use std::collections::HashMap;
+
 use anyhow::Result;
-use jiff::Timestamp;
-use selvage::db::{Arguments, Batch, Engine};
+use selvage::db::{Arguments, Batch, Engine, Row};
 use uuid::Uuid;
 
 use super::Store;
 use crate::domain::{Listed, Order, OrderFilter, Status};
 
-/// An order's id, status, customer, total, time and owner, then its lines' size and perhaps the lines.
-type Row = (
-    Uuid,
-    String,
-    String,
-    i64,
-    Timestamp,
-    Option<String>,
-    usize,
-    Option<String>,
-);
+const ITEMS: &str = "SELECT items FROM orders WHERE id = $1";
 
 impl Store {
     /// Orders older than `before`, newest first and without their history: up to `limit` of them,
@@ -40,36 +31,33 @@ impl Store {
         let mut connection = self.pool.acquire()?;
         let mut rows: Vec<Row> = connection.fetch_all(&sql, &arguments)?;
 
-        let mut total = 0;
-        let fitting = rows.iter().take_while(|(.., size, _)| {
-            total += size;
-            total <= bytes
-        });
-        let count = fitting.count().clamp(1, limit as usize);
+        let (mut count, mut total) = (0, 0);
+        for row in &rows {
+            total += row.get::<usize>("size")?;
+            count += usize::from(total <= bytes);
+        }
+        let count = count.clamp(1, limit as usize);
         let more = rows.len() > count;
         rows.truncate(count);
 
         // Lines never change, so those that were left out can be read a moment later.
-        let mut long: Vec<_> = rows.iter_mut().filter(|row| row.7.is_none()).collect();
-        if !long.is_empty() {
-            let mut batch = Batch::new();
-            let reads: Vec<_> = (long.iter())
-                .map(|(id, ..)| batch.fetch_one("SELECT items FROM orders WHERE id = $1", (*id,)))
-                .collect();
-            let results = connection.run(batch)?;
-            for ((.., lines), read) in long.iter_mut().zip(reads) {
-                *lines = Some(results.take(read)?);
+        let (mut batch, mut long) = (Batch::new(), HashMap::new());
+        for (index, row) in rows.iter().enumerate() {
+            if row.get::<usize>("size")? > share {
+                let id: Uuid = row.get("id")?;
+                long.insert(index, batch.fetch_one::<String>(ITEMS, (id,)));
             }
         }
+        let results = connection.run(batch)?;
         drop(connection);
 
-        let order = |(id, status, customer, total, placed_at, owner, _, lines): Row| {
-            let (lines, history) = (lines.unwrap_or_default(), String::new());
-            self.decode((
-                id, status, customer, lines, total, placed_at, owner, history,
-            ))
-        };
-        let items = rows.into_iter().map(order).collect::<Result<_>>()?;
+        let mut items = Vec::with_capacity(rows.len());
+        for (index, row) in rows.iter().enumerate() {
+            items.push(match long.remove(&index) {
+                Some(read) => self.decode(row, &results.take(read)?)?,
+                None => self.decode(row, row.get("items")?)?,
+            });
+        }
         Ok(Listed { items, more })
     }
 }
@@ -106,8 +94,9 @@ fn query(
     };
     // Given the limit as a parameter, PostgreSQL would plan the query again on every call.
     let sql = format!(
-        "SELECT id, status, customer, total_cents, placed_at, owner, octet_length(items),
-             CASE WHEN octet_length(items) <= {share} THEN items END
+        "SELECT id, status, customer, total_cents, placed_at, owner, '' AS history,
+             octet_length(items) AS size,
+             CASE WHEN octet_length(items) <= {share} THEN items END AS items
          FROM orders {rest} id DESC LIMIT {limit}"
     );
     (sql, (!values.is_empty()).then(|| values.join(" ")))

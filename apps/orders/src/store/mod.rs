@@ -17,7 +17,7 @@ use selvage::db::{Engine, Migrations, Pool};
 use crate::domain::Currency;
 
 pub(crate) use audit::audit;
-pub(crate) use import::ExistingStock;
+pub(crate) use import::{ExistingStock, Imported};
 pub(crate) use outbox::{DeadLetter, Delivery};
 pub(crate) use payments::{Outcome, Owed, Payment};
 pub(crate) use products::Saved;
@@ -47,8 +47,8 @@ const MIGRATIONS: Migrations = Migrations::new()
     ]);
 
 pub(crate) struct Store {
-    pool: Pool,
-    currency: Currency,
+    pub(crate) pool: Pool,
+    pub(crate) currency: Currency,
     /// The webhooks that each new event is owed to.
     destinations: Vec<String>,
 }
@@ -71,14 +71,6 @@ impl Store {
             currency,
             destinations,
         })
-    }
-
-    pub(crate) fn pool(&self) -> &Pool {
-        &self.pool
-    }
-
-    pub(crate) fn currency(&self) -> Currency {
-        self.currency
     }
 
     /// Makes a transaction that only reads a row wait, at its commit, until the row is durable.

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use jiff::Timestamp;
-use selvage::db::{Batch, Connection, Engine};
+use selvage::db::{Batch, Connection, Engine, Row};
 use uuid::Uuid;
 
 use super::{Store, payments};
@@ -18,16 +18,6 @@ const PRICE: &str = "SELECT price_cents FROM products WHERE sku = $1";
 const RETURN_STOCK: &str = "UPDATE products SET available = available + $2 WHERE sku = $1";
 
 const COLUMNS: &str = "id, status, customer, items, total_cents, placed_at, owner, history";
-pub(super) type OrderRow = (
-    Uuid,
-    String,
-    String,
-    String,
-    i64,
-    Timestamp,
-    Option<String>,
-    String,
-);
 
 /// Why the placing transaction was rolled back. The details are read after its locks are gone.
 #[derive(Debug, thiserror::Error)]
@@ -124,13 +114,15 @@ impl Store {
     }
 
     pub(super) fn order_on(&self, connection: &mut Connection, id: Uuid) -> Result<Option<Order>> {
-        self.read(connection, id, "")
+        let sql = format!("SELECT {COLUMNS} FROM orders WHERE id = $1");
+        self.fetch(connection, &sql, id)
     }
 
-    fn read(&self, connection: &mut Connection, id: Uuid, lock: &str) -> Result<Option<Order>> {
-        let sql = format!("SELECT {COLUMNS} FROM orders WHERE id = $1 {lock}");
-        let row = connection.fetch_optional(&sql, (id,))?;
-        row.map(|row| self.decode(row)).transpose()
+    /// Runs `sql`, which returns the `COLUMNS` of the order `id`, or no row.
+    fn fetch(&self, connection: &mut Connection, sql: &str, id: Uuid) -> Result<Option<Order>> {
+        let row: Option<Row> = connection.fetch_optional(sql, (id,))?;
+        row.map(|row| self.decode(&row, row.get("items")?))
+            .transpose()
     }
 
     /// The order that was placed under a key. Like placing it, this succeeds only once it is durable.
@@ -156,18 +148,20 @@ impl Store {
 
     /// Moves an order to `to` if its status allows that, and returns it as it then is.
     pub(crate) fn transition(&self, id: Uuid, to: Status) -> Result<Order> {
-        self.pool
-            .transaction(|tx| match self.try_move(tx, id, to)? {
-                Some(moved) => Ok(moved),
-                None => Ok(self
-                    .durable_order(tx, id)?
-                    .ok_or(Refusal::NotFound("order"))?),
-            })
+        self.pool.transaction(|tx| {
+            if let Some(moved) = self.try_move(tx, id, to)? {
+                return Ok(moved);
+            }
+            let order = self.durable_order(tx, id)?;
+            Ok(order.ok_or(Refusal::NotFound("order"))?)
+        })
     }
 
     /// Reads an order so that the commit of `tx` waits until what was read is durable.
     pub(super) fn durable_order(&self, tx: &mut Connection, id: Uuid) -> Result<Option<Order>> {
-        self.read(tx, id, self.durably())
+        let lock = self.durably();
+        let sql = format!("SELECT {COLUMNS} FROM orders WHERE id = $1 {lock}");
+        self.fetch(tx, &sql, id)
     }
 
     /// Of all who race to move an order, one gets a row back. Only that one writes the event,
@@ -184,10 +178,9 @@ impl Store {
              WHERE id = $1 AND status IN ({}) RETURNING {COLUMNS}",
             from.join(", ")
         );
-        let Some(row) = tx.fetch_optional(&sql, (id,))? else {
+        let Some(order) = self.fetch(tx, &sql, id)? else {
             return Ok(None);
         };
-        let order = self.decode(row)?;
         let mut batch = Batch::new();
         self.publish(&mut batch, id, to, now());
         if !to.holds_stock() {
@@ -200,18 +193,18 @@ impl Store {
         Ok(Some(order))
     }
 
-    pub(super) fn decode(&self, row: OrderRow) -> Result<Order> {
-        let (id, status, customer, items, total_cents, placed_at, owner, history) = row;
+    /// Reads a row of `COLUMNS`, whose `items` the caller may have fetched apart.
+    pub(super) fn decode(&self, row: &Row, items: &str) -> Result<Order> {
         Ok(Order {
-            id,
-            status: status.parse()?,
-            customer,
-            items: serde_json::from_str(&items)?,
-            total_cents,
+            id: row.get("id")?,
+            status: row.get::<&str>("status")?.parse()?,
+            customer: row.get("customer")?,
+            items: serde_json::from_str(items)?,
+            total_cents: row.get("total_cents")?,
             currency: self.currency,
-            placed_at,
-            owner,
-            history: statuses(&history)?,
+            placed_at: row.get("placed_at")?,
+            owner: row.get("owner")?,
+            history: statuses(row.get("history")?)?,
         })
     }
 }

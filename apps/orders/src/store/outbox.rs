@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 use jiff::Timestamp;
-use selvage::db::Batch;
+use selvage::db::{Batch, Row};
 use serde::Serialize;
 use utoipa::ToSchema;
 use uuid::Uuid;
@@ -114,17 +114,16 @@ impl Store {
              WHERE due_at IS NULL AND id < $1 ORDER BY id DESC LIMIT $2",
             (before, limit),
         )?;
-        let letter =
-            |(id, destination, order_id, status, attempts, last_error): (_, _, _, String, _, _)| {
-                Ok(DeadLetter {
-                    id,
-                    destination,
-                    order_id,
-                    status: status.parse()?,
-                    attempts,
-                    last_error,
-                })
-            };
+        let letter = |row: Row| {
+            Ok(DeadLetter {
+                id: row.get("id")?,
+                destination: row.get("destination")?,
+                order_id: row.get("order_id")?,
+                status: row.get::<&str>("status")?.parse()?,
+                attempts: row.get("attempts")?,
+                last_error: row.get("last_error")?,
+            })
+        };
         rows.into_iter().map(letter).collect()
     }
 

@@ -73,12 +73,11 @@ impl Store {
                  WHERE order_id = $1 AND charge_id IS NULL",
                 (id, state, charge_id, due_at),
             )?;
-            match moved {
-                Some(order) => Ok(order),
-                None => self
-                    .durable_order(tx, id)?
-                    .context("a payment has no order"),
-            }
+            let order = match moved {
+                None => self.durable_order(tx, id)?,
+                moved => moved,
+            };
+            order.context("a payment has no order")
         })
     }
 

@@ -118,16 +118,12 @@ impl Store {
 }
 
 fn change_stock(tx: &mut Connection, sku: &str, delta: i64) -> Result<Product> {
+    let (least, most) = (delta.saturating_neg(), MAX_STOCK.saturating_sub(delta));
     let changed = tx.fetch_optional(
         "UPDATE products SET available = available + $2
          WHERE sku = $1 AND available BETWEEN $3 AND $4
          RETURNING sku, name, price_cents, available",
-        (
-            sku,
-            delta,
-            delta.saturating_neg(),
-            MAX_STOCK.saturating_sub(delta),
-        ),
+        (sku, delta, least, most),
     )?;
     if let Some(row) = changed {
         return Ok(from_row(row));

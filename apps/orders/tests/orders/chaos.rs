@@ -17,7 +17,7 @@ use serde_json::Value;
 
 use crate::{
     mocks::{Fault, Provider, Receiver},
-    site::{Answer, Api, PATIENCE, Replica, Site, at_once, eventually, id, mug, order, paid},
+    site::{Answer, Api, Replica, Site, TIMEOUT, at_once, eventually, id, mug, order, paid},
 };
 
 struct Fleet {
@@ -68,7 +68,7 @@ impl Fleet {
                     _ => self.setbacks.fetch_add(1, SeqCst),
                 };
             }
-            assert!(start.elapsed() < PATIENCE * 2, "the shop did not recover");
+            assert!(start.elapsed() < TIMEOUT * 2, "the shop did not recover");
             let pause = fastrand::u64(..100 * attempt.min(10));
             time::sleep(Duration::from_millis(pause)).unwrap();
         }

@@ -21,7 +21,7 @@ use selvage::{
 use serde_json::{Value, json};
 use smart_default::SmartDefault;
 
-use crate::site::PATIENCE;
+use crate::site::TIMEOUT;
 
 pub(crate) struct Mock {
     pub(crate) url: String,
@@ -34,7 +34,7 @@ impl Mock {
     ) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let url = format!("http://{}", listener.local_addr().unwrap());
-        let server = Server::builder().request_timeout(PATIENCE).build();
+        let server = Server::builder().request_timeout(TIMEOUT).build();
         let serving = server.clone();
         thread::spawn(move || serving.serve(listener, &Router::new().fallback(handler)));
         Self { url, server }

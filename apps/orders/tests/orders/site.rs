@@ -22,7 +22,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 /// Long enough for a machine that is busy with other work.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(120);
+pub(crate) const TIMEOUT: Duration = Duration::from_secs(120);
 
 pub(crate) struct Site {
     url: String,
@@ -302,7 +302,7 @@ impl Api {
         Self {
             url: url.into(),
             bearer: None,
-            client: Client::builder().timeout(PATIENCE).build(),
+            client: Client::builder().timeout(TIMEOUT).build(),
         }
     }
 
@@ -480,7 +480,7 @@ pub(crate) fn until<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
         if let Some(found) = probe() {
             return found;
         }
-        assert!(start.elapsed() < PATIENCE, "gave up waiting until {what}");
+        assert!(start.elapsed() < TIMEOUT, "gave up waiting until {what}");
         selvage::time::sleep(pause).unwrap();
         pause = (pause * 3 / 2).min(Duration::from_millis(250));
     }

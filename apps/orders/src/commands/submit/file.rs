@@ -71,11 +71,8 @@ fn parse(line: u64, bytes: &[u8]) -> Result<Entry> {
     let fields: Fields = serde_json::from_slice(bytes).map_err(|error| {
         let (message, column) = (error.to_string(), error.column());
         let cause = message.rsplit_once(" at line ").map_or(&*message, |m| m.0);
-        let hint = if error.is_eof() {
-            "; each order must be on one line"
-        } else {
-            ""
-        };
+        let hint = error.is_eof().then_some("; each order must be on one line");
+        let hint = hint.unwrap_or_default();
         anyhow!("line {line}, column {column}: {cause}{hint}")
     })?;
     let key = fields.key.to_string();
