@@ -2,7 +2,7 @@
 
 mod body;
 
-use std::fmt::{self, Display};
+use std::fmt::Display;
 use std::net::SocketAddr;
 use std::str::FromStr;
 use std::sync::atomic::AtomicBool;
@@ -49,6 +49,9 @@ use crate::wire::head::Head;
 /// assert_eq!(client.post("/sums/one?scale=10").send()?.status(), 400);
 /// # anyhow::Ok(())
 /// ```
+// Leaves out the query and the headers, which may hold secrets.
+#[derive(derive_more::Debug)]
+#[debug("Request {{ method: {:?}, path: {:?}, peer: {}, .. }}", head.method, head.path(), peer.address)]
 pub struct Request<'r> {
     pub(crate) head: &'r Head,
     pub(crate) wire: &'r mut Wire,
@@ -240,21 +243,5 @@ impl<'r> Request<'r> {
 /// affair. It stays on record for any transaction around the handler.
 #[inline]
 pub(crate) fn check_complete() -> Result<(), Cancelled> {
-    match cancel::take_incomplete() {
-        Some(cancelled) if cancelled.is_in_force() => return Err(cancelled),
-        Some(cancelled) => cancel::mark_incomplete(cancelled),
-        None => {}
-    }
-    Ok(())
-}
-
-/// Leaves out the query and the headers, which may hold secrets.
-impl fmt::Debug for Request<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Request")
-            .field("method", self.method())
-            .field("path", &self.path())
-            .field("peer", &self.peer())
-            .finish_non_exhaustive()
-    }
+    cancel::propagate_incomplete(cancel::take_incomplete())
 }

@@ -2,6 +2,7 @@
 
 mod dispatch;
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
@@ -148,10 +149,8 @@ impl<'a> Router<'a> {
             if let Err(error) = self.tree.insert(pattern, index) {
                 panic!("cannot add the route `{pattern}`: {error}");
             }
-            self.paths.push(Path {
-                pattern,
-                routes: Vec::new(),
-            });
+            let routes = Vec::new();
+            self.paths.push(Path { pattern, routes });
         }
         let path = &mut self.paths[index];
         assert!(
@@ -185,10 +184,9 @@ impl<'a> Router<'a> {
 
     #[track_caller]
     fn last_route(&mut self) -> &mut Route<'a> {
-        let last = self
-            .last
-            .and_then(|index| self.paths[index].routes.last_mut());
-        &mut last.expect("a route's limit must follow the route").1
+        let index = self.last.expect("a route's limit must follow the route");
+        let (_, route) = self.paths[index].routes.last_mut().expect("it has a route");
+        route
     }
 
     /// Handles the paths that match no pattern.
@@ -306,38 +304,33 @@ impl<'a> Router<'a> {
 impl<'a> Path<'a> {
     #[inline]
     fn route(&self, method: &Method) -> Option<&Route<'a>> {
-        self.routes
-            .iter()
-            .find(|(known, _)| known == method)
-            .map(|(_, route)| route)
+        let (_, route) = self.routes.iter().find(|(known, _)| known == method)?;
+        Some(route)
     }
 
     fn answer_other(&self, method: &Method) -> Response {
-        let mut allowed: Vec<_> = self
-            .routes
-            .iter()
-            .map(|(method, _)| method.as_str())
-            .collect();
+        let mut allowed = BTreeSet::from(["OPTIONS"]);
+        allowed.extend(self.routes.iter().map(|(method, _)| method.as_str()));
         allowed.extend(self.route(&Method::GET).map(|_| "HEAD"));
-        allowed.push("OPTIONS");
-        allowed.sort_unstable();
-        allowed.dedup();
         let response = match *method {
             Method::OPTIONS => Response::new(StatusCode::NO_CONTENT),
             _ => Problem::new(StatusCode::METHOD_NOT_ALLOWED, "method-not-allowed").into(),
         };
-        response.with_header("allow", allowed.join(", "))
+        response.with_header("allow", Vec::from_iter(allowed).join(", "))
     }
 }
 
 impl fmt::Debug for Router<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let routes = self.paths.iter().flat_map(|path| {
-            path.routes
-                .iter()
-                .map(|(method, _)| format!("{method} {}", path.pattern))
-        });
-        f.debug_list().entries(routes).finish()
+        let mut list = f.debug_list();
+        for Path { pattern, routes } in &self.paths {
+            list.entries(
+                routes
+                    .iter()
+                    .map(|(method, _)| format!("{method} {pattern}")),
+            );
+        }
+        list.finish()
     }
 }
 

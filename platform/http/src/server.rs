@@ -159,13 +159,10 @@ impl Server {
         let _ = socket2::SockRef::from(&listener).set_tcp_notsent_lowat(MAX_UNSENT);
         ScopeBuilder::new().name("http-server").run(|scope| {
             let watcher = thread::Builder::new().name("http-watch");
-            watcher
-                .spawn_scoped(scope, || watch.run(scope))
-                .map(drop)
-                .or_else(|error| match error {
-                    thread::SpawnError::Cancelled(_) => Ok(()),
-                    error => Err(io::Error::other(error)),
-                })?;
+            match watcher.spawn_scoped(scope, || watch.run(scope)) {
+                Ok(_) | Err(thread::SpawnError::Cancelled(_)) => {}
+                Err(error) => return Err(io::Error::other(error)),
+            }
             let mut acceptor = Acceptor::new(server, &listener, &watch, scope);
             let result = server.stop.run(|| acceptor.accept_all());
             // Closing the listener would reset the clients that the kernel has already let in.

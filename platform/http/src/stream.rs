@@ -72,14 +72,8 @@ impl<'r> Request<'r> {
         let ends_by_closing = allows_content && ending == Ending::Unstated;
         let persistence = self.persistence(!head.headers.close && !ends_by_closing);
         let mut encoded = Vec::with_capacity(256);
-        encode::head(
-            &mut encoded,
-            &head,
-            &self.wire.extra,
-            ending,
-            persistence,
-            time::now(),
-        );
+        let (extra, now) = (&self.wire.extra, time::now());
+        encode::head(&mut encoded, &head, extra, ending, persistence, now);
 
         let start = head.take_body();
         let mut body = BodyWriter {
@@ -146,13 +140,10 @@ impl<'r> Request<'r> {
                 });
                 // A client drops an event that has no end.
                 body.refusal = None;
-                written.or_else(|error| {
-                    if cancel::check().is_err() {
-                        Ok(())
-                    } else {
-                        Err(error)
-                    }
-                })
+                match cancel::check() {
+                    Ok(()) => written,
+                    Err(_) => Ok(()),
+                }
             };
             if has_socket {
                 cancel::shield(FOREVER, || peer.gone.run(|| peer.closing.run(run)))
@@ -219,18 +210,12 @@ impl BodyWriter<'_, '_> {
             Some(Refusal::Other) => bail!("the last write to the body failed"),
             None => {}
         }
-        if let Ending::Length(missing) = self.ending {
-            ensure!(
-                missing == 0,
-                "the body is {missing} bytes short of its Content-Length"
-            );
+        if let Ending::Length(missing @ 1..) = self.ending {
+            bail!("the body is {missing} bytes short of its Content-Length");
         }
         self.stage();
         if self.ending == Ending::Chunked {
-            self.request
-                .wire
-                .output
-                .extend_from_slice(encode::LAST_CHUNK);
+            self.request.wire.output.extend(encode::LAST_CHUNK);
         }
         Ok(())
     }

@@ -71,26 +71,21 @@ impl TraceParent {
         let mut parts = text.split('-');
         let mut hex = |digits: usize| {
             let is_digit = |byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f');
-            let part = parts
-                .next()
-                .filter(|part| part.len() == digits && part.bytes().all(is_digit));
-            u128::from_str_radix(part?, 16).ok()
+            let is_hex = |part: &&str| part.len() == digits && part.bytes().all(is_digit);
+            u128::from_str_radix(parts.next().filter(is_hex)?, 16).ok()
         };
         let (version, trace_id, parent_id, flags) = (hex(2)?, hex(32)?, hex(16)?, hex(2)?);
         // Later versions may add parts and flags, which must not be passed on as version 0.
-        let known = version == 0 && parts.next().is_none();
-        let flags = if known {
-            flags as u8
-        } else {
-            flags as u8 & SAMPLED
+        let flags = match version {
+            0 if parts.next().is_none() => flags as u8,
+            1..0xff => flags as u8 & SAMPLED,
+            _ => return None,
         };
-        ((known || (1..0xff).contains(&version)) && trace_id != 0 && parent_id != 0).then_some(
-            Self {
-                trace_id,
-                parent_id: parent_id as u64,
-                flags,
-            },
-        )
+        (trace_id != 0 && parent_id != 0).then_some(Self {
+            trace_id,
+            parent_id: parent_id as u64,
+            flags,
+        })
     }
 }
 
@@ -114,12 +109,9 @@ pub(crate) fn continue_from<T>(head: &Head, f: impl FnOnce() -> T) -> T {
     if !head.is_traced {
         return f();
     }
-    let mut parents = head
-        .values("traceparent")
-        .map(|value| str::from_utf8(value).ok()?.parse().ok());
-    let (Some(Some(parent)), None): (Option<Option<TraceParent>>, _) =
-        (parents.next(), parents.next())
-    else {
+    let parse = |value| TraceParent::parse(str::from_utf8(value).ok()?);
+    let mut parents = head.values("traceparent").map(parse);
+    let (Some(Some(parent)), None) = (parents.next(), parents.next()) else {
         return f();
     };
     let states: Vec<_> = head.values("tracestate").flat_map(str::from_utf8).collect();

@@ -53,6 +53,7 @@ impl Write for Timed {
 }
 
 /// The test client's stream. No read crosses from one piece of input to the next.
+#[derive(Default)]
 pub(crate) struct Memory {
     pub(crate) input: VecDeque<VecDeque<u8>>,
     pub(crate) output: Vec<u8>,
@@ -78,15 +79,9 @@ impl Transport {
                 Ok(len)
             }
             Self::Memory(memory) => {
-                while memory
-                    .input
-                    .pop_front_if(|piece| piece.is_empty())
-                    .is_some()
-                {}
-                memory
-                    .input
-                    .front_mut()
-                    .map_or(Ok(0), |piece| piece.read(buffer))
+                let input = &mut memory.input;
+                while input.pop_front_if(|piece| piece.is_empty()).is_some() {}
+                input.front_mut().map_or(Ok(0), |piece| piece.read(buffer))
             }
         }
     }
@@ -139,11 +134,8 @@ impl Transport {
         if matches!(self, Self::Tls(stream) if stream.has_buffered()) {
             return false;
         }
-        self.socket().is_some_and(|socket| {
-            socket
-                .try_peek(&mut [0])
-                .is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
-        })
+        let peeked = self.socket().map(|socket| socket.try_peek(&mut [0]));
+        matches!(peeked, Some(Err(error)) if error.kind() == io::ErrorKind::WouldBlock)
     }
 
     /// The memory held for a TLS record that has begun to arrive.

@@ -111,18 +111,14 @@ impl Wire {
 
     /// Reads more of something that has been wanted `since`, and may take `timeout` in all.
     fn fill(&mut self, since: Instant, timeout: Duration, now: Instant) -> io::Result<usize> {
-        let (by, held) = (later(since, timeout), self.held());
+        let wait = Wait {
+            since,
+            by: later(since, timeout),
+            held: self.held(),
+            held_if_stalled: 0,
+        };
         let fill = |by| self.input.fill(&mut self.transport, by);
-        self.usage.wait(
-            Wait {
-                since,
-                by,
-                held,
-                held_if_stalled: 0,
-            },
-            now,
-            fill,
-        )
+        self.usage.wait(wait, now, fill)
     }
 
     /// Whether a request has begun to arrive. Drops the empty lines that some clients send first,
@@ -198,12 +194,10 @@ impl Wire {
     /// Refuses a body as soon as it is announced to be too long.
     #[inline]
     pub(crate) fn check_length(&self) -> Result<(), Problem> {
-        let Body { decoder, limit, .. } = &self.body;
-        if decoder.announced() > *limit {
-            Err(Problem::too_large(*limit))
-        } else {
-            Ok(())
+        if self.body.decoder.announced() > self.body.limit {
+            return Err(Problem::too_large(self.body.limit));
         }
+        Ok(())
     }
 
     /// Reads the rest of the body into `kept`.
@@ -307,16 +301,10 @@ impl Wire {
     /// Whether the next request can be reached without reading much more of this one.
     #[inline]
     pub(crate) fn can_finish_body(&self) -> bool {
-        let Body {
-            decoder,
-            failure,
-            owes_continue,
-            ..
-        } = &self.body;
-        decoder.is_done()
-            || failure.is_none()
-                && !owes_continue
-                && decoder.content_ahead() <= MAX_DISCARD
+        self.is_body_done()
+            || self.body.failure.is_none()
+                && !self.body.owes_continue
+                && self.body.decoder.content_ahead() <= MAX_DISCARD
                 && self.check_length().is_ok()
     }
 
@@ -358,12 +346,10 @@ fn read_failure(error: Option<io::Error>, part: &str) -> BodyError {
 #[cold]
 fn head_too_large(bytes: &[u8], limit: usize) -> Problem {
     if bytes.len() < limit || bytes.contains(&b'\n') {
-        head::too_large(format_args!(
+        return head::too_large(format!(
             "the request's head is over the limit of {limit} bytes"
-        ))
-    } else {
-        Problem::new(StatusCode::URI_TOO_LONG, "target-too-long").with_detail(format_args!(
-            "the request line is over the limit of {limit} bytes"
-        ))
+        ));
     }
+    let why = format!("the request line is over the limit of {limit} bytes");
+    Problem::new(StatusCode::URI_TOO_LONG, "target-too-long").with_detail(why)
 }

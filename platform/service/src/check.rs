@@ -55,9 +55,8 @@ pub(crate) fn run(reports: &Mutex<Vec<CheckReport>>, index: usize, check: &Task)
     if cancel::check().is_err() {
         return; // shutdown says nothing about the thing checked
     }
-    let before = lock(reports)[index]
-        .last
-        .replace((Instant::now(), result.clone()));
+    let latest = (Instant::now(), result.clone());
+    let before = lock(reports)[index].last.replace(latest);
     match (before.is_none_or(|(_, result)| result.is_ok()), result) {
         (true, Err(error)) => {
             tracing::warn!(target: "selvage::health", check = check.name, error, "check failed")

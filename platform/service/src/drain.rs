@@ -120,10 +120,8 @@ impl Drain<'_> {
     fn wait(&self, limit: Duration) -> Option<Wait> {
         let start = Instant::now();
         loop {
-            match self
-                .inbox
-                .recv_timeout(limit.saturating_sub(start.elapsed()))
-            {
+            let left = limit.saturating_sub(start.elapsed());
+            match self.inbox.recv_timeout(left) {
                 Ok(Event::Finished) | Err(RecvTimeoutError::Disconnected) => return None,
                 Ok(Event::Stop | Event::Terminate) => {}
                 Ok(Event::Interrupt) => return Some(Wait::Interrupted),

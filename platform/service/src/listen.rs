@@ -1,6 +1,6 @@
 //! Binds the service's ports.
 
-use std::io::ErrorKind;
+use std::io;
 use std::net::SocketAddr;
 use std::time::Duration;
 
@@ -14,17 +14,13 @@ const BIND_TIMEOUT: Duration = Duration::from_secs(1);
 /// Parks for a little while the port is in use.
 pub(crate) fn bind(address: SocketAddr, setting: &str) -> anyhow::Result<TcpListener> {
     let give_up = time::after(BIND_TIMEOUT);
-    loop {
-        match TcpListener::bind(address) {
-            Err(error) if error.kind() == ErrorKind::AddrInUse && time::now() < give_up => {
-                time::sleep(BIND_TIMEOUT / 50)?;
-            }
-            bound => {
-                return bound
-                    .with_context(|| format!("cannot listen on {address} (setting `{setting}`)"));
-            }
-        }
+    let mut bound = TcpListener::bind(address);
+    let is_taken = |error: &io::Error| error.kind() == io::ErrorKind::AddrInUse;
+    while bound.as_ref().is_err_and(is_taken) && time::now() < give_up {
+        time::sleep(BIND_TIMEOUT / 50)?;
+        bound = TcpListener::bind(address);
     }
+    bound.with_context(|| format!("cannot listen on {address} (setting `{setting}`)"))
 }
 
 #[cfg(test)]

@@ -5,10 +5,7 @@ use std::collections::HashMap;
 use anyhow::Context as _;
 use opentelemetry::{
     Context,
-    trace::{
-        SpanContext, SpanId, Status, TraceContextExt, TraceFlags, TraceId, TraceState,
-        TracerProvider,
-    },
+    trace::{SpanContext, Status, TraceContextExt, TraceFlags, TraceState, TracerProvider},
 };
 use opentelemetry_http::{self as otel_http, Bytes, HttpClient, HttpError};
 use opentelemetry_otlp::{Protocol, SpanExporter, WithExportConfig, WithHttpConfig};
@@ -46,51 +43,38 @@ impl Traces {
             trial.with_context(|| format!("setting `otlp.headers.{name}`"))?;
             headers.insert(name.clone(), value.expose().to_owned());
         }
+        let base = endpoint.trim_end_matches('/').trim_end_matches(PATH);
         let exporter = SpanExporter::builder()
             .with_http()
             .with_protocol(Protocol::HttpBinary)
             .with_http_client(Transport(Client::builder().timeout(otlp.timeout).build()))
-            .with_endpoint(format!(
-                "{}{PATH}",
-                endpoint.trim_end_matches('/').trim_end_matches(PATH)
-            ))
+            .with_endpoint(format!("{base}{PATH}"))
             .with_headers(headers)
             .with_timeout(otlp.timeout)
             .build()
             // The exporter's error quotes the URL, which may hold a password.
-            .map_err(|_| {
-                anyhow::anyhow!(
-                    "setting `otlp.endpoint`, or an OTEL_EXPORTER_OTLP variable, is not valid"
-                )
-            })?;
+            .ok()
+            .context("setting `otlp.endpoint`, or an OTEL_EXPORTER_OTLP variable, is not valid")?;
+        let sampler = Sampler::TraceIdRatioBased(otlp.sample_ratio);
+        let resource = Resource::builder().with_service_name(settings.name.clone());
         let provider = SdkTracerProvider::builder()
             .with_batch_exporter(exporter)
-            .with_sampler(Sampler::ParentBased(Box::new(Sampler::TraceIdRatioBased(
-                otlp.sample_ratio,
-            ))))
-            .with_resource(
-                Resource::builder()
-                    .with_service_name(settings.name.clone())
-                    .build(),
-            )
+            .with_sampler(Sampler::ParentBased(Box::new(sampler)))
+            .with_resource(resource.build())
             .build();
 
         // A worker's span never ends, and the access line repeats what the request's span says.
-        let untraced = [
-            (WORKER_SPAN, LevelFilter::OFF),
-            ("selvage::request", LevelFilter::OFF),
-        ];
+        let traced = Targets::new()
+            .with_default(Level::INFO)
+            .with_target(WORKER_SPAN, LevelFilter::OFF)
+            .with_target("selvage::request", LevelFilter::OFF);
         let layer = tracing_opentelemetry::layer()
             .with_tracer(provider.tracer("selvage"))
             // These three follow the OS thread, which many virtual threads share.
             .with_context_activation(false)
             .with_threads(false)
             .with_tracked_inactivity(false)
-            .with_filter(
-                Targets::new()
-                    .with_default(Level::INFO)
-                    .with_targets(untraced),
-            );
+            .with_filter(traced);
         anyhow::ensure!(
             log::install_with(&settings.log, layer),
             "setting `otlp.endpoint`: the process already has a `tracing` subscriber, so traces cannot be exported"
@@ -128,10 +112,7 @@ pub(crate) fn trace(
     );
     if let Ok(caller) = TRACEPARENT.try_with(|parent| *parent) {
         let flags = TraceFlags::default().with_sampled(caller.sampled());
-        let (trace_id, span_id) = (
-            TraceId::from(caller.trace_id()),
-            SpanId::from(caller.parent_id()),
-        );
+        let (trace_id, span_id) = (caller.trace_id().into(), caller.parent_id().into());
         let remote = SpanContext::new(trace_id, span_id, flags, true, TraceState::NONE);
         let _ = span.set_parent(Context::new().with_remote_span_context(remote)); // fails only once started
     }
@@ -146,21 +127,17 @@ pub(crate) fn trace(
     let response = TRACEPARENT.bind(parent, || span.in_scope(|| handle(request)));
 
     if ours.is_sampled() {
+        let scheme = if request.is_tls() { "https" } else { "http" };
+        let status = response.status();
         span.set_attribute("http.request.method", method.to_owned());
         span.set_attribute("url.path", request.path().to_owned());
-        span.set_attribute(
-            "url.scheme",
-            if request.is_tls() { "https" } else { "http" },
-        );
+        span.set_attribute("url.scheme", scheme);
         span.set_attribute("client.address", request.peer().ip().to_string());
-        span.set_attribute(
-            "http.response.status_code",
-            i64::from(response.status().as_u16()),
-        );
+        span.set_attribute("http.response.status_code", i64::from(status.as_u16()));
         if let Some(route) = route {
             span.set_attribute("http.route", route);
         }
-        if response.status().is_server_error() {
+        if status.is_server_error() {
             span.set_status(Status::error(""));
         }
     }

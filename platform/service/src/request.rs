@@ -64,10 +64,8 @@ pub(crate) struct Observer<'a> {
 
 impl Observer<'_> {
     pub(crate) fn observe(&self, request: &mut Request, next: Next) -> Response {
-        let id = request
-            .header(HEADER)
-            .and_then(RequestId::given)
-            .unwrap_or_else(RequestId::random);
+        let given = request.header(HEADER).and_then(RequestId::given);
+        let id = given.unwrap_or_else(RequestId::random);
         request.set_response_header(HEADER, id.as_str());
         REQUEST_ID.bind(id, || {
             #[cfg(feature = "otlp")]

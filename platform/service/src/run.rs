@@ -74,10 +74,8 @@ pub fn run<A>(
     let server = server(settings)?;
     let runtime = runtime(settings).context("cannot start the runtime")?;
     let state = Arc::new(State::new(settings, runtime.handle(), server));
-    let admin = settings
-        .admin_listen
-        .map(|address| Admin::start(address, &state))
-        .transpose()?;
+    let start_admin = |address| Admin::start(address, &state);
+    let admin = settings.admin_listen.map(start_admin).transpose()?;
     let admin_addr = admin.as_ref().map(Admin::addr);
     tracing::info!(
         target: "selvage::service",
@@ -120,18 +118,17 @@ pub fn run<A>(
             outcome
         })
     });
-    match outcome {
-        Err(error)
-            if start_up.cancelled().is_none() || Cancelled::find(error.as_ref()).is_none() =>
-        {
-            tracing::error!(target: "selvage::service", error = format!("{error:#}"), "failed");
-            Err(error)
-        }
-        _ => {
-            tracing::info!(target: "selvage::service", "stopped");
-            Ok(())
-        }
+    let was_stopped = |error: &anyhow::Error| {
+        start_up.cancelled().is_some() && Cancelled::find(error.as_ref()).is_some()
+    };
+    if let Err(error) = outcome
+        && !was_stopped(&error)
+    {
+        tracing::error!(target: "selvage::service", error = format!("{error:#}"), "failed");
+        return Err(error);
     }
+    tracing::info!(target: "selvage::service", "stopped");
+    Ok(())
 }
 
 /// Releases the drain's thread, also when `main` panics.

@@ -20,7 +20,7 @@ use crate::{
     request::Observer,
     settings::{RequestLog, Restart},
     state::{Phase, State},
-    worker::{self, Task, WorkerReport},
+    worker::{self, Body, Task, WorkerReport},
 };
 
 /// A service that has not yet begun to serve. [`run`](crate::run) makes one.
@@ -106,7 +106,7 @@ impl<'a> Service<'a> {
         name: impl Into<String>,
         work: impl Fn() -> anyhow::Result<()> + Send + Sync + 'a,
     ) -> Self {
-        add(&mut self.workers, "worker", Task::new(name.into(), work));
+        add(&mut self.workers, "worker", name.into(), Box::new(work));
         self
     }
 
@@ -122,7 +122,7 @@ impl<'a> Service<'a> {
         name: impl Into<String>,
         check: impl Fn() -> anyhow::Result<()> + Send + Sync + 'a,
     ) -> Self {
-        add(&mut self.checks, "check", Task::new(name.into(), check));
+        add(&mut self.checks, "check", name.into(), Box::new(check));
         self
     }
 
@@ -241,10 +241,8 @@ impl<'a> Service<'a> {
                 for hook in self.hooks {
                     shell.fork(scope, "on_listening".to_owned(), move || hook(bound))?;
                 }
-                state
-                    .server
-                    .serve(listener, &router)
-                    .context("the server failed")
+                let served = state.server.serve(listener, &router);
+                served.context("the server failed")
             })();
             // After a failure, this is what bounds the wait for the workers.
             if served.is_err() {
@@ -273,9 +271,9 @@ impl Shell {
 }
 
 #[track_caller]
-fn add<'a>(tasks: &mut Vec<Task<'a>>, kind: &str, task: Task<'a>) {
-    assert_unique(kind, &task.name, tasks.iter().map(|task| &task.name));
-    tasks.push(task);
+fn add<'a>(tasks: &mut Vec<Task<'a>>, kind: &str, name: String, body: Body<'a>) {
+    assert_unique(kind, &name, tasks.iter().map(|task| &task.name));
+    tasks.push(Task { name, body });
 }
 
 /// Names label metrics, and a scrape that repeats a series is refused whole.

@@ -65,9 +65,7 @@ impl State {
 
     pub(crate) fn pool_usage(&self) -> Vec<(String, PoolUsage)> {
         let pools = lock(&self.pools).clone();
-        pools
-            .into_iter()
-            .map(|(name, probe)| (name, probe()))
-            .collect()
+        let usage = |(name, probe): (String, PoolProbe)| (name, probe());
+        pools.into_iter().map(usage).collect()
     }
 }

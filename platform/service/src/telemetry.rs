@@ -3,35 +3,33 @@
 use crate::settings::Settings;
 
 /// Logs and traces. Dropping it flushes both.
-pub(crate) struct Telemetry {
+pub(crate) enum Telemetry {
+    Log,
     #[cfg(feature = "otlp")]
-    traces: Option<crate::otlp::Traces>,
+    LogAndTraces(crate::otlp::Traces),
 }
 
 impl Telemetry {
     pub(crate) fn start<A>(settings: &Settings<A>) -> anyhow::Result<Self> {
         match &settings.otlp.endpoint {
             #[cfg(feature = "otlp")]
-            Some(endpoint) => Ok(Self {
-                traces: Some(crate::otlp::Traces::start(endpoint, settings)?),
-            }),
+            Some(endpoint) => {
+                crate::otlp::Traces::start(endpoint, settings).map(Self::LogAndTraces)
+            }
             #[cfg(not(feature = "otlp"))]
             Some(_) => anyhow::bail!(
                 "setting `otlp.endpoint`: this program was built without Selvage's `otlp` feature"
             ),
             None => {
                 crate::log::install(&settings.log);
-                Ok(Self {
-                    #[cfg(feature = "otlp")]
-                    traces: None,
-                })
+                Ok(Self::Log)
             }
         }
     }
 
     pub(crate) fn flush(&self) {
         #[cfg(feature = "otlp")]
-        if let Some(traces) = &self.traces {
+        if let Self::LogAndTraces(traces) = self {
             traces.finish();
         }
         crate::log::flush();

@@ -16,27 +16,18 @@ const TARGET: &str = "selvage::worker";
 /// A named closure of the application's: a worker or a check.
 pub(crate) struct Task<'a> {
     pub(crate) name: String,
-    body: Box<dyn Fn() -> anyhow::Result<()> + Send + Sync + 'a>,
+    pub(crate) body: Body<'a>,
 }
 
-impl<'a> Task<'a> {
-    pub(crate) fn new(
-        name: String,
-        body: impl Fn() -> anyhow::Result<()> + Send + Sync + 'a,
-    ) -> Self {
-        Self {
-            name,
-            body: Box::new(body),
-        }
-    }
+pub(crate) type Body<'a> = Box<dyn Fn() -> anyhow::Result<()> + Send + Sync + 'a>;
 
+impl Task<'_> {
     /// Runs it once. A panic becomes an error.
     pub(crate) fn attempt(&self) -> anyhow::Result<()> {
         catch_unwind(AssertUnwindSafe(&self.body)).unwrap_or_else(|panic| {
             let owned = panic.downcast_ref::<String>().map(String::as_str);
-            let message = owned
-                .or(panic.downcast_ref::<&str>().copied())
-                .unwrap_or("(no message)");
+            let borrowed = panic.downcast_ref::<&str>().copied();
+            let message = owned.or(borrowed).unwrap_or("(no message)");
             Err(anyhow::anyhow!("panicked: {message}"))
         })
     }

@@ -77,19 +77,14 @@ impl Connector {
             }
         };
         let socket = crate::transport::Timed::new(socket, None);
-        Ok(Transport::Tls(Box::new(TlsStream::connect(
-            config.clone(),
-            host,
-            socket,
-        )?)))
+        let stream = TlsStream::connect(config.clone(), host, socket)?;
+        Ok(Transport::Tls(Box::new(stream)))
     }
 
     #[cfg(not(feature = "tls"))]
     fn secure(&self, _: &str, _: TcpStream) -> io::Result<Transport> {
-        Err(io::Error::new(
-            io::ErrorKind::Unsupported,
-            "https needs the `tls` feature of selvage-http",
-        ))
+        let why = "https needs the `tls` feature of selvage-http";
+        Err(io::Error::new(io::ErrorKind::Unsupported, why))
     }
 }
 

@@ -52,13 +52,8 @@ impl<'a> TestClient<'a> {
 
     /// Starts a request with any method.
     pub fn request(&self, method: Method, path: impl AsRef<str>) -> RequestBuilder<'_> {
-        RequestBuilder::new(
-            Target::InProcess(self),
-            method,
-            path.as_ref(),
-            FOREVER,
-            usize::MAX,
-        )
+        let target = Target::InProcess(self);
+        RequestBuilder::new(target, method, path.as_ref(), FOREVER, usize::MAX)
     }
 
     /// Plays one connection whose reads give these pieces and then its end, and returns every
@@ -73,14 +68,11 @@ impl<'a> TestClient<'a> {
     /// assert!(written.starts_with(b"HTTP/1.1 400 "));
     /// ```
     pub fn exchange(&self, pieces: impl IntoIterator<Item: AsRef<[u8]>>) -> Vec<u8> {
-        let input = pieces
-            .into_iter()
-            .map(|piece| piece.as_ref().to_vec().into())
-            .collect();
-        let transport = Transport::Memory(Box::new(Memory {
-            input,
-            output: Vec::new(),
-        }));
+        let mut memory = Box::<Memory>::default();
+        for piece in pieces {
+            memory.input.push_back(piece.as_ref().to_vec().into());
+        }
+        let transport = Transport::Memory(memory);
         let peer = Peer::new(SocketAddr::from((Ipv4Addr::LOCALHOST, 0)), None);
         let mut connection = Connection::new(&self.server.0, &self.router, peer, transport);
         connection.serve();
@@ -102,9 +94,8 @@ impl<'a> TestClient<'a> {
         let output = output.strip_prefix(encode::CONTINUE).unwrap_or(&output);
         let response = parse_response(output, request.method() == Method::HEAD);
         let cut_off = || io::Error::new(io::ErrorKind::UnexpectedEof, "the response was cut off");
-        Ok(response
-            .ok_or_else(cut_off)?
-            .map(|body| Box::new(Cursor::new(body)) as _))
+        let response = response.ok_or_else(cut_off)?;
+        Ok(response.map(|body| Box::new(Cursor::new(body)) as _))
     }
 }
 

@@ -96,12 +96,9 @@ macro_rules! head_accessors {
         /// # Errors
         /// [`ClientError::Status`] if it is.
         pub fn error_for_status(self) -> Result<Self, ClientError> {
-            if self.status.as_u16() < 400 {
-                Ok(self)
-            } else {
-                Err(ClientError::Status {
-                    status: self.status,
-                })
+            match self.status {
+                status if status.as_u16() < 400 => Ok(self),
+                status => Err(ClientError::Status { status }),
             }
         }
     };
@@ -187,17 +184,14 @@ impl Read for StreamingReply {
             return Ok(0);
         }
         let read = cancel::with_timeout(self.timeout, || self.body.read(buffer));
-        read.map_err(|error| match ClientError::sort(error.into()) {
-            ClientError::Cancelled(cancelled) => cancelled.into(),
-            ClientError::TimedOut => io::ErrorKind::TimedOut.into(),
-            error => {
-                let error = match error {
-                    ClientError::Io(error) => error,
-                    error => io::Error::other(error),
-                };
-                self.failure = Some(error.kind());
-                error
-            }
-        })
+        let error = match read.map_err(|error| ClientError::sort(error.into())) {
+            Ok(len) => return Ok(len),
+            Err(ClientError::Cancelled(cancelled)) => return Err(cancelled.into()),
+            Err(ClientError::TimedOut) => return Err(io::ErrorKind::TimedOut.into()),
+            Err(ClientError::Io(error)) => error,
+            Err(error) => io::Error::other(error),
+        };
+        self.failure = Some(error.kind());
+        Err(error)
     }
 }

@@ -84,10 +84,8 @@ impl<'c> RequestBuilder<'c> {
     }
 
     fn append(&mut self, name: &str, value: &dyn Display) {
-        match (
-            HeaderName::try_from(name),
-            HeaderValue::try_from(value.to_string()),
-        ) {
+        let value = HeaderValue::try_from(value.to_string());
+        match (HeaderName::try_from(name), value) {
             (Ok(name), Ok(value)) => drop(self.headers.append(name, value)),
             _ => self.fault = Some(format!("the header {name:?} has a forbidden character")),
         }
@@ -96,11 +94,10 @@ impl<'c> RequestBuilder<'c> {
     /// Adds a struct's fields, a map or a list of pairs to the query, encoded. A `Vec` becomes a
     /// repeated parameter.
     pub fn query(mut self, parameters: &(impl Serialize + ?Sized)) -> Self {
+        let separator = if self.url.contains('?') { "&" } else { "?" };
         match serde_html_form::to_string(parameters) {
             Ok(query) if query.is_empty() => {}
-            Ok(query) => self
-                .url
-                .extend([if self.url.contains('?') { "&" } else { "?" }, &query]),
+            Ok(query) => self.url.extend([separator, &query]),
             Err(error) => self.fault = Some(format!("the query cannot be encoded: {error}")),
         }
         self
@@ -192,17 +189,19 @@ impl<'c> RequestBuilder<'c> {
         (*request.method_mut(), *request.uri_mut()) = (self.method, uri);
         *request.headers_mut() = self.headers;
 
-        let response = match (self.target, self.body) {
-            (Target::InProcess(client), body) => client.call(&request, body)?,
-            (Target::Network(agent), body) => CALL
-                .bind(call, || match body {
+        let response = match self.target {
+            Target::InProcess(client) => client.call(&request, self.body)?,
+            Target::Network(agent) => {
+                let run = || match self.body {
                     Body::None => agent.run(request),
                     Body::Bytes(bytes) => agent.run(request.map(|()| bytes)),
                     Body::Reader(mut reader) => {
                         agent.run(request.map(|()| SendBody::from_reader(&mut reader)))
                     }
-                })?
-                .map(|body| Box::new(body.into_reader()) as _),
+                };
+                CALL.bind(call, run)?
+                    .map(|body| Box::new(body.into_reader()) as _)
+            }
         };
         let (head, body) = response.into_parts();
         Ok(StreamingReply {
@@ -227,10 +226,7 @@ impl<'c> RequestBuilder<'c> {
                 return Err("the URL must start with http:// or https://".into());
             };
             // `Uri` reads a bad port as no port, which would send the request to the default one.
-            let port = authority
-                .as_str()
-                .rsplit_once(authority.host())
-                .map_or("", |(_, port)| port);
+            let (_, port) = (authority.as_str().rsplit_once(authority.host())).unwrap_or_default();
             if authority.host().is_empty() || port.len() > 1 && authority.port().is_none() {
                 return Err("the URL's host or port is malformed".into());
             }

@@ -19,10 +19,9 @@ impl Request<'_> {
     /// field at fault if it is JSON of another shape.
     pub fn json<T: DeserializeOwned>(&mut self) -> Result<T, Problem> {
         if !self.header("content-type").is_some_and(is_json) {
-            return Err(
-                Problem::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, "unsupported-media-type")
-                    .with_detail("send the body with Content-Type: application/json"),
-            );
+            let problem =
+                Problem::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, "unsupported-media-type");
+            return Err(problem.with_detail("send the body with Content-Type: application/json"));
         }
         self.keep_body()?;
         let body = self.wire.kept.unread();
@@ -76,16 +75,10 @@ impl io::Read for Request<'_> {
 }
 
 fn is_json(content_type: &str) -> bool {
-    let essence = content_type
-        .split_once(';')
-        .map_or(content_type, |(essence, _)| essence);
-    essence
-        .trim_ascii()
-        .split_once('/')
-        .is_some_and(|(kind, subtype)| {
-            let syntax = subtype.rsplit_once('+').map_or(subtype, |(_, end)| end);
-            kind.eq_ignore_ascii_case("application") && syntax.eq_ignore_ascii_case("json")
-        })
+    let (essence, _) = content_type.split_once(';').unwrap_or((content_type, ""));
+    let (kind, subtype) = essence.trim_ascii().split_once('/').unwrap_or_default();
+    let syntax = subtype.rsplit_once('+').map_or(subtype, |(_, end)| end);
+    kind.eq_ignore_ascii_case("application") && syntax.eq_ignore_ascii_case("json")
 }
 
 /// Parses again to explain a failure, which keeps the tracking of paths off the fast path.

@@ -34,23 +34,20 @@ impl Next<'_> {
     pub fn run(self, request: &mut Request<'_>) -> Response {
         let outcome = catch_unwind(AssertUnwindSafe(|| self.call(request)));
         request.wire.kept.hand_to(Reader::Middleware);
+        let route = request.route;
         let problem = match (outcome, check_complete()) {
             (Ok(Ok(_)), Err(cancelled)) => request.cancelled(cancelled),
             (Ok(Ok(response)), Ok(())) if response.is_valid() => return response,
             (Ok(Ok(response)), Ok(())) => {
                 let status = response.status().as_u16();
-                tracing::error!(
-                    route = request.route,
-                    status,
-                    "a response is not fit to send"
-                );
+                tracing::error!(route, status, "a response is not fit to send");
                 Problem::internal()
             }
             (Ok(Err(error)), _) => self.explain(&error, request),
             (Err(panic), _) => {
                 let text = panic.downcast_ref::<String>().map(String::as_str);
                 let panic = text.or(panic.downcast_ref::<&str>().copied());
-                tracing::error!(route = request.route, panic, "a handler panicked");
+                tracing::error!(route, panic, "a handler panicked");
                 Problem::internal()
             }
         };
@@ -63,13 +60,8 @@ impl Next<'_> {
         let mut chain = self.outer.middleware.iter().chain(&self.inner.middleware);
         if let Some(middleware) = chain.nth(self.depth) {
             request.wire.kept.hand_to(Reader::Middleware);
-            return middleware(
-                request,
-                Self {
-                    depth: self.depth + 1,
-                    ..*self
-                },
-            );
+            let depth = self.depth + 1;
+            return middleware(request, Self { depth, ..*self });
         }
         Ok(match self.end {
             End::Handler(handler) => match request.wire.check_length() {
@@ -102,19 +94,15 @@ impl Next<'_> {
         if let Some(cancelled) = Cancelled::find(error.as_ref()) {
             return request.cancelled(cancelled);
         }
-        let text = format!("{error:#}");
+        let (route, error) = (request.route, format!("{error:#}"));
         match cancel::check() {
             // Probably the cancellation itself, passed through a library that drops causes.
             Err(cancelled) => {
-                tracing::info!(
-                    route = request.route,
-                    error = text,
-                    "a cancelled handler failed"
-                );
+                tracing::info!(route, error, "a cancelled handler failed");
                 request.cancelled(cancelled)
             }
             Ok(()) => {
-                tracing::error!(route = request.route, error = text, "a handler failed");
+                tracing::error!(route, error, "a handler failed");
                 Problem::internal()
             }
         }

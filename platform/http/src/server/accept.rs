@@ -161,10 +161,8 @@ impl<'l, 'scope, 'env, 's> Acceptor<'l, 'scope, 'env, 's> {
     /// Whether a client is waiting. `accept` reports a want of descriptors even if none is.
     fn has_queued(&self) -> bool {
         use rustix::event::{PollFd, PollFlags, Timespec, poll};
-        poll(
-            &mut [PollFd::new(self.listener, PollFlags::IN)],
-            Some(&Timespec::default()),
-        ) == Ok(1)
+        let mut listener = [PollFd::new(self.listener, PollFlags::IN)];
+        poll(&mut listener, Some(&Timespec::default())) == Ok(1)
     }
 }
 
@@ -192,16 +190,9 @@ pub(super) fn refuse(server: &Shared, socket: &TcpStream) {
     let why = "the server is at its limit of connections";
     let response = Response::from(Problem::unavailable("too-many-connections", why));
     let ending = Ending::Length(response.body().len() as u64);
-    let mut bytes = Vec::new();
-    let extra = Headers::default();
-    encode::head(
-        &mut bytes,
-        &response,
-        &extra,
-        ending,
-        Persistence::Close,
-        time::now(),
-    );
+    let (mut bytes, extra) = (Vec::new(), Headers::default());
+    let (close, now) = (Persistence::Close, time::now());
+    encode::head(&mut bytes, &response, &extra, ending, close, now);
     bytes.extend_from_slice(response.body());
     let _ = socket.try_write(&bytes);
     // Unread bytes would turn the close into a reset.

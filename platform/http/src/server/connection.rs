@@ -65,15 +65,10 @@ impl<'s> Connection<'s> {
         peer: Arc<Peer>,
         transport: Transport,
     ) -> Self {
-        let (usage, now) = (
-            Usage::new(server.capacity.clone(), peer.clone()),
-            time::now(),
-        );
+        let usage = Usage::new(server.capacity.clone(), peer.clone());
+        let (limiter, now) = (server.limiter.as_ref(), time::now());
         Self {
-            bucket: server
-                .limiter
-                .as_ref()
-                .and_then(|limiter| limiter.bucket_for(peer.address.ip())),
+            bucket: limiter.and_then(|limiter| limiter.bucket_for(peer.address.ip())),
             wire: Wire::new(transport, usage, &server.limits),
             idle_since: now,
             idle_until: later(now, server.limits.head_timeout),
@@ -109,7 +104,7 @@ impl<'s> Connection<'s> {
 
     /// Answers requests until the connection ends or falls idle.
     pub(crate) fn serve(&mut self) -> Pause {
-        let mut head = Head::default();
+        let (mut head, limits) = (Head::default(), &self.server.limits);
         let mut now = time::now();
         if self.wire.usage.end_wait() {
             return self.close();
@@ -118,10 +113,7 @@ impl<'s> Connection<'s> {
             if let Err(pause) = self.await_request(&mut now) {
                 return pause;
             }
-            let after = match self
-                .wire
-                .read_head(&mut head, &self.server.limits, &mut now)
-            {
+            let after = match self.wire.read_head(&mut head, limits, &mut now) {
                 Ok(()) => self.answer(&head, &mut now),
                 Err(problem) => self.refuse(problem),
             };
@@ -131,7 +123,7 @@ impl<'s> Connection<'s> {
                         (head, self.wire.head_size) = Default::default();
                     }
                     self.idle_since = now;
-                    self.idle_until = later(now, self.server.limits.idle_timeout);
+                    self.idle_until = later(now, limits.idle_timeout);
                     continue;
                 }
                 After::Close => self.wire.close(),
@@ -150,13 +142,10 @@ impl<'s> Connection<'s> {
                 return Err(Pause::Closed);
             }
             has_read = true;
-            let has_many = self.server.counters.connections.load(Relaxed) > MANY;
-            let suspend_at = *now
-                + if has_many {
-                    SUSPEND_SOONER
-                } else {
-                    SUSPEND_AFTER
-                };
+            let suspend_at = match self.server.counters.connections.load(Relaxed) {
+                ..=MANY => *now + SUSPEND_AFTER,
+                _ => *now + SUSPEND_SOONER,
+            };
             // The margin lets the watcher see the new timer before it is due.
             let may_suspend = suspend_at + SUSPEND_AFTER <= self.idle_until;
             let by = if may_suspend {
@@ -164,15 +153,10 @@ impl<'s> Connection<'s> {
             } else {
                 self.idle_until
             };
-            let mut read = self
-                .peer
-                .closing
-                .run(|| self.wire.fill_idle(self.idle_since, by));
-            if read
-                .as_ref()
-                .is_err_and(|error| Cancelled::find(error).is_some())
-                && !self.wire.transport.is_quiet()
-            {
+            let fill = || self.wire.fill_idle(self.idle_since, by);
+            let mut read = self.peer.closing.run(fill);
+            let is_closing = matches!(&read, Err(error) if Cancelled::find(error).is_some());
+            if is_closing && !self.wire.transport.is_quiet() {
                 // A request that beat the shutdown to the socket is still answered.
                 read = self.wire.fill_idle(self.idle_since, by);
             }
@@ -251,13 +235,8 @@ impl<'s> Connection<'s> {
         tracing::debug!(peer = %self.peer.address, %problem, "a request was refused");
         let is_head = (self.wire.head_bytes(self.server.limits.max_head)).starts_with(b"HEAD ");
         let (response, now) = (Response::from(problem), time::now());
-        match self
-            .wire
-            .respond(&response, is_head, Persistence::Close, now)
-        {
-            Ok(()) => After::Linger,
-            Err(_) => After::Reset,
-        }
+        let sent = (self.wire).respond(&response, is_head, Persistence::Close, now);
+        sent.map_or(After::Reset, |()| After::Linger)
     }
 }
 

@@ -15,8 +15,8 @@
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::io;
-use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use rustix::buffer::spare_capacity;
@@ -31,6 +31,7 @@ use selvage_runtime::time;
 use super::accept::{BACKOFF, Place, refuse};
 use super::connection::{Pause, SUSPEND_AFTER};
 use super::{Connection, Shared};
+use crate::capacity::Peer;
 use crate::transport::Transport;
 use crate::{Router, later};
 
@@ -58,14 +59,16 @@ struct Entry<'s> {
     suspended_until: Option<Instant>,
 }
 
+impl Entry<'_> {
+    fn peer(&self) -> Arc<Peer> {
+        self.place.peer.clone()
+    }
+}
+
 impl<'s> Table<'s> {
     fn take_suspended(&mut self, id: u64) -> Option<Box<Connection<'s>>> {
         let until = self.entries.get_mut(&id)?.suspended_until.take()?;
         self.suspended.remove(&(until, id))
-    }
-
-    fn first_suspended(&self) -> Option<(Instant, u64)> {
-        self.suspended.first_key_value().map(|(key, _)| *key)
     }
 }
 
@@ -101,16 +104,14 @@ impl<'s> Watch<'s> {
         scope: &'scope Scope<'scope, '_>,
     ) {
         let peer = place.peer.clone();
+        let entry = Entry {
+            place,
+            suspended_until: None,
+        };
         let mut table = lock(&self.table);
         table.last_id += 1;
         let id = table.last_id;
-        table.entries.insert(
-            id,
-            Entry {
-                place,
-                suspended_until: None,
-            },
-        );
+        table.entries.insert(id, entry);
         drop(table);
 
         let active = Active { watch: self, id };
@@ -119,11 +120,8 @@ impl<'s> Watch<'s> {
             return refuse(self.server, &socket);
         }
         self.server.counters.accepted.fetch_add(1, Relaxed);
-        self.start(
-            active,
-            Connection::new(self.server, self.router, peer, Transport::Plain(socket)),
-            scope,
-        );
+        let connection = Connection::new(self.server, self.router, peer, Transport::Plain(socket));
+        self.start(active, connection, scope);
     }
 
     fn start<'scope>(
@@ -189,7 +187,7 @@ impl<'s> Watch<'s> {
         scope: &'scope Scope<'scope, '_>,
     ) -> Option<Instant> {
         loop {
-            let (until, id) = lock(&self.table).first_suspended()?;
+            let (until, id) = *lock(&self.table).suspended.keys().next()?;
             if limit.is_some_and(|limit| until > limit) {
                 return Some(until);
             }
@@ -208,7 +206,7 @@ impl<'s> Watch<'s> {
         let peers: Vec<_> = lock(&self.table)
             .entries
             .values()
-            .map(|entry| entry.place.peer.clone())
+            .map(Entry::peer)
             .collect();
         for peer in peers {
             peer.closing.cancel(Reason::Shutdown);
@@ -221,8 +219,7 @@ impl<'s> Watch<'s> {
         let mut half_closed = VecDeque::new();
         while cancel::check().is_ok() {
             let now = time::now();
-            for event in events.drain(..) {
-                let Event { flags, data, .. } = event;
+            for Event { flags, data, .. } in events.drain(..) {
                 let id = data.u64();
                 // Waking asks again for the socket's state, so a close is reported afresh.
                 if self.wake(id, scope) {
@@ -239,21 +236,13 @@ impl<'s> Watch<'s> {
             {
                 self.abandon(id);
             }
-            let timers = [
-                self.wake_due(Some(now), scope),
-                half_closed.front().map(|(at, _)| *at),
-            ];
-            let by = timers
-                .into_iter()
-                .flatten()
-                .fold(now + SUSPEND_AFTER, Instant::min);
+            let next_timeout = self.wake_due(Some(now), scope).into_iter();
+            let timers = next_timeout.chain(half_closed.front().map(|(at, _)| *at));
+            let by = timers.fold(now + SUSPEND_AFTER, Instant::min);
 
             let waited = self.epoll.io(Interest::Read, Some(by), |epoll| {
-                match epoll::wait(
-                    epoll,
-                    spare_capacity(&mut events),
-                    Some(&Timespec::default()),
-                )? {
+                let no_wait = Timespec::default();
+                match epoll::wait(epoll, spare_capacity(&mut events), Some(&no_wait))? {
                     0 => Err(io::ErrorKind::WouldBlock.into()),
                     _ => Ok(()),
                 }
@@ -270,10 +259,7 @@ impl<'s> Watch<'s> {
     }
 
     fn abandon(&self, id: u64) {
-        let peer = lock(&self.table)
-            .entries
-            .get(&id)
-            .map(|entry| entry.place.peer.clone());
+        let peer = lock(&self.table).entries.get(&id).map(Entry::peer);
         if let Some(peer) = peer {
             peer.gone.cancel(Reason::Explicit);
         }

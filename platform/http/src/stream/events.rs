@@ -18,11 +18,8 @@ impl Events<'_> {
     pub fn send(&mut self, event: Event) -> io::Result<()> {
         let labels = [("event", &event.name), ("id", &event.id)];
         let labels = labels.map(|(field, text)| Some((field, text.as_deref()?)));
-        if labels
-            .iter()
-            .flatten()
-            .any(|(_, text)| text.contains(['\r', '\n', '\0']))
-        {
+        let is_unfit = |(_, text): &(&str, &str)| text.contains(['\r', '\n', '\0']);
+        if labels.iter().flatten().any(is_unfit) {
             let why = "an event's name or id has a line break or a NUL";
             return Err(io::Error::new(io::ErrorKind::InvalidInput, why));
         }

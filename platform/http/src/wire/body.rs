@@ -122,12 +122,10 @@ impl Decoder {
             }
         }
         Ok(match (self.state, byte) {
-            (
-                Size {
-                    digits: digits @ ..16,
-                },
-                _,
-            ) if let Some(digit) = char::from(byte).to_digit(16) => {
+            (Size { digits }, _)
+                if digits < 16
+                    && let Some(digit) = char::from(byte).to_digit(16) =>
+            {
                 self.left = self.left << 4 | u64::from(digit);
                 Size { digits: digits + 1 }
             }

@@ -73,9 +73,7 @@ impl Head {
             let is = |known: &str| name.eq_ignore_ascii_case(known);
             let once = |slot: &mut Option<_>| match slot.replace(value) {
                 None => Ok(()),
-                Some(_) => Err(Problem::malformed(format_args!(
-                    "{name} appears more than once"
-                ))),
+                Some(_) => Err(Problem::malformed(format!("{name} appears more than once"))),
             };
             if is("host") {
                 once(&mut host)?;
@@ -90,11 +88,9 @@ impl Head {
                 }
             } else if is("expect") && !self.is_http10 {
                 if !value.eq_ignore_ascii_case(b"100-continue") {
-                    return Err(Problem::new(
-                        StatusCode::EXPECTATION_FAILED,
-                        "unknown-expectation",
-                    )
-                    .with_detail("the only known expectation is 100-continue"));
+                    let problem =
+                        Problem::new(StatusCode::EXPECTATION_FAILED, "unknown-expectation");
+                    return Err(problem.with_detail("the only known expectation is 100-continue"));
                 }
                 self.expects_continue = true;
             } else if is("traceparent") {
@@ -242,15 +238,11 @@ fn is_host(host: &[u8]) -> bool {
 }
 
 fn parse_length(digits: &[u8]) -> Result<u64, Problem> {
-    let push = |length: u64, &digit: &u8| {
-        length
-            .checked_mul(10)?
-            .checked_add(char::from(digit).to_digit(10)?.into())
-    };
-    let length = digits
-        .iter()
-        .try_fold(0, push)
-        .filter(|_| !digits.is_empty());
+    // `parse` alone would take a leading plus sign.
+    let text = str::from_utf8(digits)
+        .ok()
+        .filter(|text| !text.starts_with('+'));
+    let length = text.and_then(|text| text.parse().ok());
     length.ok_or_else(|| Problem::malformed("Content-Length is not a length in decimal digits"))
 }
 
@@ -275,33 +267,17 @@ fn unimplemented(detail: &str) -> Problem {
 
 #[cold]
 pub(super) fn too_large(detail: impl std::fmt::Display) -> Problem {
-    Problem::new(
-        StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE,
-        "head-too-large",
-    )
-    .with_detail(detail)
+    let status = StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE;
+    Problem::new(status, "head-too-large").with_detail(detail)
 }
 
 #[cold]
 fn refusal(error: httparse::Error, input: &[u8]) -> Problem {
-    let line = input
-        .split(|&byte| byte == b'\r' || byte == b'\n')
-        .next()
-        .unwrap_or(input);
-    let names_a_version = matches!(
-        line.last_chunk(),
-        Some([
-            b' ',
-            b'H',
-            b'T',
-            b'T',
-            b'P',
-            b'/',
-            b'0' | b'2'..=b'9',
-            b'.',
-            b'0'..=b'9'
-        ])
-    );
+    let mut lines = input.split(|&byte| byte == b'\r' || byte == b'\n');
+    let names_a_version = match lines.next().and_then(<[u8]>::split_last_chunk) {
+        Some((start, [b'0' | b'2'..=b'9', b'.', b'0'..=b'9'])) => start.ends_with(b" HTTP/"),
+        _ => false,
+    };
     match error {
         httparse::Error::TooManyHeaders => {
             too_large(format_args!("the request has over {MAX_FIELDS} headers"))

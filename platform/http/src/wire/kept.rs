@@ -136,12 +136,7 @@ impl Kept {
             self.bytes = Vec::new();
         }
         self.bytes.clear();
-        (
-            self.blocks,
-            self.len,
-            self.position,
-            self.has_gap,
-            self.is_lost,
-        ) = Default::default();
+        (self.blocks, self.len, self.position) = (Vec::new(), 0, 0);
+        (self.has_gap, self.is_lost) = (false, false);
     }
 }

@@ -55,14 +55,8 @@ impl Wire {
     ) -> io::Result<()> {
         let (status, body) = (response.status(), response.body());
         let ending = encode::sized(status, body.len() as u64);
-        encode::head(
-            &mut self.output,
-            response,
-            &self.extra,
-            ending,
-            persistence,
-            now,
-        );
+        let (output, extra) = (&mut self.output, &self.extra);
+        encode::head(output, response, extra, ending, persistence, now);
         let has_body = !head_only && encode::allows_content(status);
         self.finish_response(if has_body { body } else { &[] }, response.held(), now)
     }
@@ -93,11 +87,8 @@ impl Wire {
 
     /// Ends the connection in order.
     pub(crate) fn close(&mut self) {
-        let limit = if self.usage.is_evicted() {
-            PROMPT
-        } else {
-            LAST_WORD
-        };
+        let is_evicted = self.usage.is_evicted();
+        let limit = if is_evicted { PROMPT } else { LAST_WORD };
         self.transport.finish(time::after(limit));
     }
 

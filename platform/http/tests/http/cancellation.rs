@@ -8,7 +8,7 @@ use selvage_http::{Event, Request, Router, ServerBuilder, TestClient};
 use selvage_runtime::cancel::Reason;
 use selvage_runtime::{testing, thread, time};
 
-use crate::support::{BRIEF, HOUR, PATIENCE, Running, basics, eventually, patient, serving};
+use crate::support::{BRIEF, HOUR, Running, TIMEOUT, basics, eventually, patient, serving};
 
 /// Forks a grandchild that sleeps, and reports why it woke.
 fn tree(woke: &mpsc::Sender<Reason>) -> anyhow::Result<()> {
@@ -31,7 +31,7 @@ fn with_tree(builder: ServerBuilder, test: impl FnOnce(&Running, &dyn Fn(), &dyn
     serving(builder, router, |running| {
         // Three for the server and this question, and three for the tree.
         let started = || eventually(|| running.ask("/threads").answer().body == "6");
-        let reason = || reasons.recv_timeout(PATIENCE).unwrap();
+        let reason = || reasons.recv_timeout(TIMEOUT).unwrap();
         test(running, &started, &reason);
     });
 }

@@ -10,7 +10,7 @@ use selvage_runtime::cancel::{self, Reason, Token};
 use selvage_runtime::{run, thread, time};
 
 use crate::support::{
-    BRIEF, HOUR, PATIENCE, basics, eventually, listen, patient, read_request, serving, socket, text,
+    BRIEF, HOUR, TIMEOUT, basics, eventually, listen, patient, read_request, serving, socket, text,
 };
 
 #[test]
@@ -92,7 +92,7 @@ fn a_call_ends_at_its_timeout_the_callers_deadline_or_cancellation() {
         })
         .unwrap();
         // Hanging up carried the cancellation on to the server.
-        arrivals.recv_timeout(PATIENCE).unwrap();
+        arrivals.recv_timeout(TIMEOUT).unwrap();
     });
 }
 
@@ -256,7 +256,7 @@ fn one_reply_can_be_the_body_of_another_call() {
 #[test]
 fn a_body_shorter_than_its_length_fails_at_once() {
     serving(patient(), basics(), |running| {
-        let client = Client::builder().timeout(PATIENCE).build();
+        let client = Client::builder().timeout(TIMEOUT).build();
         let call = client.post(running.url("/echo")).body_reader(&b"abc"[..]);
         match call.header("content-length", 9).send() {
             Err(ClientError::Io(why)) if why.to_string().contains("Content-Length") => {}

@@ -6,7 +6,7 @@ use std::sync::mpsc;
 
 use selvage_http::{Client, ClientError, Method, Reply, RequestBuilder};
 
-use crate::support::{PATIENCE, listen, read_request};
+use crate::support::{TIMEOUT, listen, read_request};
 
 const OK: &[u8] = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok";
 
@@ -91,15 +91,15 @@ fn any_request_moves_to_a_new_connection_if_none_of_it_was_sent() {
     impl Read for Late {
         fn read(&mut self, _: &mut [u8]) -> io::Result<usize> {
             self.0.send(()).unwrap();
-            self.1.recv_timeout(PATIENCE).unwrap();
+            self.1.recv_timeout(TIMEOUT).unwrap();
             Ok(0)
         }
     }
     let ((chosen, is_chosen), (closed, is_closed)) = (mpsc::channel(), mpsc::channel());
     let last_act = move |socket: TcpStream| {
-        is_chosen.recv_timeout(PATIENCE).unwrap();
+        is_chosen.recv_timeout(TIMEOUT).unwrap();
         // The linger makes the close wait until the client's side has it.
-        rustix::net::sockopt::set_socket_linger(&socket, Some(PATIENCE)).unwrap();
+        rustix::net::sockopt::set_socket_linger(&socket, Some(TIMEOUT)).unwrap();
         drop(socket);
         closed.send(()).unwrap();
     };

@@ -12,7 +12,7 @@ use selvage_io::net::TcpListener;
 use selvage_runtime::runtime::{Handle, Runtime};
 
 /// Longer than anything should take, even on a loaded machine.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(25);
+pub(crate) const TIMEOUT: Duration = Duration::from_secs(25);
 pub(crate) const HOUR: Duration = Duration::from_secs(3600);
 pub(crate) const BRIEF: Duration = Duration::from_millis(100);
 
@@ -78,7 +78,7 @@ pub(crate) fn serving(builder: ServerBuilder, router: Router, test: impl FnOnce(
 impl Running<'_> {
     pub(crate) fn connect(&self) -> Raw {
         let socket = TcpStream::connect(self.address).unwrap();
-        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        socket.set_read_timeout(Some(TIMEOUT)).unwrap();
         socket.set_nodelay(true).unwrap();
         Raw(BufReader::new(socket))
     }
@@ -169,7 +169,7 @@ impl Drop for Running<'_> {
 pub(crate) fn eventually(mut condition: impl FnMut() -> bool) {
     let start = Instant::now();
     while !condition() {
-        assert!(start.elapsed() < PATIENCE, "the condition never held");
+        assert!(start.elapsed() < TIMEOUT, "the condition never held");
         std::thread::sleep(Duration::from_millis(10));
     }
 }

@@ -91,11 +91,8 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for Lines {
             && let Some(SpanFields(fields)) = span.extensions_mut().get_mut()
         {
             let replaced = |old: &str| more.lines().any(|new| label(new) == label(old));
-            *fields = fields
-                .split_inclusive('\n')
-                .filter(|old| !replaced(old))
-                .chain([more.as_str()])
-                .collect();
+            let kept = fields.split_inclusive('\n').filter(|old| !replaced(old));
+            *fields = kept.chain([more.as_str()]).collect();
         }
     }
 
@@ -175,9 +172,8 @@ impl Fields<'_> {
             let start = line.len();
             write(line);
             let text = &line.as_bytes()[start..];
-            let unusual = text
-                .iter()
-                .any(|byte| !matches!(byte, b' '..=b'~') || matches!(byte, b'"' | b'\\'));
+            let is_unusual = |byte: &u8| matches!(byte, ..b' ' | b'"' | b'\\' | 0x7f..);
+            let unusual = text.iter().any(is_unusual);
             let quoted = !json
                 && !prose
                 && (unusual || text.is_empty() || text.iter().any(|b| matches!(b, b' ' | b'=')));
@@ -243,10 +239,8 @@ enum Quotes {
 
 /// JSON's escapes, applied also to whatever a terminal or a log viewer would act on.
 fn escape(line: &mut String, text: &str, quotes: Quotes) {
-    if text
-        .bytes()
-        .all(|byte| byte.is_ascii_alphanumeric() || matches!(byte, b'_' | b':' | b'.'))
-    {
+    let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || matches!(byte, b'_' | b':' | b'.');
+    if text.bytes().all(is_plain) {
         return line.push_str(text);
     }
     for character in text.chars() {
@@ -299,12 +293,8 @@ mod tests {
         let line = line(LogFormat::Json);
         assert_eq!(line.matches(",\"id\":").count(), 1);
         let mut object: Value = serde_json::from_str(&line).unwrap();
-        object["time"]
-            .take()
-            .as_str()
-            .unwrap()
-            .parse::<jiff::Timestamp>()
-            .unwrap();
+        let time = object["time"].take();
+        time.as_str().unwrap().parse::<jiff::Timestamp>().unwrap();
         let expected = json!({"time": null, "level": "WARN", "target": "shop", "message": format!("said {AWKWARD}"),
             "text": AWKWARD, "field.level": 7, "ratio": "NaN", "empty": "", "id": 3, "user": "ada"});
         assert_eq!(object, expected);

@@ -109,13 +109,11 @@ impl Batch {
     fn write(&mut self, output: &mut impl Write, counts: &Counts) -> bool {
         let written = output.write_all(self.text.as_bytes()).is_ok();
         if !written {
-            counts
-                .dropped
-                .fetch_add(self.text.lines().count() as u64, Relaxed);
+            let lines = self.text.lines().count() as u64;
+            counts.dropped.fetch_add(lines, Relaxed);
         }
-        counts
-            .queued_bytes
-            .fetch_sub(std::mem::take(&mut self.held), Relaxed);
+        counts.queued_bytes.fetch_sub(self.held, Relaxed);
+        self.held = 0;
         self.text.clear();
         written
     }

@@ -104,10 +104,9 @@ impl Metrics {
         fresh: I,
     ) -> I {
         for word in labels.iter().map(|(label, _)| *label).chain([name]) {
-            let valid = word.starts_with(|first: char| !first.is_ascii_digit())
-                && word
-                    .bytes()
-                    .all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
+            let is_allowed = |c: char| c.is_ascii_alphanumeric() || c == '_';
+            let valid =
+                word.starts_with(|c: char| !c.is_ascii_digit()) && word.chars().all(is_allowed);
             assert!(
                 valid,
                 "{word:?} cannot name a metric or label: use letters, digits and _, and no digit first"
@@ -117,10 +116,8 @@ impl Metrics {
             !RESERVED.iter().any(|prefix| name.starts_with(prefix)),
             "metric {name:?} has a prefix of the shell's"
         );
-        let labels: BTreeMap<_, _> = labels
-            .iter()
-            .map(|&(label, value)| (label.to_owned(), value.to_owned()))
-            .collect();
+        let owned = |&(label, value): &(&str, &str)| (label.to_owned(), value.to_owned());
+        let labels: BTreeMap<_, _> = labels.iter().map(owned).collect();
 
         let mut families = lock(&self.0);
         // The encoder writes help as it is given.

@@ -49,10 +49,8 @@ pub(super) fn parse(
         _ => {
             let fails = |n: &usize| read(&args[..*n]).is_err_and(|e| e.kind() == error.kind());
             let position = (1..args.len()).find(fails).unwrap_or(args.len());
-            Error::within(
-                &format!("argument {position}"),
-                "expected --key VALUE or --key=VALUE; see --help",
-            )
+            let problem = "expected --key VALUE or --key=VALUE; see --help";
+            Error::within(&format!("argument {position}"), problem)
         }
     })?;
     let value = |name: &str| Some((name.to_owned(), matches.get_one::<String>(name)?.clone()));

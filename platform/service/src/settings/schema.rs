@@ -102,10 +102,8 @@ impl Schema {
             Shape::Table(_) if path.len() < DEEPEST => self.leaves(&path),
             _ => vec![path],
         };
-        self.keys(parent)
-            .into_iter()
-            .flat_map(|key| below(child(parent, key)))
-            .collect()
+        let keys = self.keys(parent).into_iter();
+        keys.flat_map(|key| below(child(parent, key))).collect()
     }
 
     /// The key that an unknown `name` most likely meant: misspelt, or in the wrong table.
@@ -119,12 +117,9 @@ impl Schema {
                 .is_some_and(|last| format!("_{name}").ends_with(&format!("_{}", normalise(last))));
             if misplaced { whole.min(2) } else { whole }
         };
-        self.leaves(&[])
-            .into_iter()
-            .chain(tables)
-            .min_by_key(|path| distance(path))
-            .filter(|path| distance(path) <= 2)
-            .map(|path| dotted(&path))
+        let paths = self.leaves(&[]).into_iter().chain(tables);
+        let nearest = paths.min_by_key(|path| distance(path))?;
+        (distance(&nearest) <= 2).then(|| dotted(&nearest))
     }
 }
 
