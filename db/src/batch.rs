@@ -24,7 +24,7 @@ use crate::{Arguments, Params, Record, Result, Row};
 /// # anyhow::Ok(())
 /// ```
 pub struct Batch<'sql> {
-    id: u64,
+    pub(crate) id: u64,
     pub(crate) statements: Vec<Statement<'sql>>,
     pub(crate) arguments: Arguments,
 }
@@ -39,8 +39,8 @@ pub struct Ticket<T> {
 /// What a [`Batch`] returned.
 #[derive(Debug)]
 pub struct Results {
-    batch: u64,
-    output: Output,
+    pub(crate) batch: u64,
+    pub(crate) output: Output,
 }
 
 impl<'sql> Batch<'sql> {
@@ -88,13 +88,6 @@ impl<'sql> Batch<'sql> {
         self.statements.is_empty()
     }
 
-    pub(crate) fn results(&self, output: Output) -> Results {
-        Results {
-            batch: self.id,
-            output,
-        }
-    }
-
     fn push<T>(
         &mut self,
         sql: &'sql str,
@@ -102,10 +95,9 @@ impl<'sql> Batch<'sql> {
         keep: usize,
         read: fn(u64, &[Row]) -> Result<T>,
     ) -> Ticket<T> {
-        let arguments = self.arguments.append(params);
         self.statements.push(Statement {
             sql,
-            arguments,
+            arguments: self.arguments.append(params),
             keep,
         });
         Ticket {

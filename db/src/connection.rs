@@ -108,10 +108,10 @@ impl Connection {
         batch: Batch<'_>,
         how: impl Fn(&mut Session, &[Statement], &Arguments, &mut Output) -> Result<()>,
     ) -> Result<Results> {
-        let (statements, arguments) = (&batch.statements, &batch.arguments);
+        let (statements, arguments, batch) = (&batch.statements, &batch.arguments, batch.id);
         let mut output = Output::default();
         self.call(|entry| how(&mut entry.session, statements, arguments, &mut output))?;
-        Ok(batch.results(output))
+        Ok(Results { batch, output })
     }
 
     pub(crate) fn session(&mut self) -> &mut Session {
@@ -123,9 +123,8 @@ impl Connection {
     fn call(&mut self, mut work: impl FnMut(&mut Entry) -> Result<()>) -> Result<()> {
         let entry = self.entry.as_mut().expect("present until dropped");
         if entry.session.client.is_detached() {
-            self.pool
-                .refill(entry, None)
-                .inspect_err(|error| entry.session.fail(error))?;
+            let refilled = self.pool.refill(entry, None);
+            refilled.inspect_err(|error| entry.session.fail(error))?;
         }
         match work(entry) {
             Err(error) if error.calls_for_queueing() => {

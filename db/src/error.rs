@@ -138,9 +138,8 @@ impl Error {
         let pool = matches!(self.kind(), PoolTimeout | Overloaded | Closed);
         let network = matches!(self.kind(), Connect | Disconnected | CommitUnknown);
         // A refused value may only have seemed to be a stale statement's fault.
-        let data = self
-            .sqlstate()
-            .is_some_and(|code| code.starts_with("22") || code.starts_with("23"));
+        let class = self.sqlstate().and_then(|code| code.get(..2));
+        let data = matches!(class, Some("22" | "23"));
         pool || network || matches!(self.kind(), Busy | Full) || self.calls_for_rerun() && !data
     }
 
@@ -149,10 +148,9 @@ impl Error {
     }
 
     pub(crate) fn reported(kind: ErrorKind, message: impl fmt::Display, report: Report) -> Self {
-        let message = message.to_string();
         Self(Arc::new(Inner {
             kind,
-            message,
+            message: message.to_string(),
             report,
             cancelled: None,
             retry: None,
@@ -182,12 +180,10 @@ impl Error {
 
     /// Says that work which met this failure may have been committed all the same.
     pub(crate) fn into_unknown(self) -> Self {
+        let context = "the outcome is unknown, so the write may or may not have been committed";
         match self.kind() {
             ErrorKind::CommitUnknown => self,
-            _ => self.wrap(
-                ErrorKind::CommitUnknown,
-                "the outcome is unknown, so the write may or may not have been committed",
-            ),
+            _ => self.wrap(ErrorKind::CommitUnknown, context),
         }
     }
 

@@ -45,13 +45,10 @@ impl Cause {
         let Some(error) = as_anyhow(error) else {
             return Self::of_debug(&format!("{error:?}"), cancelled);
         };
+        let root = || Self::of_debug(&format!("{:?}", error.root_cause()), cancelled);
         let found = match Cancelled::find(error.as_ref()) {
             Some(found) if is_same(found, cancelled) => found,
-            None if Self::of_debug(&format!("{:?}", error.root_cause()), cancelled)
-                != Self::Own =>
-            {
-                cancelled
-            }
+            None if root() != Self::Own => cancelled,
             _ => return Self::Own,
         };
         if error.chain().all(|link| adds_nothing(link, found)) {

@@ -26,8 +26,7 @@ fn fanout() -> anyhow::Result<Json<Sum>> {
             })
         });
         let joined = scope.join()?;
-        Ok(Json(Sum {
-            sum: children.map(|child| joined.take(child)).iter().sum(),
-        }))
+        let sum = children.map(|child| joined.take(child)).iter().sum();
+        Ok(Json(Sum { sum }))
     })
 }

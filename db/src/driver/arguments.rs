@@ -97,10 +97,9 @@ impl Arguments {
     }
 
     pub(crate) fn with_capacity(values: usize, bytes: usize) -> Self {
-        let (values, bytes) = (Vec::with_capacity(values), Vec::with_capacity(bytes));
         Self {
-            values,
-            bytes,
+            values: Vec::with_capacity(values),
+            bytes: Vec::with_capacity(bytes),
             ..Self::default()
         }
     }

@@ -283,9 +283,7 @@ impl PendingJob {
 
 impl Drop for PendingJob {
     fn drop(&mut self) {
-        let Some(job) = self.job.take() else {
-            return;
-        };
+        let Some(job) = self.job.take() else { return };
         // The next sweep makes up for it. Starting another job now would only fail again.
         let mut state = self.pool.lock();
         state.size -= 1;

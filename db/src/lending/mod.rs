@@ -153,13 +153,11 @@ impl Shared {
                 held.purpose != Purpose::Call && thread::descends_from(held.thread.id())
             })
         {
-            return Err(Error::new(
-                ErrorKind::NestedAcquire,
-                format_args!(
-                    "waiting for a second connection can deadlock the pool: one is held by {held}. \
-                     Use that connection, or opt in with acquire_nested"
-                ),
-            ));
+            let message = format!(
+                "waiting for a second connection can deadlock the pool: one is held by {held}. \
+                 Use that connection, or opt in with acquire_nested"
+            );
+            return Err(Error::new(ErrorKind::NestedAcquire, message));
         }
         self.borrow(state, loan, Priority::InOrder)
     }
@@ -220,10 +218,7 @@ impl Shared {
             let woken = wait::park(On::new("database connection"), deadline);
             let now = time::now();
             let mut state = self.lock();
-            let grant = state
-                .granted
-                .iter()
-                .position(|(granted, _)| *granted == ticket);
+            let grant = state.granted.iter().position(|grant| grant.0 == ticket);
             if grant.is_none() && woken.is_ok() && !state.closed {
                 continue;
             }
@@ -233,10 +228,8 @@ impl Shared {
                 loan.since = now;
                 return Ok(self.lend(state, entry, loan));
             }
-            if let Ok(place) = state
-                .waiters
-                .binary_search_by_key(&ticket, |(ticket, _)| *ticket)
-            {
+            let place = state.waiters.binary_search_by_key(&ticket, |entry| entry.0);
+            if let Ok(place) = place {
                 state.waiters.remove(place);
             }
             return Err(match woken {
@@ -272,22 +265,20 @@ impl Shared {
 
     fn timed_out(&self, state: &mut State) -> Error {
         state.counters.timeouts += 1;
-        let summary = format!(
+        let mut summary = format!(
             "no database connection came free in {:?} ({} of {} in use, {} others waiting)",
             self.settings.acquire_timeout,
             state.loans.len(),
             self.settings.max_size,
             state.waiters.len(),
         );
-        let oldest = state.loans.iter().min_by_key(|loan| loan.since);
-        match (&state.connect_error, oldest) {
-            (Some(cause), _) => cause.wrap(ErrorKind::PoolTimeout, summary),
-            (None, Some(oldest)) => Error::new(
-                ErrorKind::PoolTimeout,
-                format_args!("{summary}; held longest by {oldest}"),
-            ),
-            (None, None) => Error::new(ErrorKind::PoolTimeout, summary),
+        if let Some(cause) = &state.connect_error {
+            return cause.wrap(ErrorKind::PoolTimeout, summary);
         }
+        if let Some(oldest) = state.loans.iter().min_by_key(|loan| loan.since) {
+            summary += &format!("; held longest by {oldest}");
+        }
+        Error::new(ErrorKind::PoolTimeout, summary)
     }
 
     /// Ends a loan. It parks only to close a connection of a closed SQLite pool.
@@ -301,10 +292,8 @@ impl Shared {
 
         let mut state = self.lock();
         state.answered_at = state.answered_at.max(Some(entry.answered_at));
-        let index = state
-            .loans
-            .iter()
-            .position(|loan| loan.number == entry.loan);
+        let is_this_loan = |loan: &Loan| loan.number == entry.loan;
+        let index = state.loans.iter().position(is_this_loan);
         let index = index.expect("every connection in use has a loan");
         let loan = state.loans.swap_remove(index);
         let held = now.saturating_duration_since(loan.since);
@@ -343,9 +332,8 @@ impl Shared {
             waker.wake();
         } else {
             // A keepalive ping must not move a surplus connection to the front of the line.
-            let place = state
-                .idle
-                .partition_point(|other| other.idle_since <= entry.idle_since);
+            let is_older = |other: &Entry| other.idle_since <= entry.idle_since;
+            let place = state.idle.partition_point(|other| is_older(other));
             state.idle.insert(place, entry);
         }
     }

@@ -108,19 +108,14 @@ impl Migrations {
             Engine::Sqlite => self.sqlite,
         };
         let loaded = self.loaded.iter().filter(|(owner, ..)| *owner == engine);
-        let files = embedded
-            .iter()
-            .copied()
-            .chain(loaded.map(|(_, name, sql)| (&**name, &**sql)));
-        let mut migrations = files
+        let loaded = loaded.map(|(_, name, sql)| (&**name, &**sql));
+        let mut migrations = (embedded.iter().copied().chain(loaded))
             .filter(|(name, _)| strip_suffix(name, ".down.sql").is_none())
             .map(|(name, sql)| parse(name, sql))
             .collect::<Result<Vec<_>>>()?;
         migrations.sort();
-        if let Some([twin, _]) = migrations
-            .array_windows()
-            .find(|[a, b]| a.version == b.version)
-        {
+        let mut pairs = migrations.array_windows();
+        if let Some([twin, _]) = pairs.find(|[a, b]| a.version == b.version) {
             let version = twin.version;
             return Err(refuse(format!("two migrations have version {version}")));
         }

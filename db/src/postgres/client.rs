@@ -173,18 +173,17 @@ impl backend::Client for Client {
             self.link.query("DEALLOCATE ALL")?;
         }
         self.link.pin.wanted = false;
-        self.link.query(self.state.reset_sql()).map(|()| true)
+        self.link.query(&self.state.reset).map(|()| true)
     }
 
     fn finish_pending(&mut self) -> Result<()> {
         self.link.check()?;
-        if !self.link.is_ready() {
-            // The failure of rows that nobody wanted shows in the transaction's status.
-            if let Err(error) = self.link.drain()
-                && self.link.is_ended()
-            {
-                return Err(error);
-            }
+        // The failure of rows that nobody wanted shows in the transaction's status.
+        if !self.link.is_ready()
+            && let Err(error) = self.link.drain()
+            && self.link.is_ended()
+        {
+            return Err(error);
         }
         self.link.check()
     }
@@ -221,9 +220,8 @@ impl Client {
     ) -> Result<T> {
         let from_scratch = !self.in_transaction();
         loop {
-            let cached = self
-                .cache
-                .resolve(&mut self.link, request.statements, &mut self.plans)?;
+            let (link, plans) = (&mut self.link, &mut self.plans);
+            let cached = self.cache.resolve(link, request.statements, plans)?;
             if !cached || self.link.is_ended() {
                 cancel::check()?;
                 self.link.check()?;

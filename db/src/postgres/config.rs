@@ -70,10 +70,7 @@ impl Config {
 
         // A guarantee that cannot be given is refused, not ignored.
         for name in ["channel_binding", "gssencmode", "target_session_attrs"] {
-            if !matches!(
-                take(name).as_deref(),
-                None | Some("disable" | "prefer" | "any")
-            ) {
+            if take(name).is_some_and(|value| !matches!(&*value, "disable" | "prefer" | "any")) {
                 return Err(invalid(format!("this value of {name} is not supported")));
             }
         }
@@ -84,12 +81,9 @@ impl Config {
         let port = take("port").map_or(Ok(5432), |port| port.parse());
         let user = take("user").or_else(|| variable("USER"));
         let user = user.ok_or_else(|| invalid("it names no user, and PGUSER is not set"))?;
-        let connect_timeout = take("connect_timeout")
-            .map(|seconds| seconds.parse())
-            .transpose();
-        let connect_timeout = connect_timeout
-            .map_err(|_| invalid("connect_timeout must be a whole number of seconds"))?
-            .filter(|&seconds| seconds > 0);
+        let seconds = take("connect_timeout").map_or(Ok(0), |seconds| seconds.parse());
+        let seconds =
+            seconds.map_err(|_| invalid("connect_timeout must be a whole number of seconds"))?;
 
         let roots = take("sslrootcert");
         let system_roots = roots.as_deref() == Some("system");
@@ -125,7 +119,7 @@ impl Config {
             user,
             application_name: take("application_name").unwrap_or_else(|| "selvage".into()),
             options: take("options"),
-            connect_timeout: connect_timeout.map(Duration::from_secs),
+            connect_timeout: (seconds > 0).then(|| Duration::from_secs(seconds)),
             ssl_mode,
             root_certificate: roots.filter(|_| !system_roots).map(PathBuf::from),
             client_certificate,
@@ -152,10 +146,8 @@ fn split(url: &str) -> Result<HashMap<&'static str, String>> {
     }
     let (login, address) = authority.rsplit_once('@').unwrap_or(("", authority));
     let (user, password) = login.split_once(':').unwrap_or((login, ""));
-    let (host, port) = match address
-        .strip_prefix('[')
-        .and_then(|rest| rest.split_once(']'))
-    {
+    let bracketed = address.strip_prefix('[');
+    let (host, port) = match bracketed.and_then(|rest| rest.split_once(']')) {
         Some((host, rest)) => (host, rest.strip_prefix(':').unwrap_or(rest)),
         None => address.rsplit_once(':').unwrap_or((address, "")),
     };
@@ -177,23 +169,17 @@ fn split(url: &str) -> Result<HashMap<&'static str, String>> {
         };
         parts.push((name, value));
     }
-    let decode = |(name, value): (&'static str, &str)| match percent_decode_str(value).decode_utf8()
-    {
-        Ok(value) => Ok((name, value.into_owned())),
-        Err(_) => Err(invalid(format!("{name} is not UTF-8. {ESCAPE}"))),
-    };
-    parts
-        .into_iter()
-        .filter(|(_, value)| !value.is_empty())
-        .map(decode)
-        .collect()
+    let mut given = HashMap::new();
+    for (name, value) in parts.into_iter().filter(|(_, value)| !value.is_empty()) {
+        let value = percent_decode_str(value).decode_utf8();
+        let value = value.map_err(|_| invalid(format!("{name} is not UTF-8. {ESCAPE}")))?;
+        given.insert(name, value.into_owned());
+    }
+    Ok(given)
 }
 
 fn invalid(reason: impl std::fmt::Display) -> Error {
-    Error::new(
-        ErrorKind::Config,
-        format_args!("invalid PostgreSQL URL: {reason}"),
-    )
+    Error::new(ErrorKind::Config, reason).context("invalid PostgreSQL URL")
 }
 
 #[cfg(test)]
@@ -209,14 +195,10 @@ mod tests {
     fn reads_every_part() {
         let url = "a%20da:p%40ss:w@rd@[::1]:6000/sh%2Fop?application_name=till&connect_timeout=3";
         let config = parse(url, &[("PGHOST", "ignored")]).unwrap();
-        assert_eq!(
-            (&*config.user, config.password.as_deref()),
-            ("a da", Some("p@ss:w@rd"))
-        );
-        assert_eq!(
-            (&*config.host, config.port, &*config.database),
-            ("::1", 6000, "sh/op")
-        );
+        assert_eq!(config.user, "a da");
+        assert_eq!(config.password.unwrap(), "p@ss:w@rd");
+        assert_eq!((&*config.host, config.port), ("::1", 6000));
+        assert_eq!(config.database, "sh/op");
         assert_eq!(config.application_name, "till");
         assert_eq!(config.connect_timeout, Some(Duration::from_secs(3)));
     }
@@ -225,10 +207,8 @@ mod tests {
     fn variables_and_defaults_fill_the_gaps() {
         let config = parse("", &[("USER", "ada")]).unwrap();
         assert_eq!((&*config.user, &*config.database), ("ada", "ada"));
-        assert_eq!(
-            config.socket_path(),
-            Some("/var/run/postgresql/.s.PGSQL.5432".into())
-        );
+        let socket = "/var/run/postgresql/.s.PGSQL.5432";
+        assert_eq!(config.socket_path(), Some(socket.into()));
         assert_eq!(config.ssl_mode, SslMode::Prefer);
 
         let variables = [
@@ -240,41 +220,26 @@ mod tests {
             ("PGSSLMODE", "require"),
         ];
         let config = parse("/shop", &variables).unwrap();
-        assert_eq!(
-            (&*config.host, config.port, config.socket_path()),
-            ("db.example", 7, None)
-        );
-        assert_eq!(
-            (&*config.user, config.password.as_deref()),
-            ("bo", Some("pw"))
-        );
-        assert_eq!(
-            (&*config.database, config.ssl_mode),
-            ("shop", SslMode::Require)
-        );
+        assert_eq!((&*config.host, config.port), ("db.example", 7));
+        assert_eq!(config.socket_path(), None);
+        assert_eq!((&*config.user, &*config.database), ("bo", "shop"));
+        assert_eq!(config.password.unwrap(), "pw");
+        assert_eq!(config.ssl_mode, SslMode::Require);
     }
 
     #[test]
     fn a_socket_directory_is_a_host() {
         for url in ["ada@%2Frun%2Fpg:9/shop", "ada@/shop?host=/run/pg&port=9"] {
-            assert_eq!(
-                parse(url, &[]).unwrap().socket_path(),
-                Some("/run/pg/.s.PGSQL.9".into())
-            );
+            let path = parse(url, &[]).unwrap().socket_path();
+            assert_eq!(path, Some("/run/pg/.s.PGSQL.9".into()));
         }
     }
 
     #[test]
     fn a_root_certificate_tightens_the_mode() {
-        let mode = |query| {
-            parse(&format!("a@h?{query}"), &[])
-                .map(|config| config.ssl_mode)
-                .ok()
-        };
-        assert_eq!(
-            mode("sslmode=require&sslrootcert=ca.pem"),
-            Some(SslMode::VerifyCa)
-        );
+        let mode = |query| Some(parse(&format!("a@h?{query}"), &[]).ok()?.ssl_mode);
+        let with_root = mode("sslmode=require&sslrootcert=ca.pem");
+        assert_eq!(with_root, Some(SslMode::VerifyCa));
         assert_eq!(mode("sslrootcert=system"), Some(SslMode::VerifyFull));
         assert_eq!(mode("sslrootcert=system&sslmode=require"), None);
         assert_eq!(mode("sslmode=verify-ca"), None);
@@ -297,14 +262,10 @@ mod tests {
             ("h/db", "no user"),
         ] {
             let message = parse(url, &[]).err().expect(url).to_string();
-            assert!(
-                message.contains(cause) && !message.contains("hunter2"),
-                "{url}: {message}"
-            );
-            assert!(
-                !crate::redact(url).contains("hunter2") || url.ends_with("&hunter2"),
-                "{url}"
-            );
+            assert!(message.contains(cause), "{url}: {message}");
+            assert!(!message.contains("hunter2"), "{url}: {message}");
+            let is_shown = crate::redact(url).contains("hunter2");
+            assert!(!is_shown || url.ends_with("&hunter2"), "{url}");
         }
     }
 }

@@ -175,33 +175,22 @@ mod tests {
 
     #[test]
     fn tells_reads_writes_and_session_changes_apart() {
-        for (sql, writes, changes_session) in [
-            (
-                "-- name: set\n/* x */ (SELECT temp FROM weather)",
-                false,
-                false,
-            ),
-            ("SELECT pg_advisory_xact_lock(1)", false, false),
-            (
-                "WITH gone AS (DELETE FROM t RETURNING n) TABLE gone",
-                true,
-                false,
-            ),
-            ("update t set n = 1", true, false),
-            ("SET LOCAL work_mem = '1MB'", true, false),
-            ("SET local.user_id = 7", true, true),
-            ("/* select */ SET work_mem = '1MB'", true, true),
-            ("/* /* */ select */ LISTEN a", true, true),
-            (
-                "SELECT pg_catalog.SET_CONFIG('a.b', $1, false)",
-                false,
-                true,
-            ),
-            ("SELECT 1 INTO TEMP t", true, true),
+        let (reads, writes) = ((false, false), (true, false));
+        let (sets, both) = ((false, true), (true, true));
+        for (expected, sql) in [
+            (reads, "-- name: set\n/* x */ (SELECT temp FROM weather)"),
+            (reads, "SELECT pg_advisory_xact_lock(1)"),
+            (writes, "WITH d AS (DELETE FROM t RETURNING n) TABLE d"),
+            (writes, "update t set n = 1"),
+            (writes, "SET LOCAL work_mem = '1MB'"),
+            (both, "SET local.user_id = 7"),
+            (both, "/* select */ SET work_mem = '1MB'"),
+            (both, "/* /* */ select */ LISTEN a"),
+            (sets, "SELECT pg_catalog.SET_CONFIG('a.b', $1, false)"),
+            (both, "SELECT 1 INTO TEMP t"),
         ] {
-            let effects = Effects::of_statement(sql);
-            let found = (effects.writes, effects.changes_session);
-            assert_eq!(found, (writes, changes_session), "{sql}");
+            let found = Effects::of_statement(sql);
+            assert_eq!((found.writes, found.changes_session), expected, "{sql}");
         }
         assert!(!Effects::of_script("SAVEPOINT a;").changes_session);
         assert!(Effects::of_script("SELECT 1; RESET ROLE").changes_session);

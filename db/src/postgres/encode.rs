@@ -44,12 +44,8 @@ pub(super) fn bind(
         let types = pairs().map(|(value, ty)| if untyped(value, ty) { 0 } else { ty.oid() });
         frontend::parse("", statement.sql, types, output).map_err(unsendable)?;
     }
-    let formats = pairs().map(
-        |(value, ty)| match is_literal(value, ty) || untyped(value, ty) {
-            true => TEXT,
-            false => BINARY,
-        },
-    );
+    let is_text = |value, ty| is_literal(value, ty) || untyped(value, ty);
+    let formats = pairs().map(|(value, ty)| if is_text(value, ty) { TEXT } else { BINARY });
     let write = |(index, (value, ty)): (usize, _), output: &mut BytesMut| {
         let as_text = untyped(value, ty);
         let written = match value {

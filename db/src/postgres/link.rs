@@ -6,7 +6,7 @@
 //! | After | It | If the server then answers |
 //! |---|---|---|
 //! | cancellation | waits `GRACE` | the result stands and the session is kept |
-//! | `GRACE` | sends a cancel request, and again each `PATIENCE` | the answer stands, and the session ends, because a late request could hit a later statement |
+//! | `GRACE` | sends a cancel request, and again each `CANCEL_INTERVAL` | the answer stands, and the session ends, because a late request could hit a later statement |
 //! | `REQUESTS` requests | gives up and ends the session | |
 //!
 //! The grace keeps an overloaded service, whose deadlines pass mid-query, from closing a
@@ -32,12 +32,13 @@ use super::{Config, reply};
 use crate::{Error, ErrorKind, Result};
 
 const GRACE: Duration = Duration::from_millis(20);
-const PATIENCE: Duration = Duration::from_millis(300);
+const CANCEL_INTERVAL: Duration = Duration::from_millis(300);
 const REQUESTS: u8 = 3;
 
 pub(super) struct Link {
     pub(super) wire: Wire,
-    canceller: Canceller,
+    /// Knows the server process, as whatever is at the other end named it at login.
+    pub(super) canceller: Canceller,
     /// The transaction status in the last ReadyForQuery.
     status: u8,
     turn: Turn,
@@ -94,11 +95,6 @@ impl Link {
             lost: false,
             notifications: None,
         })
-    }
-
-    /// The server process, as whatever is at the other end named it at login.
-    pub(super) fn process_id(&self) -> i32 {
-        self.canceller.process_id
     }
 
     pub(super) fn output(&mut self) -> &mut BytesMut {
@@ -244,11 +240,8 @@ impl Link {
 
     pub(super) fn lose(&mut self, cause: &io::Error) -> Error {
         self.lost = true;
-        self.end(Error::caused(
-            ErrorKind::Disconnected,
-            "lost the connection to PostgreSQL",
-            cause,
-        ))
+        let context = "lost the connection to PostgreSQL";
+        self.end(Error::caused(ErrorKind::Disconnected, context, cause))
     }
 
     pub(super) fn close(mut self) {
@@ -284,20 +277,19 @@ impl Link {
     fn escalate(&mut self, cause: Cancelled) -> Result<()> {
         match &mut self.interrupt {
             None => {
-                let escalate_at = time::after(GRACE);
                 self.interrupt = Some(Interrupt {
                     cause,
-                    escalate_at,
+                    escalate_at: time::after(GRACE),
                     requests: 0,
                 });
             }
             Some(interrupt) if interrupt.requests < REQUESTS => {
                 interrupt.requests += 1;
                 // The server ignores a request that arrives before the statement starts.
-                if let Err(error) = cancel::shield(PATIENCE, || self.canceller.send()) {
+                if let Err(error) = cancel::shield(CANCEL_INTERVAL, || self.canceller.send()) {
                     tracing::debug!(%error, "a cancel request did not reach PostgreSQL");
                 }
-                interrupt.escalate_at = time::after(PATIENCE);
+                interrupt.escalate_at = time::after(CANCEL_INTERVAL);
             }
             Some(interrupt) => {
                 let error = Error::from(interrupt.cause).context("PostgreSQL did not answer");
@@ -315,14 +307,13 @@ impl Link {
         let stopped = self.interrupt.take().filter(|i| i.requests > 0);
         let cancelled = stopped.map(|interrupt| self.end(interrupt.cause.into()));
         let unheard = may_commit && cancelled.is_some() && self.hides_warnings;
-        match (self.failure.take(), cancelled) {
-            (failure, _)
-                if std::mem::take(&mut self.unreplicated) || unheard && failure.is_none() =>
-            {
-                let message = "it is committed on the primary, but the wait for the synchronous \
-                               standby was cancelled, and a failover may lose it";
-                Err(Error::new(ErrorKind::Database, message).into_unknown())
-            }
+        let failure = self.failure.take();
+        if std::mem::take(&mut self.unreplicated) || unheard && failure.is_none() {
+            let message = "it is committed on the primary, but the wait for the synchronous \
+                           standby was cancelled, and a failover may lose it";
+            return Err(Error::new(ErrorKind::Database, message).into_unknown());
+        }
+        match (failure, cancelled) {
             (Some(error), _) if may_commit && leaves_commit_open(&error) => {
                 Err(error.into_unknown())
             }

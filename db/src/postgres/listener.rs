@@ -50,11 +50,10 @@ impl Listener {
         let config = Arc::<dyn Any + Send + Sync>::downcast(target)
             .map_err(|_| Error::new(ErrorKind::Unsupported, "only PostgreSQL has LISTEN"))?;
         let listen = |channel: &&str| format!("LISTEN {};", escape_identifier(channel));
-        let sql = channels.iter().map(listen).collect();
         let mut listener = Self {
             config,
             settings,
-            sql,
+            sql: channels.iter().map(listen).collect(),
             link: None,
             next_attempt: time::now(),
         };

@@ -17,7 +17,7 @@ pub(super) struct Watch {
     server: SocketAddr,
     limit: Duration,
     /// Set while the kernel's limit is lifted.
-    next_probe: Option<Instant>,
+    pub(super) next_probe: Option<Instant>,
 }
 
 impl Watch {
@@ -44,10 +44,6 @@ impl Watch {
         }
         self.next_probe = large.then(|| time::after(self.limit / 2));
         Ok(())
-    }
-
-    pub(super) fn next_probe(&self) -> Option<Instant> {
-        self.next_probe
     }
 
     pub(super) fn probe_if_due(&mut self) -> io::Result<()> {

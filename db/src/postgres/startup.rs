@@ -150,10 +150,9 @@ fn log_in(
     authenticate(config, &mut wire)?;
     wire.max_message = i32::MAX;
 
-    let tls = tls.filter(|_| wire.is_encrypted()).cloned();
     let mut canceller = Canceller {
         address: address.clone(),
-        tls,
+        tls: tls.filter(|_| wire.is_encrypted()).cloned(),
         process_id: 0,
         secret: 0,
     };

@@ -22,7 +22,7 @@ pub(super) struct State {
     /// What to run after BEGIN. Behind a pooler, a limit can be set only for one transaction.
     pub(super) after_begin: Option<String>,
     /// Clears what borrowers left, and sets again what the driver had set.
-    reset: String,
+    pub(super) reset: String,
     /// What borrowers may have done since the last reset.
     pub(super) effects: Effects,
 }
@@ -42,7 +42,7 @@ impl State {
                  pg_catalog.pg_settings JOIN (VALUES {}) AS limits (name, wanted) USING (name) \
              ) ON source NOT IN ('client', 'user', 'database', 'database user') \
                  AND CASE WHEN vartype = 'integer' THEN setting::int NOT BETWEEN 1 AND wanted END",
-            link.process_id(),
+            link.canceller.process_id,
             limits(idle_limit),
         );
         let mut state = Self {
@@ -73,11 +73,6 @@ impl State {
             );
         }
         Ok(state)
-    }
-
-    /// The SQL that clears what borrowers may have left.
-    pub(super) fn reset_sql(&self) -> &str {
-        &self.reset
     }
 }
 

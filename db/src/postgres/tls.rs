@@ -24,11 +24,8 @@ pub(super) fn client_config(config: &Config) -> io::Result<Arc<ClientConfig>> {
     let builder = ClientConfig::builder_with_provider(provider)
         .with_safe_default_protocol_versions()
         .map_err(io::Error::other)?;
-    let roots = config
-        .root_certificate
-        .as_ref()
-        .map(tls::roots_from_pem_file)
-        .transpose()?;
+    let roots = config.root_certificate.as_ref();
+    let roots = roots.map(tls::roots_from_pem_file).transpose()?;
     let builder = match (config.ssl_mode, roots) {
         (SslMode::VerifyFull, Some(roots)) => builder.with_root_certificates(roots),
         (SslMode::VerifyFull, None) => builder.with_root_certificates(tls::native_roots()?),
@@ -67,10 +64,8 @@ impl ServerCertVerifier for AnyName {
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
         if let Some(roots) = &self.roots {
-            let (parsed, all) = (
-                ParsedCertificate::try_from(certificate)?,
-                self.algorithms.all,
-            );
+            let parsed = ParsedCertificate::try_from(certificate)?;
+            let all = self.algorithms.all;
             verify_server_cert_signed_by_trust_anchor(&parsed, roots, intermediates, now, all)?;
         }
         Ok(ServerCertVerified::assertion())

@@ -89,11 +89,10 @@ impl Wire {
             }
             _ => Stream::Plain(socket),
         };
-        let (output, input) = (BytesMut::with_capacity(4096), BytesMut::with_capacity(4096));
         Ok(Self {
             stream,
-            output,
-            input,
+            output: BytesMut::with_capacity(4096),
+            input: BytesMut::with_capacity(4096),
             chunk: vec![0; CHUNK].into(),
             max_message: 64 * 1024,
         })
@@ -236,7 +235,7 @@ impl Read for Socket {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         while self.early.is_empty()
             && let Some(watch) = &mut self.watch
-            && let Some(deadline) = watch.next_probe()
+            && let Some(deadline) = watch.next_probe
         {
             match either!(&self.kind, stream => stream.read_until_deadline(buffer, Some(deadline)))
             {

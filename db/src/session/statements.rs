@@ -32,6 +32,9 @@ enum Phase {
 }
 
 impl TransactionState {
+    fn is_over(&self) -> bool {
+        matches!(self.phase, Phase::Over(_))
+    }
     fn fail(&mut self, error: &Error) {
         if error.calls_for_queueing() {
             return;
@@ -204,9 +207,7 @@ impl Session {
 
     /// Whether the transaction is certainly uncommitted and worth running again.
     pub(crate) fn should_rerun(&self) -> bool {
-        let rerun =
-            |state: &TransactionState| state.conflicted && !matches!(state.phase, Phase::Over(_));
-        self.transaction.as_ref().is_some_and(rerun)
+        matches!(&self.transaction, Some(state) if state.conflicted && !state.is_over())
     }
 
     /// Forgets the transaction and queues a rollback of whatever is left of it. Never parks.
@@ -234,12 +235,9 @@ impl Session {
 
     /// Undoes a savepoint and those inside it. If that fails, the transaction stays aborted.
     pub(crate) fn rollback_to_savepoint(&mut self, name: &str) {
-        let Some(state) = &mut self.transaction else {
+        let Some(state) = self.transaction.as_mut().filter(|state| !state.is_over()) else {
             return;
         };
-        if matches!(state.phase, Phase::Over(_)) {
-            return;
-        }
         let undone = cancel::shield(self.rollback_timeout, || {
             self.client.finish_pending()?;
             let sql = format!("ROLLBACK TO SAVEPOINT {name}; RELEASE SAVEPOINT {name}");

@@ -214,8 +214,6 @@ fn finish(work: impl FnOnce() + Send) {
 }
 
 fn detached() -> Error {
-    Error::new(
-        ErrorKind::Disconnected,
-        "the connection went back to the pool",
-    )
+    let message = "the connection went back to the pool";
+    Error::new(ErrorKind::Disconnected, message)
 }

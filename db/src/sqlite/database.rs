@@ -2,7 +2,7 @@
 
 use std::ffi::CString;
 use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
+use std::path::{self, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
@@ -56,10 +56,7 @@ impl Database {
             "" => return Err(invalid(&"write sqlite://PATH or sqlite::memory:")),
             path if path == ":memory:" || mode == Mode::Memory => (":memory:".into(), Mode::Memory),
             // Later connections must find the same file, wherever the process has moved.
-            path => (
-                std::path::absolute(path).map_err(|cause| invalid(&cause))?,
-                mode,
-            ),
+            path => (path::absolute(path).map_err(|cause| invalid(&cause))?, mode),
         };
         Ok(Self {
             path,
@@ -98,13 +95,12 @@ impl Database {
 }
 
 pub(super) fn take_turn(queue: &Arc<Semaphore>, limit: Duration) -> Result<OwnedPermit> {
-    queue
-        .acquire_owned_timeout(limit)
-        .map_err(|error| match error {
-            WaitError::Cancelled(cause) => cause.into(),
-            WaitError::TimedOut => Error::new(
-                ErrorKind::Busy,
-                format_args!("no turn to write to SQLite came in {limit:?}"),
-            ),
-        })
+    let turn = queue.acquire_owned_timeout(limit);
+    turn.map_err(|error| match error {
+        WaitError::Cancelled(cause) => cause.into(),
+        WaitError::TimedOut => Error::new(
+            ErrorKind::Busy,
+            format_args!("no turn to write to SQLite came in {limit:?}"),
+        ),
+    })
 }

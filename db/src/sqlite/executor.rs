@@ -193,13 +193,12 @@ impl Executor {
     fn commit(&mut self) -> Result<()> {
         self.check_foreign_keys()?;
         self.while_busy(|handle| {
-            handle
-                .execute(c"COMMIT")
-                .map_err(|failure| match failure.code {
-                    // The commit is in the log, where recovery after a crash may find it.
-                    SQLITE_IOERR_FSYNC => Error::from(failure).into_unknown(),
-                    _ => failure.into(),
-                })
+            let committed = handle.execute(c"COMMIT");
+            committed.map_err(|failure| match failure.code {
+                // The commit is in the log, where recovery after a crash may find it.
+                SQLITE_IOERR_FSYNC => Error::from(failure).into_unknown(),
+                _ => failure.into(),
+            })
         })
     }
 
@@ -384,8 +383,8 @@ impl Executor {
         loop {
             match attempt(&mut self.handle) {
                 Err(error) if error.kind() == ErrorKind::Busy => {
-                    if time::now() >= *give_up.get_or_insert_with(|| time::after(self.lock_timeout))
-                    {
+                    let by = *give_up.get_or_insert_with(|| time::after(self.lock_timeout));
+                    if time::now() >= by {
                         return Err(error);
                     }
                     time::sleep(Duration::from_micros(fastrand::u64(..2000)))?;

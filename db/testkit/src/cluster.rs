@@ -54,7 +54,7 @@ impl ClusterBuilder {
             supervisor: Supervisor::start(include_str!("postgres.sh"), &bin),
             port: 0,
         };
-        cluster.must(command);
+        cluster.supervisor.must(command);
 
         let mut conf = format!(
             "listen_addresses = '127.0.0.1'\nunix_socket_directories = '{}'\nfsync = off\n\
@@ -96,7 +96,7 @@ impl Cluster {
 
     /// The directory that holds its Unix socket.
     pub fn socket_dir(&self) -> &Path {
-        self.supervisor.directory()
+        &self.supervisor.directory
     }
 
     /// Runs `sql` through `psql` and returns the rows, one a line with `|` between columns.
@@ -113,17 +113,17 @@ impl Cluster {
 
     /// Shuts the server down cleanly, disconnecting its clients.
     pub fn stop(&self) {
-        self.must("stop fast");
+        self.supervisor.must("stop fast");
     }
 
     /// Ends the server without a checkpoint, so that it must recover when resumed.
     pub fn crash(&self) {
-        self.must("stop immediate");
+        self.supervisor.must("stop immediate");
     }
 
     /// Starts a stopped server again and waits until it accepts connections.
     pub fn resume(&self) {
-        self.must(&format!("start {}", self.port));
+        self.supervisor.must(&format!("start {}", self.port));
     }
 
     /// Stops the server and starts it again.
@@ -137,16 +137,12 @@ impl Cluster {
         let standby = Self::builder().start_after(&format!("clone {}", self.port));
         self.psql("ALTER SYSTEM SET synchronous_standby_names = '*'");
         self.psql("SELECT pg_reload_conf()");
-        self.must("await-standby");
+        self.supervisor.must("await-standby");
         standby
     }
 
     /// Turns a running standby into a primary, as a failover does.
     pub fn promote(&self) {
-        self.must("promote");
-    }
-
-    fn must(&self, command: &str) {
-        self.supervisor.must(command);
+        self.supervisor.must("promote");
     }
 }

@@ -12,7 +12,7 @@ use crate::{programs, random};
 
 #[derive(Debug)]
 pub(crate) struct Supervisor {
-    directory: PathBuf,
+    pub(crate) directory: PathBuf,
     shell: Mutex<Child>,
 }
 
@@ -46,19 +46,13 @@ impl Supervisor {
         Self { directory, shell }
     }
 
-    pub(crate) fn directory(&self) -> &Path {
-        &self.directory
-    }
-
     /// Writes a file that only the server can read.
     pub(crate) fn write(&self, name: &str, contents: &[u8]) {
         let path = self.directory.join(name);
         let mut options = OpenOptions::new();
         options.write(true).create(true).truncate(true).mode(0o600);
-        options
-            .open(&path)
-            .and_then(|mut file| file.write_all(contents))
-            .expect("write the server's file");
+        let mut file = options.open(&path).expect("create the server's file");
+        file.write_all(contents).expect("write the server's file");
         let owner = fs::metadata(&self.directory).expect("stat the directory");
         chown(&path, Some(owner.uid()), Some(owner.gid())).expect("hand over the server's file");
     }

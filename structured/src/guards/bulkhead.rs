@@ -83,11 +83,8 @@ impl Bulkhead {
             return Ok(permit);
         }
         let join_queue = |queued| (queued < self.max_waiters).then_some(queued + 1);
-        if self
-            .queued
-            .fetch_update(Relaxed, Relaxed, join_queue)
-            .is_err()
-        {
+        let joined = self.queued.fetch_update(Relaxed, Relaxed, join_queue);
+        if joined.is_err() {
             return Err(AdmitError::overloaded(&self.name, self.acquire_timeout));
         }
         let acquired = self.semaphore.acquire_timeout(self.acquire_timeout);
@@ -99,9 +96,8 @@ impl Bulkhead {
 
     /// Takes a permit if one is free and nobody is waiting for it.
     pub fn try_acquire(&self) -> Option<BulkheadPermit<'_>> {
-        self.semaphore
-            .try_acquire()
-            .map(|held| BulkheadPermit { _held: held })
+        let held = self.semaphore.try_acquire()?;
+        Some(BulkheadPermit { _held: held })
     }
 
     /// How many permits are held.

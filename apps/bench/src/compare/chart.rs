@@ -8,10 +8,8 @@ const LONGEST_BAR: f64 = 160.0;
 
 pub(super) fn chart(rows: &[Row]) -> String {
     let panels: Vec<String> = rows.iter().filter_map(panel).collect();
-    let (width, height) = (
-        COLUMNS * PANEL.0 + 20,
-        panels.len().div_ceil(COLUMNS) * PANEL.1 + 50,
-    );
+    let width = COLUMNS * PANEL.0 + 20;
+    let height = panels.len().div_ceil(COLUMNS) * PANEL.1 + 50;
     let mut svg = format!(
         "<svg xmlns='http://www.w3.org/2000/svg' width='{width}' height='{height}' \
          font-family='sans-serif' font-size='12' fill='#1f2937'>\n\
@@ -19,10 +17,8 @@ pub(super) fn chart(rows: &[Row]) -> String {
          <text x='20' y='28' font-size='15'>Speed relative to Selvage (longer is faster)</text>\n"
     );
     for (index, panel) in panels.iter().enumerate() {
-        let (x, y) = (
-            20 + index % COLUMNS * PANEL.0,
-            50 + index / COLUMNS * PANEL.1,
-        );
+        let x = 20 + index % COLUMNS * PANEL.0;
+        let y = 50 + index / COLUMNS * PANEL.1;
         svg += &format!("<g transform='translate({x} {y})'>{panel}</g>\n");
     }
     svg + "</svg>\n"
@@ -38,10 +34,9 @@ fn panel(row: &Row) -> Option<String> {
     let mut panel = format!("<text y='12' font-weight='bold'>{}</text>", row.name);
     for (line, &(who, speed)) in bars.iter().enumerate() {
         let (top, length) = (22 + line * 20, LONGEST_BAR * speed / fastest);
-        let colour = if who == Contender::Selvage {
-            "#0f766e"
-        } else {
-            "#b6bec9"
+        let colour = match who {
+            Contender::Selvage => "#0f766e",
+            _ => "#b6bec9",
         };
         panel += &format!(
             "<text y='{base}'>{}</text><rect x='60' y='{top}' width='{length:.0}' height='15' fill='{colour}'/>\

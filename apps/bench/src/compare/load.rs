@@ -36,7 +36,6 @@ pub(super) fn load(
     Ok((sample, warm.requests + run.requests))
 }
 
-#[derive(Debug, PartialEq)]
 struct Run {
     rate: f64,
     p99_ms: f64,
@@ -50,23 +49,17 @@ fn parse(report: &str) -> Result<Run> {
         "requests failed:\n{report}"
     );
     let missing = || format!("cannot read wrk's report:\n{report}");
-    let after = |label| {
-        report
-            .lines()
-            .find_map(|line| Some(line.trim().strip_prefix(label)?.trim()))
-            .with_context(missing)
-    };
-    let p99 = after("99%")?;
+    let lines = || report.lines().map(str::trim);
+    let after = |label| lines().find_map(|line| Some(line.strip_prefix(label)?.trim()));
+    let p99 = after("99%").with_context(missing)?;
     let units = [("us", 0.001), ("ms", 1.0), ("s", 1000.0)];
     let (number, scale) = units
         .iter()
         .find_map(|(unit, scale)| Some((p99.strip_suffix(unit)?, scale)))
         .with_context(missing)?;
-    let requests = report
-        .lines()
-        .find_map(|line| Some(line.split_once(" requests in")?.0.trim()));
+    let requests = lines().find_map(|line| Some(line.split_once(" requests in")?.0));
     Ok(Run {
-        rate: after("Requests/sec:")?.parse()?,
+        rate: after("Requests/sec:").with_context(missing)?.parse()?,
         p99_ms: number.parse::<f64>()? * scale,
         requests: requests.with_context(missing)?.parse()?,
     })
@@ -79,18 +72,10 @@ mod tests {
     #[test]
     fn a_report_gives_its_figures_unless_requests_failed() {
         let report = "  Latency Distribution\n     99%  500.00us\n  1200 requests in 2.00s, 1MB read\nRequests/sec:  600.50\n";
-        assert_eq!(
-            parse(report).unwrap(),
-            Run {
-                rate: 600.5,
-                p99_ms: 0.5,
-                requests: 1200
-            }
-        );
-        assert_eq!(
-            parse(&report.replace("500.00us", "1.50s")).unwrap().p99_ms,
-            1500.0
-        );
+        let run = parse(report).unwrap();
+        assert_eq!((run.rate, run.p99_ms, run.requests), (600.5, 0.5, 1200));
+        let slow = parse(&report.replace("500.00us", "1.50s")).unwrap();
+        assert_eq!(slow.p99_ms, 1500.0);
         assert!(parse(&format!("{report}  Non-2xx or 3xx responses: 3\n")).is_err());
     }
 }

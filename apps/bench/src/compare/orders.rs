@@ -39,20 +39,13 @@ impl Shop {
             (start(&["orders", "{port}", url])?, "/orders")
         } else {
             let mut catalogue = "sku,name,price,stock\n".to_owned();
-            (0..SKUS).try_for_each(|sku| {
-                writeln!(catalogue, "sku-{sku},Product {sku},10.00,1000000000")
-            })?;
+            for sku in 0..SKUS {
+                writeln!(catalogue, "sku-{sku},Product {sku},10.00,1000000000")?;
+            }
             std::fs::write(folder.path().join("catalogue.csv"), catalogue)?;
             output(command()?.args(["import", "catalogue.csv", "--database-url", url]))?;
-            let serve = [
-                "serve",
-                "--listen",
-                "127.0.0.1:{port}",
-                "--admin-listen",
-                "127.0.0.1:0",
-                "--database-url",
-                url,
-            ];
+            let (listen, admin) = ("--listen=127.0.0.1:{port}", "--admin-listen=127.0.0.1:0");
+            let serve = ["serve", listen, admin, "--database-url", url];
             (start(&serve)?, "/v1/orders")
         };
 
@@ -60,14 +53,8 @@ impl Shop {
         let skus = if self == Self::HotSku { 1 } else { SKUS };
         let settings = format!("path, skus = {path:?}, {skus}\n");
         std::fs::write(&script, settings + include_str!("../../peers/orders.lua"))?;
-        let (sample, answered) = load(
-            &server,
-            path,
-            CONNECTIONS,
-            Some(&script),
-            2,
-            options.seconds,
-        )?;
+        let (script, seconds) = (Some(&*script), options.seconds);
+        let (sample, answered) = load(&server, path, CONNECTIONS, script, 2, seconds)?;
         drop(server);
 
         if let Some(database) = &database {

@@ -31,12 +31,9 @@ pub fn read_dir(path: impl AsRef<Path>) -> io::Result<ReadDir> {
         let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
         let fd = rustix::fs::open(path, flags, Mode::empty())?;
         let stream = Some(Dir::new(fd.try_clone()?)?);
-        let parent = Arc::new(Parent {
-            fd,
-            path: path.to_owned(),
-        });
+        let path = path.to_owned();
         let mut entries = ReadDir {
-            parent,
+            parent: Arc::new(Parent { fd, path }),
             stream,
             fetched: VecDeque::new(),
             cancelled: None,
@@ -72,10 +69,9 @@ impl ReadDir {
             };
             let name = OsStr::from_bytes(entry.file_name().to_bytes());
             if name != "." && name != ".." {
-                let (parent, name) = (Arc::clone(&self.parent), name.to_owned());
                 self.fetched.push_back(DirEntry {
-                    parent,
-                    name,
+                    parent: Arc::clone(&self.parent),
+                    name: name.to_owned(),
                     kind: entry.file_type(),
                 });
             }
@@ -126,11 +122,8 @@ impl DirEntry {
 
     /// Describes the entry itself, even if it is a symbolic link. Parks.
     pub fn metadata(&self) -> io::Result<Metadata> {
-        Metadata::of(
-            self.parent.fd.as_fd(),
-            self.name.as_ref(),
-            AtFlags::SYMLINK_NOFOLLOW,
-        )
+        let directory = self.parent.fd.as_fd();
+        Metadata::of(directory, self.name.as_ref(), AtFlags::SYMLINK_NOFOLLOW)
     }
 
     /// What kind of file the entry is. Parks only if the file system's listing does not say.

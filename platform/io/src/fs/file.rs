@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rustix::fs::AtFlags;
+use rustix::fs::{AtFlags, FileType};
 use selvage_runtime::cancel::{self, Cancelled};
 use selvage_runtime::lowlevel::file::Durability;
 use selvage_runtime::sync::{Mutex, MutexGuard};
@@ -18,9 +18,7 @@ use crate::grace::{self, Sink, WriteWith};
 /// Every read and write parks, so buffer small ones. Threads that share a file share its position,
 /// and take turns; [`read_at`](Self::read_at) and [`write_at`](Self::write_at) run side by side.
 #[derive(Debug)]
-pub struct File {
-    shared: Arc<Shared>,
-}
+pub struct File(Arc<Shared>);
 
 #[derive(Debug)]
 struct Shared {
@@ -60,19 +58,13 @@ impl File {
 
     /// Takes over one of `std`'s files.
     pub fn from_std(file: std::fs::File) -> Self {
-        Self {
-            shared: Arc::new(Shared {
-                file,
-                position: Mutex::new(()),
-            }),
-        }
+        let position = Mutex::new(());
+        Self(Arc::new(Shared { file, position }))
     }
 
     /// Returns another handle to this file and its position.
     pub fn try_clone(&self) -> io::Result<Self> {
-        Ok(Self {
-            shared: Arc::clone(&self.shared),
-        })
+        Ok(Self(Arc::clone(&self.0)))
     }
 
     /// Reads at `offset`, leaving the position alone.
@@ -108,12 +100,12 @@ impl File {
 
     /// Cuts the file to `length`, or extends it with zeros.
     pub fn set_len(&self, length: u64) -> io::Result<()> {
-        on_pool(|| self.shared.file.set_len(length))
+        on_pool(|| self.0.file.set_len(length))
     }
 
     /// Sets the file's permissions.
     pub fn set_permissions(&self, permissions: Permissions) -> io::Result<()> {
-        on_pool(|| self.shared.file.set_permissions(permissions))
+        on_pool(|| self.0.file.set_permissions(permissions))
     }
 
     /// Describes the file.
@@ -133,25 +125,21 @@ impl File {
     }
 
     fn lock_position(&self) -> io::Result<Option<MutexGuard<'_, ()>>> {
-        match self.shared.position.try_lock() {
+        match self.0.position.try_lock() {
             // A pipe or terminal has no position, and its writer must not wait for its reader.
-            None if self.is_seekable() => Ok(Some(self.shared.position.lock_cancellable()?)),
+            None if self.is_seekable() => Ok(Some(self.0.position.lock_cancellable()?)),
             guard => Ok(guard),
         }
     }
 
     /// Asks by file type, because `lseek` would wait for a read in progress.
     fn is_seekable(&self) -> bool {
-        use rustix::fs::FileType::{BlockDevice, RegularFile};
-        let kind = |stat: rustix::fs::Stat| rustix::fs::FileType::from_raw_mode(stat.st_mode);
-        matches!(
-            rustix::fs::fstat(self).map(kind),
-            Ok(RegularFile | BlockDevice)
-        )
+        let kind = rustix::fs::fstat(self).map(|stat| FileType::from_raw_mode(stat.st_mode));
+        matches!(kind, Ok(FileType::RegularFile | FileType::BlockDevice))
     }
 }
 
-impl_as_fd!(File, this => this.shared.file);
+impl_as_fd!(File, this => this.0.file);
 
 impl Read for &File {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
@@ -199,7 +187,7 @@ impl Sink for &File {
         }
         // A disk is no peer, so it is awaited. An unwinding thread cannot park, and blocks instead.
         let parked = cancel::shield(Duration::MAX, || self.write_cancellable(bytes));
-        grace::unless_stalled(parked).unwrap_or_else(|| (&self.shared.file).write(bytes))
+        grace::unless_stalled(parked).unwrap_or_else(|| (&self.0.file).write(bytes))
     }
 }
 
@@ -220,8 +208,8 @@ impl Seek for &File {
         let _position = self.lock_position()?;
         match to {
             // Only this one needs the file's length, which a network file system must fetch.
-            SeekFrom::End(_) => on_pool(|| (&self.shared.file).seek(to)),
-            _ => (&self.shared.file).seek(to),
+            SeekFrom::End(_) => on_pool(|| (&self.0.file).seek(to)),
+            _ => (&self.0.file).seek(to),
         }
     }
 }
@@ -252,8 +240,8 @@ struct At<'a> {
 
 impl Read for At<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.file
-            .read_at(buffer, self.offset)
-            .inspect(|&read| self.offset += read as u64)
+        let read = self.file.read_at(buffer, self.offset)?;
+        self.offset += read as u64;
+        Ok(read)
     }
 }

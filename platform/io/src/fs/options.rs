@@ -20,7 +20,7 @@ use super::{File, calls};
 /// assert_eq!(selvage::fs::read_to_string(&path)?, "opened\nclosed\n");
 /// # anyhow::Ok(())
 /// ```
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct OpenOptions {
     read: bool,
     write: bool,
@@ -28,7 +28,7 @@ pub struct OpenOptions {
     truncate: bool,
     create: bool,
     create_new: bool,
-    mode: u32,
+    mode: Option<u32>,
     custom_flags: i32,
 }
 
@@ -45,16 +45,7 @@ macro_rules! setters {
 impl OpenOptions {
     /// Starts with every option off.
     pub fn new() -> Self {
-        Self {
-            read: false,
-            write: false,
-            append: false,
-            truncate: false,
-            create: false,
-            create_new: false,
-            mode: 0o666,
-            custom_flags: 0,
-        }
+        Self::default()
     }
 
     setters! {
@@ -70,15 +61,19 @@ impl OpenOptions {
         create: bool,
         /// Creates the file, and fails if it exists.
         create_new: bool,
-        /// The permissions of a new file, before the umask. The default is `0o666`.
-        mode: u32,
         /// Further `O_*` flags for `open`, other than the access mode.
         custom_flags: i32,
     }
 
+    /// The permissions of a new file, before the umask. The default is `0o666`.
+    pub fn mode(&mut self, mode: u32) -> &mut Self {
+        self.mode = Some(mode);
+        self
+    }
+
     /// Opens `path`, parking meanwhile. A cancelled call has opened and created nothing.
     pub fn open(&self, path: impl AsRef<Path>) -> io::Result<File> {
-        let mode = Mode::from_bits_truncate(self.mode);
+        let mode = Mode::from_bits_truncate(self.mode.unwrap_or(0o666));
         let fd = calls::open(path.as_ref(), self.flags()?, mode)?;
         Ok(File::from_std(fd.into()))
     }
@@ -103,11 +98,5 @@ impl OpenOptions {
         flags.set(OFlags::CREATE, self.create || self.create_new);
         flags.set(OFlags::EXCL, self.create_new);
         Ok(flags | (OFlags::from_bits_retain(self.custom_flags as u32) - OFlags::RWMODE))
-    }
-}
-
-impl Default for OpenOptions {
-    fn default() -> Self {
-        Self::new()
     }
 }

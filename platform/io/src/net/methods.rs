@@ -21,7 +21,7 @@ macro_rules! socket_methods {
 
             /// Takes the socket's pending error, if it has one.
             pub fn take_error(&self) -> io::Result<Option<io::Error>> {
-                self.socket.take_error()
+                Ok(rustix::net::sockopt::socket_error(self)?.err().map(Into::into))
             }
         }
 
@@ -84,7 +84,7 @@ macro_rules! datagram_methods {
         impl $type {
             /// Sends one datagram to the connected peer.
             pub fn send(&self, bytes: &[u8]) -> io::Result<usize> {
-                self.socket.send(bytes)
+                self.socket.when_writable(|fd| rustix::net::send(fd, bytes, rustix::net::SendFlags::NOSIGNAL))
             }
 
             /// Parks until a datagram arrives. What does not fit in `buffer` is discarded.
@@ -185,7 +185,7 @@ macro_rules! stream_methods {
             }
 
             fn read_vectored(&mut self, buffers: &mut [io::IoSliceMut<'_>]) -> io::Result<usize> {
-                self.socket.recv_vectored(buffers)
+                self.socket.when_readable(|fd| rustix::io::readv(fd, buffers))
             }
         }
 

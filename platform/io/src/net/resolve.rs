@@ -6,7 +6,8 @@ use std::time::Instant;
 
 use rustix::net::{AddressFamily, SocketAddrAny};
 use selvage_runtime::offload::Pool;
-use selvage_runtime::{Cancelled, cancel, sync, thread};
+use selvage_runtime::sync::{self, RecvError};
+use selvage_runtime::{Cancelled, cancel, thread};
 
 use self::sealed::{Sealed, Target};
 use super::socket::invalid;
@@ -73,10 +74,9 @@ pub(super) fn try_each<T>(
 }
 
 pub(super) fn family(address: SocketAddr) -> AddressFamily {
-    if address.is_ipv4() {
-        AddressFamily::INET
-    } else {
-        AddressFamily::INET6
+    match address {
+        SocketAddr::V4(_) => AddressFamily::INET,
+        SocketAddr::V6(_) => AddressFamily::INET6,
     }
 }
 
@@ -97,24 +97,17 @@ fn look_up(host: String, port: u16, deadline: Option<Instant>) -> io::Result<Vec
         .map_err(|error| io::Error::new(error.kind(), format!("cannot resolve {host:?}: {error}")))
     };
     let waiter = thread::Builder::new().name("resolve").spawn(move || {
-        let found = Pool::Dns
-            .run(look_up)
-            .unwrap_or_else(|error| Err(error.into()));
-        let _abandoned = reply.try_send(found);
+        let found = Pool::Dns.run(look_up);
+        let _abandoned = reply.try_send(found.unwrap_or_else(|error| Err(error.into())));
     });
     let waiter = waiter.map_err(io::Error::other)?;
-    deadline
-        .map_or_else(|| answer.recv(), |at| answer.recv_until(at))
-        .unwrap_or_else(|error| {
-            waiter.cancel();
-            Err(match error {
-                sync::RecvError::Cancelled(cancelled) => cancelled.into(),
-                sync::RecvError::TimedOut => ErrorKind::TimedOut.into(),
-                sync::RecvError::Closed => {
-                    io::Error::other("no thread could be started to resolve it")
-                }
-            })
-        })
+    let answered = deadline.map_or_else(|| answer.recv(), |at| answer.recv_until(at));
+    match answered.inspect_err(|_| waiter.cancel()) {
+        Ok(found) => found,
+        Err(RecvError::Cancelled(cancelled)) => Err(cancelled.into()),
+        Err(RecvError::TimedOut) => Err(ErrorKind::TimedOut.into()),
+        Err(RecvError::Closed) => Err(io::Error::other("no thread could be started to resolve it")),
+    }
 }
 
 mod sealed {
@@ -144,10 +137,8 @@ mod sealed {
     literals!((IpAddr, u16), (Ipv4Addr, u16), (Ipv6Addr, u16));
 
     fn host_and_port(host: &str, port: u16) -> Target<'_> {
-        let bare = host
-            .strip_prefix('[')
-            .and_then(|host| host.strip_suffix(']'))
-            .unwrap_or(host);
+        let bracketed = host.strip_prefix('[').and_then(|ip| ip.strip_suffix(']'));
+        let bare = bracketed.unwrap_or(host);
         bare.parse().map_or(Target::Name(bare, port), |ip| {
             Target::One(SocketAddr::new(ip, port))
         })

@@ -1,8 +1,8 @@
 //! What every kind of socket shares: a non-blocking descriptor and two timeouts.
 
-use std::io::{self, ErrorKind, IoSlice, IoSliceMut};
+use std::io::{self, ErrorKind, IoSlice};
 use std::net::Shutdown;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
@@ -82,12 +82,10 @@ impl Socket {
         let fd = socket.into();
         rustix::io::ioctl_fionbio(&fd, true)?;
         let socket = Self::new(fd);
-        socket
-            .read_timeout
-            .set(socket_timeout(&socket, Timeout::Recv)?)?;
-        socket
-            .write_timeout
-            .set(socket_timeout(&socket, Timeout::Send)?)?;
+        let read = socket_timeout(&socket, Timeout::Recv)?;
+        let write = socket_timeout(&socket, Timeout::Send)?;
+        socket.read_timeout.set(read)?;
+        socket.write_timeout.set(write)?;
         Ok(socket)
     }
 
@@ -96,10 +94,8 @@ impl Socket {
         &self,
         mut call: impl FnMut(BorrowedFd<'_>) -> rustix::io::Result<T>,
     ) -> io::Result<T> {
-        self.fd
-            .io(Interest::Read, self.read_timeout.deadline(), |fd| {
-                Ok(call(fd)?)
-            })
+        let deadline = self.read_timeout.deadline();
+        self.fd.io(Interest::Read, deadline, |fd| Ok(call(fd)?))
     }
 
     /// Runs `call` once there is room to write, within the write timeout.
@@ -107,10 +103,8 @@ impl Socket {
         &self,
         mut call: impl FnMut(BorrowedFd<'_>) -> rustix::io::Result<T>,
     ) -> io::Result<T> {
-        self.fd
-            .io(Interest::Write, self.write_timeout.deadline(), |fd| {
-                Ok(call(fd)?)
-            })
+        let deadline = self.write_timeout.deadline();
+        self.fd.io(Interest::Write, deadline, |fd| Ok(call(fd)?))
     }
 
     pub(super) fn accept(&self) -> io::Result<(Arc<Self>, Option<SocketAddrAny>)> {
@@ -139,14 +133,6 @@ impl Socket {
         Ok((read, sender))
     }
 
-    pub(super) fn send(&self, bytes: &[u8]) -> io::Result<usize> {
-        self.when_writable(|fd| net::send(fd, bytes, SendFlags::NOSIGNAL))
-    }
-
-    pub(super) fn recv_vectored(&self, buffers: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
-        self.when_readable(|fd| rustix::io::readv(fd, buffers))
-    }
-
     pub(super) fn send_vectored(&self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
         if let [only] = parts {
             return self.fd.send(only, self.write_timeout.deadline());
@@ -167,17 +153,9 @@ impl Socket {
         };
         Ok(net::shutdown(self, how)?)
     }
-
-    pub(super) fn take_error(&self) -> io::Result<Option<io::Error>> {
-        Ok(net::sockopt::socket_error(self)?.err().map(Into::into))
-    }
 }
 
-impl AsFd for Socket {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.fd.as_fd()
-    }
-}
+impl_as_fd!(Socket, this => this.fd);
 
 pub(super) fn invalid(message: &'static str) -> io::Error {
     io::Error::new(ErrorKind::InvalidInput, message)

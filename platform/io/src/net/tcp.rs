@@ -100,15 +100,10 @@ impl TcpStream {
                 return Self::connect_to(address, deadline);
             }
             // An address that never answers must leave time for the others.
-            let share = deadline
-                .into_iter()
-                .chain(cancel::deadline())
-                .min()
-                .map(|end| {
-                    let ways = u32::try_from(later + 1).unwrap_or(u32::MAX);
-                    time::after(end.saturating_duration_since(time::now()) / ways)
-                });
-            Self::connect_to(address, share)
+            let end = deadline.into_iter().chain(cancel::deadline()).min();
+            let ways = u32::try_from(later + 1).unwrap_or(u32::MAX);
+            let share = end.map(|end| end.saturating_duration_since(time::now()) / ways);
+            Self::connect_to(address, share.map(time::after))
         })
     }
 

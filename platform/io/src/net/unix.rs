@@ -98,16 +98,12 @@ datagram_methods!(UnixDatagram, unix_address -> SocketAddr);
 impl UnixDatagram {
     /// Receives at `path`, which must not exist, and which stays after the socket is dropped.
     pub fn bind(path: impl AsRef<Path>) -> io::Result<Self> {
-        Ok(Self {
-            socket: bound(path.as_ref(), SocketType::DGRAM)?,
-        })
+        bound(path.as_ref(), SocketType::DGRAM).map(|socket| Self { socket })
     }
 
     /// Creates a socket with no address, which can only send.
     pub fn unbound() -> io::Result<Self> {
-        Ok(Self {
-            socket: Socket::open(AddressFamily::UNIX, SocketType::DGRAM)?,
-        })
+        Socket::open(AddressFamily::UNIX, SocketType::DGRAM).map(|socket| Self { socket })
     }
 
     /// Creates two sockets connected to each other.

@@ -32,15 +32,13 @@ pub struct Child {
 impl Child {
     pub(super) fn new(std: std::process::Child) -> io::Result<Self> {
         // The child is not reaped yet, so its id cannot have been reused.
-        let exited = pidfd_open(Pid::from_child(&std), PidfdFlags::empty())
-            .ok()
-            .map(Fd::new);
+        let pidfd = pidfd_open(Pid::from_child(&std), PidfdFlags::empty());
         let mut child = Self {
             stdin: None,
             stdout: None,
             stderr: None,
             std,
-            exited,
+            exited: pidfd.ok().map(Fd::new),
         };
         child.or_kill(|child| {
             child.stdin = child.std.stdin.take().map(PipeWriter::new).transpose()?;
@@ -103,18 +101,14 @@ impl Child {
     ) -> io::Result<T> {
         work(self).inspect_err(|_| {
             // The first error is the one to report.
-            let _ = self
-                .kill()
-                .and_then(|()| cancel::shield(REAP_TIMEOUT, || self.wait()));
+            if self.kill().is_ok() {
+                let _ = cancel::shield(REAP_TIMEOUT, || self.wait());
+            }
         })
     }
 
     fn wait_until(&mut self, deadline: Option<Instant>) -> io::Result<ExitStatus> {
-        let mut status = || {
-            self.std
-                .try_wait()?
-                .ok_or_else(|| ErrorKind::WouldBlock.into())
-        };
+        let mut status = || self.std.try_wait()?.ok_or(ErrorKind::WouldBlock.into());
         match &self.exited {
             Some(exited) => exited.io(Interest::Read, deadline, |_| status()),
             None => with_backoff(deadline, status),

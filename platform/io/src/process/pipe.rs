@@ -1,5 +1,5 @@
 use std::io::{self, Read, Write};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::process::Stdio;
 
 use selvage_runtime::lowlevel::{Fd, Interest};
@@ -22,15 +22,11 @@ pub fn pipe() -> io::Result<(PipeReader, PipeWriter)> {
 
 /// The end of a pipe that reads. It parks while the pipe is empty and has a writer.
 #[derive(Debug)]
-pub struct PipeReader {
-    fd: Fd,
-}
+pub struct PipeReader(Fd);
 
 /// The end of a pipe that writes. It parks while the pipe is full.
 #[derive(Debug)]
-pub struct PipeWriter {
-    fd: Fd,
-}
+pub struct PipeWriter(Fd);
 
 macro_rules! pipe_end {
     ($type:ident, $trait:ident) => {
@@ -39,18 +35,18 @@ macro_rules! pipe_end {
             pub(super) fn new(end: impl Into<OwnedFd>) -> io::Result<Self> {
                 let end = end.into();
                 rustix::io::ioctl_fionbio(&end, true)?;
-                Ok(Self { fd: Fd::new(end) })
+                Ok(Self(Fd::new(end)))
             }
 
             /// Readies this end to be a child's standard stream, which programs expect to block.
             pub fn into_stdio(self) -> io::Result<Stdio> {
-                let end = self.fd.as_fd().try_clone_to_owned()?;
+                let end = self.0.as_fd().try_clone_to_owned()?;
                 rustix::io::ioctl_fionbio(&end, false)?;
                 Ok(end.into())
             }
         }
 
-        impl_as_fd!($type, this => this.fd);
+        impl_as_fd!($type, this => this.0);
         forward_to_ref!($trait for $type);
     };
 }
@@ -60,9 +56,8 @@ pipe_end!(PipeWriter, Write);
 
 impl Read for &PipeReader {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.fd.io(Interest::Read, None, |fd| {
-            Ok(rustix::io::read(fd, &mut *buffer)?)
-        })
+        let read = |fd: BorrowedFd<'_>| Ok(rustix::io::read(fd, &mut *buffer)?);
+        self.0.io(Interest::Read, None, read)
     }
 }
 
@@ -72,13 +67,12 @@ impl Sink for &PipeWriter {
     }
 
     fn write_cancellable(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.fd.io(Interest::Write, None, |fd| {
-            Ok(rustix::io::write(fd, bytes)?)
-        })
+        let write = |fd: BorrowedFd<'_>| Ok(rustix::io::write(fd, bytes)?);
+        self.0.io(Interest::Write, None, write)
     }
 
     fn write_now(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        Ok(rustix::io::write(&self.fd, bytes)?)
+        Ok(rustix::io::write(&self.0, bytes)?)
     }
 }
 

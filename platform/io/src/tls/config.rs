@@ -59,11 +59,8 @@ pub fn native_roots() -> io::Result<RootCertStore> {
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(found.certs);
         if roots.is_empty() {
-            let cause = found
-                .errors
-                .first()
-                .map(|error| format!(" ({error})"))
-                .unwrap_or_default();
+            let cause = found.errors.first();
+            let cause = cause.map_or_else(String::new, |error| format!(" ({error})"));
             let message = format!(
                 "found no trusted certificates{cause}: install ca-certificates or set SSL_CERT_FILE"
             );
@@ -110,9 +107,8 @@ impl Identity {
 
     /// As [`from_pem`](Self::from_pem), reading files. Errors name the one at fault.
     pub fn from_pem_files(chain: impl AsRef<Path>, key: impl AsRef<Path>) -> io::Result<Self> {
-        let chain = from_file(chain.as_ref(), certificates)?;
         Ok(Self {
-            chain,
+            chain: from_file(chain.as_ref(), certificates)?,
             key: from_file(key.as_ref(), private_key)?,
         })
     }

@@ -1,3 +1,4 @@
+use std::io::ErrorKind::{BrokenPipe, ConnectionReset};
 use std::io::{self, ErrorKind, IoSlice, Read, Write};
 use std::sync::Arc;
 
@@ -204,7 +205,7 @@ impl<S: Read + Write> Read for TlsStream<S> {
             // The peer may be waiting for these bytes before it answers. If it has gone, what it
             // sent first can still be read.
             match parts.send() {
-                Err(error) if is_disconnect(&error) => {}
+                Err(error) if matches!(error.kind(), BrokenPipe | ConnectionReset) => {}
                 result => result?,
             }
             parts.receive()?;
@@ -244,11 +245,4 @@ impl<S> Drop for TlsStream<S> {
     fn drop(&mut self) {
         self.parts.iter_mut().for_each(self.on_drop);
     }
-}
-
-fn is_disconnect(error: &io::Error) -> bool {
-    matches!(
-        error.kind(),
-        ErrorKind::BrokenPipe | ErrorKind::ConnectionReset
-    )
 }

@@ -10,7 +10,7 @@ use crate::*;
 
 const TRIPS: usize = 20;
 /// Far more than a fair carrier lets `busy` run while the quiet connection makes its trips.
-const PATIENCE: usize = 200_000;
+const MAX_TRIES: usize = 200_000;
 
 /// Repeats `busy`, which never has to wait, beside a connection that makes a few round trips.
 fn assert_shares_its_carrier(mut busy: impl FnMut() -> io::Result<()> + Send) -> Result {
@@ -27,7 +27,7 @@ fn assert_shares_its_carrier(mut busy: impl FnMut() -> io::Result<()> + Send) ->
                 }
                 done.store(true, Relaxed);
             })?;
-            let finished = (0..PATIENCE).any(|_| busy().map(|()| done.load(Relaxed)).unwrap());
+            let finished = (0..MAX_TRIES).any(|_| busy().map(|()| done.load(Relaxed)).unwrap());
             assert!(finished, "the quiet connection was starved");
             Ok(())
         })

@@ -30,12 +30,10 @@ pub use select::Select;
 /// ```
 pub fn bounded<T>(capacity: usize) -> (Sender<T>, Receiver<T>) {
     let channel = Arc::new(Channel::new(capacity));
-    (
-        Sender {
-            channel: Arc::clone(&channel),
-        },
-        Receiver { channel },
-    )
+    let sender = Sender {
+        channel: Arc::clone(&channel),
+    };
+    (sender, Receiver { channel })
 }
 
 /// Creates a channel whose senders never park.
@@ -130,7 +128,7 @@ impl<T> Receiver<T> {
     /// If a cancellation ends it early, the scope, timeout or [`complete`](crate::cancel::complete)
     /// around the loop fails, even though its closure returns `Ok`.
     pub fn iter(&self) -> Iter<'_, T> {
-        Iter { receiver: self }
+        Iter(self)
     }
 
     /// Receives until that would need a wait.
@@ -195,16 +193,14 @@ channel_end!(Receiver, Side::Receive);
 
 /// The iterator of [`Receiver::iter`].
 #[derive(Debug)]
-pub struct Iter<'a, T> {
-    receiver: &'a Receiver<T>,
-}
+pub struct Iter<'a, T>(&'a Receiver<T>);
 
 impl<T> Iterator for Iter<'_, T> {
     type Item = T;
 
     #[inline]
     fn next(&mut self) -> Option<T> {
-        self.receiver.channel.next()
+        self.0.channel.next()
     }
 }
 
@@ -219,16 +215,14 @@ impl<'a, T> IntoIterator for &'a Receiver<T> {
 
 /// As [`Iter`], owning its receiver.
 #[derive(Debug)]
-pub struct IntoIter<T> {
-    receiver: Receiver<T>,
-}
+pub struct IntoIter<T>(Receiver<T>);
 
 impl<T> Iterator for IntoIter<T> {
     type Item = T;
 
     #[inline]
     fn next(&mut self) -> Option<T> {
-        self.receiver.channel.next()
+        self.0.channel.next()
     }
 }
 
@@ -237,6 +231,6 @@ impl<T> IntoIterator for Receiver<T> {
     type IntoIter = IntoIter<T>;
 
     fn into_iter(self) -> IntoIter<T> {
-        IntoIter { receiver: self }
+        IntoIter(self)
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::raw_semaphore::{MAX_PERMITS, RawSemaphore};
 use super::wait_mode::{WaitMode, check_cancelled, spin, untimed};
-use crate::cancel::Cancelled;
+use crate::cancel::{self, Cancelled};
 use crate::lowlevel::current_id;
 use crate::primitive::{UnsafeCell, const_unless_loom};
 use crate::wait::{On, WaitError};
@@ -66,16 +66,13 @@ impl<T: ?Sized> RwLock<T> {
 
     /// Starts reading if no one writes or waits.
     pub fn try_read(&self) -> Option<RwLockReadGuard<'_, T>> {
-        self.raw
-            .try_acquire(READ)
-            .then(|| RwLockReadGuard { lock: self })
+        self.raw.try_acquire(READ).then(|| RwLockReadGuard(self))
     }
 
     /// Parks until it may read or the thread is cancelled.
     pub fn read_cancellable(&self) -> Result<RwLockReadGuard<'_, T>, Cancelled> {
-        check_cancelled()
-            .and_then(|()| self.read_with(WaitMode::Cancellable))
-            .map_err(untimed)
+        cancel::check()?;
+        self.read_with(WaitMode::Cancellable).map_err(untimed)
     }
 
     /// Parks until it may read, `timeout` passes or the thread is cancelled.
@@ -98,9 +95,8 @@ impl<T: ?Sized> RwLock<T> {
 
     /// Parks until it may write or the thread is cancelled.
     pub fn write_cancellable(&self) -> Result<RwLockWriteGuard<'_, T>, Cancelled> {
-        check_cancelled()
-            .and_then(|()| self.write_with(WaitMode::Cancellable))
-            .map_err(untimed)
+        cancel::check()?;
+        self.write_with(WaitMode::Cancellable).map_err(untimed)
     }
 
     /// Parks until it may write, `timeout` passes or the thread is cancelled.
@@ -118,7 +114,7 @@ impl<T: ?Sized> RwLock<T> {
     #[inline]
     fn read_with(&self, mode: WaitMode) -> Result<RwLockReadGuard<'_, T>, WaitError> {
         self.acquire(READ, "read lock", mode)
-            .map(|()| RwLockReadGuard { lock: self })
+            .map(|()| RwLockReadGuard(self))
     }
 
     #[inline]
@@ -145,7 +141,7 @@ impl<T: ?Sized> RwLock<T> {
     /// The caller has just taken every permit.
     fn write_guard(&self) -> RwLockWriteGuard<'_, T> {
         self.writer.store(current_id().as_u64(), Relaxed);
-        RwLockWriteGuard { lock: self }
+        RwLockWriteGuard(self)
     }
 }
 
@@ -173,9 +169,7 @@ impl<T: ?Sized + fmt::Debug> fmt::Debug for RwLock<T> {
 /// Shared access to the value of an [`RwLock`], until it is dropped.
 #[must_use = "the lock is released when the guard is dropped"]
 #[clippy::has_significant_drop]
-pub struct RwLockReadGuard<'a, T: ?Sized> {
-    lock: &'a RwLock<T>,
-}
+pub struct RwLockReadGuard<'a, T: ?Sized>(&'a RwLock<T>);
 
 impl<T: ?Sized> Deref for RwLockReadGuard<'_, T> {
     type Target = T;
@@ -183,14 +177,14 @@ impl<T: ?Sized> Deref for RwLockReadGuard<'_, T> {
     #[inline]
     fn deref(&self) -> &T {
         // SAFETY: this guard has a permit, so no writer has them all.
-        self.lock.value.with(|value| unsafe { &*value })
+        self.0.value.with(|value| unsafe { &*value })
     }
 }
 
 impl<T: ?Sized> Drop for RwLockReadGuard<'_, T> {
     #[inline]
     fn drop(&mut self) {
-        self.lock.raw.release(READ);
+        self.0.raw.release(READ);
     }
 }
 
@@ -203,9 +197,7 @@ impl<T: ?Sized + fmt::Debug> fmt::Debug for RwLockReadGuard<'_, T> {
 /// Sole access to the value of an [`RwLock`], until it is dropped.
 #[must_use = "the lock is released when the guard is dropped"]
 #[clippy::has_significant_drop]
-pub struct RwLockWriteGuard<'a, T: ?Sized> {
-    lock: &'a RwLock<T>,
-}
+pub struct RwLockWriteGuard<'a, T: ?Sized>(&'a RwLock<T>);
 
 impl<T: ?Sized> Deref for RwLockWriteGuard<'_, T> {
     type Target = T;
@@ -213,7 +205,7 @@ impl<T: ?Sized> Deref for RwLockWriteGuard<'_, T> {
     #[inline]
     fn deref(&self) -> &T {
         // SAFETY: this guard has every permit.
-        self.lock.value.with(|value| unsafe { &*value })
+        self.0.value.with(|value| unsafe { &*value })
     }
 }
 
@@ -221,15 +213,15 @@ impl<T: ?Sized> DerefMut for RwLockWriteGuard<'_, T> {
     #[inline]
     fn deref_mut(&mut self) -> &mut T {
         // SAFETY: as in `deref`, and `&mut self` excludes other borrows through this guard.
-        self.lock.value.with_mut(|value| unsafe { &mut *value })
+        self.0.value.with_mut(|value| unsafe { &mut *value })
     }
 }
 
 impl<T: ?Sized> Drop for RwLockWriteGuard<'_, T> {
     #[inline]
     fn drop(&mut self) {
-        self.lock.writer.store(0, Relaxed);
-        self.lock.raw.release(WRITE);
+        self.0.writer.store(0, Relaxed);
+        self.0.raw.release(WRITE);
     }
 }
 

@@ -55,12 +55,12 @@ pub(super) fn crowd() -> Result<()> {
 
     let mut idle = Vec::new();
     for _ in 0..IDLE {
-        let mut connection = connect(&server, 1)?;
-        ensure!(get(&mut connection[0], "/")?, "a request was shed");
-        idle.extend(connection);
+        let mut connection = connect(&server)?;
+        ensure!(get(&mut connection, "/")?, "a request was shed");
+        idle.push(connection);
     }
     let fresh = per_connection()?;
-    let mut dripping = connect(&server, DRIPPING)?;
+    let mut dripping = connect_many(&server, DRIPPING)?;
     for connection in &mut dripping {
         connection.write_all(b"GET / HTTP/1.1\r\nHost: a\r\nX: ")?;
     }
@@ -92,7 +92,7 @@ pub(super) fn crowd() -> Result<()> {
 
 /// One request after another for three seconds.
 fn normal_client(server: &Server) -> Result<String> {
-    let (mut connection, mut times) = (connect(server, 1)?.remove(0), Vec::new());
+    let (mut connection, mut times) = (connect(server)?, Vec::new());
     let end = time::after(3 * SECOND);
     while let start = time::now()
         && start < end
@@ -101,9 +101,9 @@ fn normal_client(server: &Server) -> Result<String> {
         times.push(time::now() - start);
     }
     let [median, p99] = [50, 99].map(|percent| percentile(&mut times, percent));
+    let rate = times.len() / 3;
     Ok(format!(
-        "{} requests/s, median {median:.1?}, p99 {p99:.1?}",
-        times.len() / 3
+        "{rate} requests/s, median {median:.1?}, p99 {p99:.1?}"
     ))
 }
 
@@ -144,39 +144,35 @@ fn offer(
     period: Duration,
     length: Duration,
 ) -> Result<(f64, f64)> {
-    let connections = connect(server, clients)?;
+    let connections = connect_many(server, clients)?.into_iter().enumerate();
     let start = time::now();
-    let counts = parallel_map(
-        connections.into_iter().enumerate(),
-        clients,
-        |(index, mut connection)| {
-            let mut due = start + period * index as u32 / clients as u32;
-            let (mut good, mut shed) = (0, 0);
-            while due.max(time::now()) < start + length {
-                time::sleep_until(due)?;
-                match get(&mut connection, path)? {
-                    true => good += u32::from(time::now() - due < TOO_LATE),
-                    false => shed += 1,
-                }
-                due = if period.is_zero() {
-                    time::now()
-                } else {
-                    due + period
-                };
+    let counts = parallel_map(connections, clients, |(index, mut connection)| {
+        let mut due = start + period * index as u32 / clients as u32;
+        let (mut good, mut shed) = (0, 0);
+        while due.max(time::now()) < start + length {
+            time::sleep_until(due)?;
+            match get(&mut connection, path)? {
+                true => good += u32::from(time::now() - due < TOO_LATE),
+                false => shed += 1,
             }
-            Ok([good, shed])
-        },
-    )?;
+            due = match period {
+                Duration::ZERO => time::now(),
+                _ => due + period,
+            };
+        }
+        Ok([good, shed])
+    })?;
     let total = |kind: usize| counts.iter().map(|count| count[kind]).sum::<u32>();
     let rate = |kind| f64::from(total(kind)) / length.as_secs_f64();
     Ok((rate(0), rate(1)))
 }
 
-fn connect(server: &Server, count: usize) -> Result<Vec<TcpStream>> {
-    let streams: Result<_, _> = (0..count)
-        .map(|_| TcpStream::connect(server.address))
-        .collect();
-    streams.context("cannot connect; is `ulimit -n` high enough?")
+fn connect(server: &Server) -> Result<TcpStream> {
+    TcpStream::connect(server.address).context("cannot connect; is `ulimit -n` high enough?")
+}
+
+fn connect_many(server: &Server, count: usize) -> Result<Vec<TcpStream>> {
+    (0..count).map(|_| connect(server)).collect()
 }
 
 /// Returns whether the request was served rather than shed. Answers this small come whole.

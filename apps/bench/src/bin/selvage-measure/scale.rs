@@ -51,41 +51,33 @@ pub(super) fn measure(&Options { large, rounds }: &Options) -> Result<()> {
 
         let few = import(&database("few"), large / 10, folder.path())?;
         let many = import(&database("many"), large, folder.path())?;
-        println!(
-            "  import {large} products / {}: {:.1}  ({many:.2} s, {few:.2} s)",
-            large / 10,
-            many / few
-        );
+        let (tenth, ratio) = (large / 10, many / few);
+        println!("  import {large} products / {tenth}: {ratio:.1}  ({many:.2} s, {few:.2} s)");
     }
     Ok(())
 }
 
 fn compare(shops: [Shop; 2], rounds: u32) -> Result<()> {
     let client = Client::new();
-    for (name, key, query) in [
-        ("list the newest", ADMIN, Some("")),
-        ("list from the middle", ADMIN, Some("cursor={middle}")),
-        ("list a common status", ADMIN, Some("status=fulfilled")),
-        ("list a rare, old status", ADMIN, Some("status=cancelled")),
-        ("list a customer", ADMIN, Some("customer=c7")),
-        ("list a client's own", WEB, Some("")),
-        (
-            "list a client's rare, old status",
-            WEB,
-            Some("status=cancelled"),
-        ),
-        ("place", WEB, None),
-    ] {
+    let lists = [
+        ("list the newest", ADMIN, ""),
+        ("list from the middle", ADMIN, "cursor={middle}"),
+        ("list a common status", ADMIN, "status=fulfilled"),
+        ("list a rare, old status", ADMIN, "status=cancelled"),
+        ("list a customer", ADMIN, "customer=c7"),
+        ("list a client's own", WEB, ""),
+        ("list a client's rare, old status", WEB, "status=cancelled"),
+    ];
+    let lists = lists.map(|(name, key, query)| (name, key, Some(query)));
+    for (name, key, query) in lists.into_iter().chain([("place", WEB, None)]) {
         let times = in_turns(rounds, &shops, |shop| {
             let start = Instant::now();
             selvage::run(|| parallel_map(0..REQUESTS, 16, |_| shop.request(&client, key, query)))?;
             Ok(start.elapsed())
         })?;
         let [small, large] = times.map(|time| time.as_secs_f64() / REQUESTS as f64 * 1e6);
-        println!(
-            "  {name}: {:.2}  ({large:.0} µs, {small:.0} µs)",
-            large / small
-        );
+        let ratio = large / small;
+        println!("  {name}: {ratio:.2}  ({large:.0} µs, {small:.0} µs)");
     }
     Ok(())
 }
@@ -121,20 +113,15 @@ impl Shop {
             None => {
                 let item = json!({"sku": sku(fastrand::u64(..1000)), "quantity": 1});
                 let customer = format!("c{}", fastrand::u32(..20_000));
-                (client
-                    .post(url)
-                    .header("idempotency-key", format!("{:x}", fastrand::u128(..))))
-                .json(&json!({"customer": customer, "items": [item]}))
+                let order = json!({"customer": customer, "items": [item]});
+                let key = format!("{:x}", fastrand::u128(..));
+                client.post(url).header("idempotency-key", key).json(&order)
             }
         };
-        let reply = request
-            .header("authorization", format!("Bearer {key}"))
-            .send()?
-            .error_for_status()?;
-        ensure!(
-            query.is_none() || !reply.body().ends_with(b"null}"),
-            "a short page"
-        );
+        let request = request.header("authorization", format!("Bearer {key}"));
+        let reply = request.send()?.error_for_status()?;
+        let is_short = query.is_some() && reply.body().ends_with(b"null}");
+        ensure!(!is_short, "a short page");
         Ok(())
     }
 }
@@ -183,10 +170,8 @@ fn fill(pool: &Pool, count: u64) -> Result<String> {
 fn import(database: &str, products: u64, folder: &Path) -> Result<f64> {
     let row = |n| format!("{},Product number {n},2.55,1000000\n", sku(n));
     let file = folder.join("catalogue.csv");
-    fs::write(
-        &file,
-        "sku,name,price,stock\n".to_owned() + &(0..products).map(row).collect::<String>(),
-    )?;
+    let rows: String = (0..products).map(row).collect();
+    fs::write(&file, format!("sku,name,price,stock\n{rows}"))?;
     let start = Instant::now();
     output(orders_command(database)?.arg("import").arg(file))?;
     Ok(start.elapsed().as_secs_f64())

@@ -68,11 +68,7 @@ impl<'a, R> Select<'a, R> {
             return self;
         }
         self.arm(&sender.channel, Side::Send, message, |unsent| {
-            then(if unsent.is_some() {
-                Err(Closed)
-            } else {
-                Ok(())
-            })
+            then(unsent.as_ref().map_or(Ok(()), |_| Err(Closed)))
         })
     }
 
@@ -129,11 +125,9 @@ impl<'a, R> Select<'a, R> {
             return Ok(self.finish(arm));
         }
         let choice = Choice::new();
-        for (index, arm) in self.arms.iter_mut().enumerate() {
-            if !arm.register(Case {
-                choice: Arc::clone(&choice),
-                arm: index,
-            }) {
+        for (arm, operation) in self.arms.iter_mut().enumerate() {
+            let choice = Arc::clone(&choice);
+            if !operation.register(Case { choice, arm }) {
                 break;
             }
         }
@@ -202,9 +196,8 @@ impl<T, M: BorrowMut<Option<T>>, F: FnOnce(&mut Option<T>) -> R, R> Arm<R>
     }
 
     fn register(&mut self, case: Case) -> bool {
-        self.waiter = self
-            .channel
-            .register(self.side, self.message.borrow_mut(), case);
+        let message = self.message.borrow_mut();
+        self.waiter = self.channel.register(self.side, message, case);
         self.waiter.is_some()
     }
 
