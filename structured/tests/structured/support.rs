@@ -169,7 +169,9 @@ pub(crate) fn logged(marker: &str, test: impl FnOnce() -> Result<()> + Send) -> 
         tracing_subscriber::fmt()
             .without_time()
             .with_writer(|| LogWriter)
-            .init()
+            .init();
+        // Another test may have reached a call site just now, and found no subscriber to want it.
+        tracing::callsite::rebuild_interest_cache();
     });
     testing::run(test).unwrap();
     LOG.lock()
