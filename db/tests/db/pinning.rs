@@ -50,38 +50,23 @@ fn a_neighbour_never_sees_a_panic_that_holds_a_transaction_and_a_socket() {
 }
 
 #[test]
-fn a_std_mutex_across_a_query_is_reported_and_ours_works() {
+fn our_mutex_and_a_std_one_may_be_held_across_a_query() {
     const SLOW: &str = "SELECT pg_sleep(0.01)";
     let database = selvage_testkit::Database::new();
-    run_on(1, || {
-        let (pool, mutex) = (patient().connect(database.url())?, sync::Mutex::new(0));
+    // With no spare OS thread, a waiter that did not park would deadlock the carrier.
+    let runtime = Runtime::builder().carriers(1).spare_threads(0);
+    let counts = runtime.build().unwrap().run(|| {
+        let pool = patient().connect(database.url())?;
+        let (ours, std) = (sync::Mutex::new(0), std::sync::Mutex::new(0));
         together(4, |_| {
-            let mut count = mutex.lock();
+            let mut count = ours.lock();
             *count += pool.execute(SLOW, ()).unwrap();
         });
-        assert_eq!(mutex.into_inner(), 4);
-        Ok(())
+        together(4, |_| {
+            let mut count = std.lock().unwrap();
+            *count += pool.execute(SLOW, ()).unwrap();
+        });
+        Ok([ours.into_inner(), std.into_inner()?])
     });
-
-    // This runtime deadlocks for good, so it gets an OS thread that nobody joins.
-    let runtime = Runtime::builder().carriers(1).build().unwrap();
-    let (handle, url) = (runtime.handle(), database.url().to_owned());
-    std::thread::spawn(move || {
-        runtime.run(|| {
-            let (pool, mutex) = (patient().connect(&url)?, std::sync::Mutex::new(()));
-            thread::scope(|scope| {
-                let _held = mutex.lock();
-                thread::Builder::new()
-                    .name("second-locker")
-                    .spawn_scoped(scope, || drop(mutex.lock()))?;
-                Ok(pool.execute(SLOW, ())?)
-            })
-        })
-    });
-    eventually(|| {
-        handle
-            .recent_pinning()
-            .iter()
-            .any(|report| report.name == "second-locker")
-    });
+    assert_eq!(counts.unwrap(), [4, 4]);
 }

@@ -2,7 +2,6 @@
 
 mod cancellation;
 mod context;
-mod cost;
 mod dumps;
 mod fork_join;
 mod guards;

@@ -27,8 +27,9 @@ fn a_thousand_buyers_get_a_hundred_units_while_a_heartbeat_keeps_time() {
     let database = selvage_testkit::Database::new();
     let sqlite = format!("sqlite://{}/shop.db", folder.path().display());
     for url in [&sqlite, database.url()] {
-        let runtime = Runtime::builder().carriers(1).build().unwrap();
-        runtime.run(|| flash_sale(url)).unwrap();
+        // A spare OS thread would hide a call that blocks.
+        let runtime = Runtime::builder().carriers(1).spare_threads(0);
+        runtime.build().unwrap().run(|| flash_sale(url)).unwrap();
     }
 }
 

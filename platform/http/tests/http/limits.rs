@@ -101,7 +101,9 @@ fn requests_over_the_cap_are_shed_and_keep_their_connection() {
 #[test]
 fn handlers_that_never_park_are_shed_too() {
     let router = Router::new().get("/", |_| {
-        std::thread::sleep(Duration::from_millis(5));
+        // Too short a run for its carrier to be handed off.
+        let until = Instant::now() + Duration::from_micros(500);
+        while Instant::now() < until {}
         Ok(())
     });
     // Two carriers could never have three of these in flight, but for those queued behind them.

@@ -24,9 +24,9 @@ type Result<T = ()> = anyhow::Result<T>;
 
 const BRIEF: Duration = Duration::from_millis(10);
 
-/// Runs `body` on a single carrier, where a call that blocked it would stop the test.
+/// Runs `body` on a single carrier with no spare OS thread, where a call that blocked it would stop the test.
 fn on_one_carrier(body: impl FnOnce() -> Result + Send) -> Result {
-    let runtime = Runtime::builder().carriers(1).build()?;
+    let runtime = Runtime::builder().carriers(1).spare_threads(0).build()?;
     runtime.run(|| cancel::with_timeout(Duration::from_secs(120), body))
 }
 

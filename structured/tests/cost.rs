@@ -1,10 +1,17 @@
 //! What the hot path allocates. Timings are in `selvage-measure scopes`.
+//!
+//! The count covers the whole process, so this test has a binary to itself.
+
+use std::alloc::System;
+use std::time::Duration;
 
 use selvage_runtime::Runtime;
 use selvage_scoped::ScopedValue;
 use selvage_structured::Builder;
+use stats_alloc::{INSTRUMENTED_SYSTEM, Region, StatsAlloc};
 
-use crate::support::ms;
+#[global_allocator]
+static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
 
 #[test]
 fn binding_opening_forking_three_and_joining_allocate_nothing_when_warm() {
@@ -23,15 +30,17 @@ fn binding_opening_forking_three_and_joining_allocate_nothing_when_warm() {
         });
         assert_eq!(sum.unwrap(), 6);
     };
-    let rounds = || {
+    let allocations = |_| {
+        let region = Region::new(ALLOCATOR);
         for _ in 0..200 {
             round(Builder::new());
-            round(Builder::new().name("quote").timeout(ms(60_000)));
+            round(Builder::new().name("quote").timeout(Duration::from_mins(1)));
         }
+        let change = region.change();
+        change.allocations + change.reallocations
     };
-    // The count is kept per OS thread, so one carrier's covers the children too.
     let runtime = Runtime::builder().carriers(1).build().unwrap();
     // The carrier's queues grow now and then, but a cost of the scope would show in every batch.
-    let batches = || (0..10).map(|_| allocation_counter::measure(rounds).count_total);
+    let batches = || (0..10).map(allocations);
     assert_eq!(runtime.run(|| Ok(batches().min())).unwrap(), Some(0));
 }
