@@ -10,6 +10,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::time::{Duration, Instant};
 
+use selvage_runtime::time;
+
+use self::peer::NO_DEADLINE;
 pub(crate) use self::peer::Peer;
 use self::waiters::{Kind, Waiters};
 use crate::Problem;
@@ -73,6 +76,15 @@ impl Capacity {
         others.saturating_sub(self.stalled.load(Relaxed)) < self.max_in_flight
     }
 
+    /// Whether every place is taken by a handler that is `late` past its deadline, or more.
+    pub(crate) fn is_stuck(&self, late: Duration) -> bool {
+        let now = self.waiters.stamp(time::now());
+        let due = now.saturating_sub(late.as_millis().try_into().unwrap_or(u64::MAX));
+        let is_late = |peer: &Peer| peer.deadline.load(Relaxed) <= due;
+        !self.has_place_beside(self.in_flight.load(Relaxed))
+            && self.waiters.count(is_late) >= self.max_in_flight
+    }
+
     #[cold]
     fn shed(&self, what: &str) -> Problem {
         self.shed.fetch_add(1, Relaxed);
@@ -127,6 +139,13 @@ impl Usage {
         self.hold(bytes).inspect_err(|_| self.finish())
     }
 
+    /// Says when the handler should have ended, which is how a stuck one is told from a slow one.
+    #[inline]
+    pub(crate) fn set_deadline(&self, deadline: Option<Instant>) {
+        let stamp = deadline.map_or(NO_DEADLINE, |at| self.capacity.waiters.stamp(at));
+        self.peer.deadline.store(stamp, Relaxed);
+    }
+
     /// Lets a request go on that now holds `bytes` in all. If it stalled, it needs a place again.
     #[inline]
     pub(crate) fn hold(&mut self, bytes: usize) -> Result<(), Problem> {
@@ -157,6 +176,7 @@ impl Usage {
     #[inline]
     pub(crate) fn finish(&mut self) {
         if std::mem::take(&mut self.is_in_flight) {
+            self.set_deadline(None);
             self.capacity.in_flight.fetch_sub(1, Relaxed);
         }
         if let bytes @ 1.. = std::mem::take(&mut self.in_flight_bytes) {

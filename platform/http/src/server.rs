@@ -194,6 +194,23 @@ impl Server {
         self.0.stop.cancel(Reason::Shutdown);
     }
 
+    /// Whether every place in flight is taken by a handler that is `late` past its deadline, or
+    /// more. New requests are then shed until one of them returns.
+    ///
+    /// A deadline cancels a handler, so these wait where that cannot reach: in a foreign call, on
+    /// a lock or under a shield. A server that is only busy is not stuck, and an event stream has
+    /// no deadline.
+    ///
+    /// ```
+    /// # mod selvage { pub use selvage_http as http; }
+    /// use std::time::Duration;
+    ///
+    /// assert!(!selvage::http::Server::new().is_stuck(Duration::from_secs(2)));
+    /// ```
+    pub fn is_stuck(&self, late: Duration) -> bool {
+        self.0.capacity.is_stuck(late)
+    }
+
     /// Reads the counters.
     pub fn stats(&self) -> ServerStats {
         let (counters, capacity) = (&self.0.counters, &self.0.capacity);

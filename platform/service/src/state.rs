@@ -1,7 +1,7 @@
 //! What the service's runtime, the admin port and the drain share.
 //!
-//! The admin port must read all of this while every carrier is stuck. So each lock here is an OS
-//! mutex that is held only to copy a value, never across a park or a call into the application.
+//! The admin port must read all of this while every carrier is stuck. So each lock here is
+//! held only to copy a value, never across a park or a call into the application.
 
 use std::{
     sync::{Arc, Mutex},

@@ -7,6 +7,8 @@ use std::sync::atomic::AtomicU64;
 use selvage_io::net::TcpStream;
 use selvage_runtime::cancel::Token;
 
+pub(super) const NO_DEADLINE: u64 = u64::MAX;
+
 /// The client, and the ways that other threads reach its connection.
 pub(crate) struct Peer {
     pub(crate) address: SocketAddr,
@@ -18,6 +20,8 @@ pub(crate) struct Peer {
     pub(super) evicted: Token,
     /// Belongs to [`Waiters`](super::waiters::Waiters).
     pub(super) wait: AtomicU64,
+    /// Its handler's deadline, as a stamp of `Waiters`, or `NO_DEADLINE`.
+    pub(super) deadline: AtomicU64,
     pub(crate) socket: Option<TcpStream>,
 }
 
@@ -29,6 +33,7 @@ impl Peer {
             closing: Token::new(),
             evicted: Token::new(),
             wait: AtomicU64::default(),
+            deadline: AtomicU64::new(NO_DEADLINE),
             socket,
         })
     }

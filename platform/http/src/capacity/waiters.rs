@@ -143,9 +143,16 @@ impl Waiters {
         self.evict(Need::Place, now.saturating_sub(at_least.as_millis() as u64))
     }
 
+    /// How many connections, waiting or not, pass `test`.
+    pub(super) fn count(&self, test: impl Fn(&Peer) -> bool) -> usize {
+        let table = lock(&self.table);
+        let peers = table.peers.values().filter_map(Weak::upgrade);
+        peers.filter(|peer| test(peer)).count()
+    }
+
     /// Milliseconds, from one so that no wait reads as `BUSY`. They fit for 17 years.
     #[inline]
-    fn stamp(&self, at: Instant) -> u64 {
+    pub(super) fn stamp(&self, at: Instant) -> u64 {
         at.saturating_duration_since(self.epoch).as_millis() as u64 + 1
     }
 

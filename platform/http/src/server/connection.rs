@@ -217,10 +217,11 @@ impl<'s> Connection<'s> {
             Err(problem) => problem.into(),
             Ok(()) => {
                 let turn = Turn::take();
-                let timeout = found.timeout.unwrap_or(limits.request_timeout);
+                let deadline = later(*now, found.timeout.unwrap_or(limits.request_timeout));
+                request.wire.usage.set_deadline(Some(deadline));
                 let scope = ScopeBuilder::new()
                     .name(found.pattern.unwrap_or("request"))
-                    .deadline(later(*now, timeout));
+                    .deadline(deadline);
                 // A loop that was cut short is no concern of the next request, or of the server.
                 let handle = || cancel::track(|| found.next.run(&mut request)).0;
                 let response =

@@ -56,8 +56,12 @@ const SERVER: &[Metric<ServerStats>] = &[
 const RUNTIME: &[Metric<Stats>] = &[
     ("selvage_threads", "Live virtual threads", |s| Level(s.threads)),
     ("selvage_threads_spawned", "Virtual threads spawned", |s| Count(s.spawned)),
-    ("selvage_pinnings", "Times that a thread held its carrier past the threshold",
+    ("selvage_pinnings", "Times that a thread kept an OS thread past the threshold",
         |s| Count(s.pinned)),
+    ("selvage_hand_offs", "Times that a carrier left a thread that blocked or computed",
+        |s| Count(s.hand_offs)),
+    ("selvage_spare_threads", "OS threads that are left with such a thread, or idle after one",
+        |s| Level(s.spare_threads)),
     ("selvage_offload_threads", "OS threads that run offloaded work", |s| Level(s.offload_threads)),
     ("selvage_offload_queued", "Offloaded calls that wait for an OS thread",
         |s| Level(s.offload_queued)),

@@ -1,6 +1,6 @@
 //! The answers of `/livez` and `/readyz`.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
 use selvage_runtime::lowlevel::lock;
 use serde::Serialize;
@@ -23,28 +23,20 @@ pub(super) struct Liveness {
 impl Liveness {
     pub(super) fn of(state: &State) -> Self {
         let carriers = state.runtime.stats().carriers;
-        // `None` is the least of the options, so this is `Some` only when every carrier is pinned.
-        let all_pinned_for = carriers
-            .iter()
-            .map(|carrier| carrier.pinned_for)
-            .min()
-            .flatten();
+        let pinned = (0..).zip(&carriers);
+        let pinned: Vec<(Duration, usize)> = pinned
+            .filter_map(|(index, carrier)| Some((carrier.pinned_for?, index)))
+            .collect();
+        // One is enough: it keeps its own connections waiting, and it may be the one that accepts.
+        let longest = pinned.iter().max();
+        let is_stuck = longest.is_some_and(|(time, _)| *time >= state.stuck_after);
         Self {
-            status: if all_pinned_for >= Some(state.stuck_after) {
-                "stuck"
-            } else {
-                "live"
-            },
+            status: if is_stuck { "stuck" } else { "live" },
             carriers: carriers.len(),
-            pinned_carriers: carriers
-                .iter()
-                .filter(|carrier| carrier.pinned_for.is_some())
-                .count(),
-            detail: all_pinned_for.map(|time| {
-                format!(
-                    "every carrier has been pinned for {} ms; /threads shows by what",
-                    time.as_millis()
-                )
+            pinned_carriers: pinned.len(),
+            detail: longest.map(|(time, index)| {
+                let time = time.as_millis();
+                format!("carrier {index} has been pinned for {time} ms; /threads shows by what")
             }),
         }
     }
@@ -58,6 +50,9 @@ impl Liveness {
 pub(super) struct Readiness {
     /// `starting`, `ready`, `failing`, `stuck` or `draining`.
     status: &'static str,
+    /// Why it is stuck.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    detail: Option<String>,
     pub(super) checks: BTreeMap<String, Verdict>,
 }
 
@@ -77,17 +72,33 @@ impl Readiness {
             (check.name.clone(), Verdict { ok, error })
         };
         let checks: BTreeMap<_, _> = lock(&state.checks).iter().map(verdict).collect();
+        let detail = (phase == Phase::Serving)
+            .then(|| why_stuck(state))
+            .flatten();
         let status = match phase {
             Phase::Starting => "starting",
             Phase::Draining => "draining",
-            Phase::Serving if !Liveness::of(state).is_live() => "stuck",
+            Phase::Serving if detail.is_some() => "stuck",
             Phase::Serving if checks.values().all(|check| check.ok) => "ready",
             Phase::Serving => "failing",
         };
-        Self { status, checks }
+        Self {
+            status,
+            detail,
+            checks,
+        }
     }
 
     pub(super) fn is_ready(&self) -> bool {
         self.status == "ready"
     }
+}
+
+fn why_stuck(state: &State) -> Option<String> {
+    const HANDLERS: &str = "every place in flight is taken by a handler that is past its deadline; /threads shows them";
+    let liveness = Liveness::of(state);
+    if !liveness.is_live() {
+        return liveness.detail;
+    }
+    (state.server.is_stuck(state.stuck_after)).then(|| HANDLERS.to_owned())
 }

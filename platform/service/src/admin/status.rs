@@ -62,9 +62,14 @@ pub(super) fn sample(state: &State, history: &Mutex<History>) {
 
 pub(super) fn report(state: &State, history: &Mutex<History>) -> Value {
     let (runtime, server) = (state.runtime.stats(), state.server.stats());
-    let carriers = runtime.carriers.iter().map(|carrier| {
+    let mut stalls = state.runtime.stalls();
+    stalls.retain(|stall| !stall.handed_off);
+    let carriers = runtime.carriers.iter().enumerate().map(|(index, carrier)| {
         let pinned_ms = carrier.pinned_for.map(|time| time.as_millis() as u64);
-        json!({"threads": carrier.threads, "queued": carrier.queued, "pinned_ms": pinned_ms})
+        let pinned_by = (stalls.iter().map(|stall| &stall.thread))
+            .find(|thread| pinned_ms.is_some() && thread.carrier() == Some(index))
+            .map(|thread| json!({"thread": thread.id().as_u64(), "spawned_at": thread.spawned_at().to_string()}));
+        json!({"threads": carrier.threads, "queued": carrier.queued, "pinned_ms": pinned_ms, "pinned_by": pinned_by})
     });
     let pools = state.pool_usage().into_iter().map(|(name, pool)| {
         json!({
@@ -77,7 +82,7 @@ pub(super) fn report(state: &State, history: &Mutex<History>) -> Value {
         json!({
             "at": unix_millis(pin.at), "thread": pin.thread.as_u64(), "name": pin.name, "scope_path": pin.scope_path,
             "spawned_at": pin.spawned_at, "carrier": pin.carrier, "duration_ms": pin.duration.as_secs_f64() * 1e3,
-            "syscall": pin.syscall, "stack": pin.stack,
+            "syscall": pin.syscall, "stack": pin.stack, "handed_off": pin.handed_off,
         })
     });
     let mut report = json!({
@@ -94,6 +99,8 @@ pub(super) fn report(state: &State, history: &Mutex<History>) -> Value {
         "carriers": carriers.collect::<Value>(),
         "pools": pools.collect::<Value>(),
         "workers": lock(&state.workers).clone(),
+        "spare_threads": runtime.spare_threads,
+        "hand_offs": runtime.hand_offs,
         "pinned": runtime.pinned,
         "pinning": pinning.collect::<Value>(),
     });

@@ -137,7 +137,7 @@ impl Tls {
 #[serde(default)]
 #[non_exhaustive]
 pub struct Runtime {
-    /// How many OS threads run virtual threads.
+    /// How many carriers run virtual threads.
     #[serde(deserialize_with = "some_count")]
     pub carriers: Option<usize>,
     /// `auto`, `io_uring` or `epoll`.
@@ -152,19 +152,21 @@ pub struct Runtime {
     /// The most OS threads that run offloaded work.
     #[serde(deserialize_with = "some_count")]
     pub offload_threads: Option<usize>,
+    /// The most OS threads that are left with threads that block or compute. It may be 0.
+    pub spare_threads: Option<usize>,
     /// How many operations each io_uring takes in one batch.
     #[serde(deserialize_with = "some_count")]
     pub ring_entries: Option<u32>,
     /// `short`, or `full` to add a stack trace to each report of pinning.
     #[serde(deserialize_with = "pinning_report")]
     pub pinning_report: Option<PinningReport>,
-    /// How long a thread may hold its carrier before it is reported.
+    /// How long a thread may block or compute before it is reported.
     #[serde(deserialize_with = "period")]
     pub pinning_threshold: Option<Duration>,
     /// How long cancelled threads may take to end once the root thread has returned.
     #[serde(deserialize_with = "period")]
     pub shutdown_timeout: Option<Duration>,
-    /// How long every carrier must be pinned before `/livez` fails. The default is 2 s.
+    /// How long a carrier may be pinned, or every handler late, before the probes fail. The default is 2 s.
     #[serde(deserialize_with = "period")]
     pub stuck_after: Option<Duration>,
 }
@@ -182,8 +184,8 @@ impl Runtime {
     /// ```
     pub fn builder(&self) -> runtime::Builder {
         let mut builder = runtime::Runtime::builder();
-        apply!(self to builder: carriers, driver, stack_size, max_threads, offload_threads, ring_entries,
-            pinning_report, pinning_threshold, shutdown_timeout);
+        apply!(self to builder: carriers, driver, stack_size, max_threads, offload_threads, spare_threads,
+            ring_entries, pinning_report, pinning_threshold, shutdown_timeout);
         builder
     }
 }

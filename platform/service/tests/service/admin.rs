@@ -1,20 +1,139 @@
+use std::{collections::BTreeSet, time::Duration};
+
 use selvage_http::Method;
 use serde_json::{Value, json};
 
 use crate::process::{Process, eventually, head, rest, send, until};
 
+const NO_SPARES: [(&str, &str); 2] = [
+    ("RUNTIME_STUCK_AFTER", "500ms"),
+    ("RUNTIME_SPARE_THREADS", "0"),
+];
+/// Two places in flight, and limits that `PAST_THE_LIMITS` is well beyond.
+const TWO_PLACES: [(&str, &str); 3] = [
+    ("HTTP_MAX_IN_FLIGHT", "2"),
+    ("HTTP_REQUEST_TIMEOUT", "200ms"),
+    ("RUNTIME_STUCK_AFTER", "300ms"),
+];
+const PAST_THE_LIMITS: Duration = Duration::from_secs(1);
+
+#[track_caller]
+fn assert_probes_pass(service: &Process) {
+    assert_eq!(service.probe("/livez"), (200, "live".into()));
+    assert_eq!(service.probe("/readyz"), (200, "ready".into()));
+}
+
+#[test]
+fn it_serves_on_while_handlers_on_every_carrier_block_or_spin() {
+    for (how, call) in [("read", json!("read")), ("spin", Value::Null)] {
+        let mut service = Process::start(&[("RUNTIME_STUCK_AFTER", "500ms")]);
+        let (mut held, mut carriers) = (Vec::new(), BTreeSet::new());
+        while carriers.len() < 2 {
+            assert!(held.len() < 16, "they all went to {carriers:?}");
+            held.push(service.begin(&format!("POST /hold/{how}")));
+            carriers.insert(service.logged("holding")["carrier"].as_u64().unwrap());
+        }
+        eventually("each has been held for twice `stuck_after`", || {
+            let status = service.admin_json("/console/status");
+            let reports = status["pinning"].as_array().unwrap().iter();
+            let long = reports.filter(|report| report["duration_ms"].as_f64() >= Some(1000.0));
+            long.filter(|report| report["syscall"] == call).count() >= held.len()
+        });
+        for _ in 0..8 {
+            assert_eq!(service.get("/ping").text(), "pong");
+        }
+        assert_probes_pass(&service);
+        assert!(service.metric("selvage_hand_offs_total") >= held.len() as f64);
+        assert!(service.metric("selvage_spare_threads") >= held.len() as f64);
+        if how == "read" {
+            let dump = service.admin("/threads?format=text").text().into_owned();
+            assert!(dump.contains("blocked in read"), "{dump}");
+        }
+
+        drop(service.child.stdin.take());
+        service.request(Method::POST, "/release").send().unwrap();
+        for request in held {
+            assert!(rest(request).starts_with("HTTP/1.1 204"));
+        }
+        service.stop();
+    }
+}
+
+#[test]
+fn one_pinned_carrier_fails_both_probes() {
+    let mut service = Process::start(&NO_SPARES);
+    let _request = service.begin("POST /hold/read");
+    let carrier = service.logged("holding")["carrier"].as_u64().unwrap();
+    eventually("it is stuck", || {
+        service.probe("/livez") == (503, "stuck".into())
+    });
+    assert_eq!(service.probe("/readyz"), (503, "stuck".into()));
+    for path in ["/livez", "/readyz"] {
+        let detail = service.admin_json(path)["detail"].to_string();
+        let expected = format!("carrier {carrier} has been pinned");
+        assert!(detail.contains(&expected), "{detail}");
+    }
+    let status = service.admin_json("/console/status");
+    let pinned_by = &status["carriers"][carrier as usize]["pinned_by"];
+    assert!(pinned_by["thread"].is_u64(), "{status}");
+
+    drop(service.child.stdin.take());
+    eventually("it is ready again", || service.probe("/readyz").0 == 200);
+    service.stop();
+}
+
+#[test]
+fn readiness_fails_while_every_place_is_taken_by_a_handler_past_its_deadline() {
+    for line in ["POST /hold/read", "POST /hold/lock"] {
+        let mut service = Process::start(&TWO_PLACES);
+        let _first = service.begin(line);
+        service.logged("holding");
+        std::thread::sleep(PAST_THE_LIMITS);
+        assert_probes_pass(&service);
+
+        let _second = service.begin(line);
+        eventually("it is stuck", || {
+            service.probe("/readyz") == (503, "stuck".into())
+        });
+        let detail = service.admin_json("/readyz")["detail"].to_string();
+        assert!(detail.contains("past its deadline"), "{detail}");
+        assert_eq!(service.get("/ping").status(), 503);
+        assert_eq!(service.probe("/livez").0, 200);
+
+        drop(service.child.stdin.take());
+        eventually("it is ready again", || service.probe("/readyz").0 == 200);
+        assert_eq!(service.get("/ping").status(), 200);
+        service.stop();
+    }
+}
+
+#[test]
+fn a_server_that_is_full_of_slow_requests_or_event_streams_is_ready() {
+    for line in ["GET /slow", "GET /events"] {
+        let service = Process::start(&TWO_PLACES);
+        let _requests = [service.begin(line), service.begin(line)];
+        eventually("both have been accepted", || {
+            service.metric("http_server_connections_accepted_total") == 2.0
+        });
+        std::thread::sleep(PAST_THE_LIMITS);
+        assert_eq!(service.metric("http_server_connections"), 2.0);
+        assert_probes_pass(&service);
+    }
+}
+
 #[test]
 fn with_every_carrier_stuck_the_admin_port_answers_and_says_so() {
-    let mut service = Process::start(&[("RUNTIME_STUCK_AFTER", "500ms")]);
+    let mut service = Process::start(&NO_SPARES);
     let request = service.begin("POST /stick");
-    let livez: Value = until("every carrier is stuck", || {
-        let reply = service.admin("/livez");
-        (reply.status() == 503).then(|| reply.json().unwrap())
+    eventually("every carrier is stuck", || {
+        (0..2).all(|index| {
+            let series = format!("selvage_carrier_pinned_seconds{{carrier=\"{index}\"}}");
+            service.metric(&series) >= 0.5
+        })
     });
-    assert_eq!(livez["status"], "stuck");
+    assert_eq!(service.probe("/livez"), (503, "stuck".into()));
+    let livez = service.admin_json("/livez");
     assert_eq!([&livez["carriers"], &livez["pinned_carriers"]], [2, 2]);
-    let detail = livez["detail"].as_str().unwrap();
-    assert!(detail.starts_with("every carrier has been pinned"));
 
     let dump = service.admin_json("/threads");
     let carriers = dump["carriers"].as_array().unwrap();
@@ -29,7 +148,7 @@ fn with_every_carrier_stuck_the_admin_port_answers_and_says_so() {
         assert!(report.contains("blocker"), "{report}");
     }
     assert_eq!(service.probe("/readyz"), (503, "stuck".into()));
-    assert!(service.metric("selvage_carrier_pinned_seconds{carrier=\"1\"}") >= 0.5);
+    assert_eq!(service.metric("selvage_hand_offs_total"), 0.0);
     assert!(service.metric("selvage_pinnings_total") >= 2.0);
 
     drop(service.child.stdin.take());

@@ -111,11 +111,10 @@ fn threads_that_ignore_cancellation_are_named_and_left_behind() {
         ("DRAIN_TIMEOUT", "50ms"),
         ("DRAIN_GRACE", "50ms"),
         ("RUNTIME_STUCK_AFTER", "200ms"),
+        ("RUNTIME_SPARE_THREADS", "0"),
     ]);
     let _stuck = service.begin("POST /stick");
-    eventually("every carrier is stuck", || {
-        service.probe("/livez").0 == 503
-    });
+    eventually("a carrier is stuck", || service.probe("/livez").0 == 503);
     service.signal(Signal::TERM);
     assert_eq!(service.exit(), Some(1));
     let event = &service.events("exiting without the threads that ignored cancellation")[0];

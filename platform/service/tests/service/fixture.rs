@@ -1,8 +1,10 @@
 //! The service that the other tests start, by running this binary again.
 
 use std::{
-    io::Read,
-    sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst},
+    sync::{
+        Mutex,
+        atomic::{AtomicBool, AtomicU32, Ordering::SeqCst},
+    },
     time::Duration,
 };
 
@@ -41,6 +43,7 @@ fn service() -> anyhow::Result<()> {
 
 fn serve(service: Service, app: &App) -> anyhow::Result<()> {
     let (healthy, attempts) = (AtomicBool::new(true), AtomicU32::new(0));
+    let released = AtomicBool::new(false);
     let metrics = service.metrics();
     let labels = [("from", "a \"friend\"")];
     let pings = metrics.counter("pings_total", "Pings \\ so\nfar", &labels);
@@ -87,6 +90,16 @@ fn serve(service: Service, app: &App) -> anyhow::Result<()> {
             Ok(())
         })
         .post("/stick", |_| stick())
+        .post("/hold/{how}", |request| hold(request, &released))
+        .post("/release", |_| {
+            released.store(true, SeqCst);
+            Ok(())
+        })
+        .get("/slow", |_| Ok(time::sleep(FOREVER)?))
+        .route_timeout(FOREVER)
+        .get("/events", |request| {
+            request.events(|_| Ok(time::sleep(FOREVER)?))
+        })
         .put("/healthy", |request| {
             healthy.store(request.json()?, SeqCst);
             Ok(())
@@ -147,9 +160,32 @@ fn forks(request: &mut Request) -> anyhow::Result<String> {
     })
 }
 
-/// Blocks every carrier until standard input closes.
+/// A system call that Selvage knows nothing of. It returns when standard input closes.
+fn block() {
+    let _ = rustix::io::read(std::io::stdin(), &mut [0]);
+}
+
+/// Waits in a way that cannot be cancelled: until `/release` if it spins, and otherwise as `block`.
+fn hold(request: &mut Request, released: &AtomicBool) -> anyhow::Result<()> {
+    static LOCK: Mutex<()> = Mutex::new(());
+    info!(carrier = thread::current().carrier(), "holding");
+    match &*request.param::<String>("how")? {
+        "spin" => {
+            while !released.load(SeqCst) {
+                std::hint::spin_loop();
+            }
+        }
+        "lock" => {
+            let _held = LOCK.lock();
+            block();
+        }
+        _ => block(),
+    }
+    Ok(())
+}
+
+/// Without spare threads, this pins every carrier until standard input closes.
 fn stick() -> anyhow::Result<()> {
-    let block = || drop(std::io::stdin().read(&mut [0]));
     thread::scope(|scope| {
         for _ in 0..32 {
             thread::Builder::new()
