@@ -1,8 +1,11 @@
 //! A shop with its own customers and a few faults, so that the console at <http://127.0.0.1:9090> has something to show.
 //!
-//! `curl -X POST 127.0.0.1:8080/block/10` pins a carrier for ten seconds.
+//! `curl -X POST 127.0.0.1:8080/block/10` blocks in a foreign call for ten seconds. With
+//! `--runtime-spare-threads=0`, that pins a carrier.
 
 use std::{
+    io::{self, Read},
+    os::unix::net::UnixStream,
     sync::atomic::{AtomicU64, Ordering::Relaxed},
     time::{Duration, Instant},
 };
@@ -35,7 +38,7 @@ fn main() -> anyhow::Result<()> {
                 Ok(Json(price(&pool, &request.param::<String>("sku")?)?))
             })
             .post("/orders", |_| place_order(&pool).map(Json))
-            .post("/block/{seconds}", block_carrier);
+            .post("/block/{seconds}", block);
         service
             .database("main", &pool)
             .pool("card network", card_usage)
@@ -84,15 +87,22 @@ fn card_usage() -> PoolUsage {
     usage
 }
 
-/// The mistake that the pinning panel is for: std's sleep blocks the carrier, where `time::sleep` would park.
-fn block_carrier(request: &mut Request) -> anyhow::Result<()> {
-    std::thread::sleep(Duration::from_secs(request.param("seconds")?));
+/// Stands for a library with its own sockets, which keeps an OS thread while it waits.
+fn foreign_call(length: Duration) -> io::Result<()> {
+    let (mut socket, _silent_peer) = UnixStream::pair()?;
+    socket.set_read_timeout(Some(length))?;
+    let _timed_out = socket.read(&mut [0]);
     Ok(())
+}
+
+fn block(request: &mut Request) -> anyhow::Result<()> {
+    let length = Duration::from_secs(request.param("seconds")?);
+    Ok(foreign_call(length)?)
 }
 
 fn write_reports() -> anyhow::Result<()> {
     loop {
-        std::thread::sleep(Duration::from_millis(fastrand::u64(80..160))); // the same mistake
+        foreign_call(Duration::from_millis(fastrand::u64(80..160)))?;
         time::sleep(Duration::from_secs(20))?;
     }
 }

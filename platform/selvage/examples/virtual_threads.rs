@@ -1,14 +1,15 @@
-//! Waiting, limiting, pinning a carrier, and `offload`.
+//! Waiting, limiting, and calls that block.
 //!
 //! `cargo run -p selvage --example virtual_threads`
 
+use std::io::{Read, Write};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use selvage::runtime::Handle;
 use selvage::sync::Semaphore;
-use selvage::{offload, scope, time};
+use selvage::{scope, time};
 
 fn main() -> Result<()> {
     selvage::run(|| {
@@ -29,13 +30,21 @@ fn main() -> Result<()> {
         println!("1,000 threads behind a semaphore of 50: at most {most:?} in flight");
         ensure!(most.into_inner() <= 50);
 
-        // A call that Selvage does not own blocks the whole carrier, and the watchdog reports it.
-        let blocking_call = || std::thread::sleep(Duration::from_millis(500));
-        blocking_call();
-        let report = Handle::current().recent_pinning().pop();
-        println!("{}", report.context("the watchdog saw nothing")?);
-
-        // `offload` makes the same call on an OS thread, and only this thread waits for it.
-        Ok(offload(blocking_call)?)
+        // A call that Selvage does not own blocks an OS thread. Its carrier moves to another, so
+        // the threads that share the carrier go on, and one of them can end the wait.
+        let (mut reader, mut writer) = std::io::pipe()?;
+        scope(|scope| {
+            scope.fork_named("reader", move || Ok(reader.read_exact(&mut [0])?));
+            time::sleep(Duration::from_millis(500))?;
+            for report in Handle::current().recent_pinning() {
+                println!("{report}");
+            }
+            writer.write_all(b"x")?;
+            scope.join().map(drop)
+        })?;
+        let hand_offs = Handle::current().stats().hand_offs;
+        println!("hand-offs to a spare OS thread: {hand_offs}");
+        ensure!(hand_offs > 0);
+        Ok(())
     })
 }

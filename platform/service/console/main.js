@@ -30,13 +30,15 @@ const filter = /** @type {HTMLInputElement} */ (byId("filter"));
 let paused = false;
 /** @type {import("./tree.js").Dump | undefined} */
 let dump;
+/** @type {import("./panels.js").Carrier[]} */
+let carriers = [];
 
 byId("pause").addEventListener("click", () => {
   paused = !paused;
   byId("pause").setAttribute("aria-pressed", String(paused));
   byId("pause").textContent = paused ? "Resume" : "Pause";
 });
-filter.addEventListener("input", () => dump && showTree(dump, filter.value));
+filter.addEventListener("input", () => dump && showTree(dump, carriers, filter.value));
 
 poll("console/status", 1000, showStatus, (error) => {
   showState("unreachable", `The admin port does not answer (${error}). These are its last figures; trying again.`);
@@ -46,7 +48,7 @@ poll(
   2000,
   (/** @type {import("./tree.js").Dump} */ fresh) => {
     dump = fresh;
-    showTree(fresh, filter.value);
+    showTree(fresh, carriers, filter.value);
   },
   () => {
     byId("tree-note").textContent = "out of date";
@@ -55,11 +57,16 @@ poll(
 
 /** @param {import("./panels.js").Status} status */
 function showStatus(status) {
-  const stuck = status.liveness.status === "stuck";
-  const alert = "Every carrier is stuck, so no request is being served. The threads that pin them are marked below.";
+  const { liveness, readiness } = status;
+  const stuck = liveness.status === "stuck" || readiness.status === "stuck";
+  const alert =
+    liveness.status === "stuck"
+      ? "A carrier is pinned, so its requests are not being served. The thread that pins it is marked below."
+      : "Every place in flight is taken by a handler that is past its deadline, so new requests are shed.";
+  carriers = status.carriers;
   byId("name").textContent = status.name;
   byId("facts").textContent = `up ${duration(status.uptime_ms)} · ${plural(status.carriers.length, "carrier")} · ${status.driver}`;
-  showState(stuck ? "stuck" : status.readiness.status, stuck ? alert : "");
+  showState(stuck ? "stuck" : readiness.status, stuck ? alert : "");
   rate.show(status.samples);
   latency.show(status.samples);
   showPanels(status);

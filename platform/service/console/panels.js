@@ -7,7 +7,13 @@ import { frames } from "./tree.js";
 /** @typedef {{requests: number, errors: number, p50: number | null, p99: number | null}} Traffic */
 /** @typedef {Traffic & {at: number, rejected: number, load: number[]}} Sample */
 /** @typedef {Traffic & {method: string, route: string, total: number}} Route */
-/** @typedef {{threads: number, queued: number, pinned_ms: number | null}} Carrier */
+/**
+ * @typedef {object} Carrier
+ * @property {number} threads
+ * @property {number} queued
+ * @property {number | null} pinned_ms
+ * @property {{thread: number, spawned_at: string} | null} pinned_by
+ */
 /** @typedef {{name: string} & Record<"limit" | "in_use" | "idle" | "waiting" | "acquired" | "timeouts" | "rejected" | "wait_ms", number>} Pool */
 /** @typedef {{name: string, state: string, failures: number, last_error: string | null}} Worker */
 /**
@@ -18,6 +24,7 @@ import { frames } from "./tree.js";
  * @property {string} scope_path
  * @property {string} spawned_at
  * @property {number} carrier
+ * @property {boolean} handed_off
  * @property {number} duration_ms
  * @property {string | null} syscall
  * @property {string[]} stack
@@ -37,6 +44,8 @@ import { frames } from "./tree.js";
  * @property {Carrier[]} carriers
  * @property {Pool[]} pools
  * @property {Worker[]} workers
+ * @property {number} spare_threads
+ * @property {number} hand_offs
  * @property {number} pinned
  * @property {Pinning[]} pinning
  * @property {Sample[]} samples
@@ -48,10 +57,11 @@ export function showPanels(status) {
   fill("figures", figures(status));
   fill("routes", status.routes.length > 0 ? [routes(status.routes)] : [], "No requests yet.");
   fill("carriers", status.carriers.map((each, index) => carrier(each, index, status.samples)));
+  byId("spares").textContent = `${plural(status.spare_threads, "spare OS thread")}, ${plural(status.hand_offs, "hand-off")} since start`;
   fill("pools", status.pools.map(pool), "The service has registered no pool.");
   fill("health", health(status), "The service has no workers or checks.");
   const newestFirst = [...status.pinning].sort((a, b) => b.at - a.at);
-  fill("pinning", newestFirst.map((pin) => pinning(pin, status.now)), "No thread has held its carrier for too long.");
+  fill("pinning", newestFirst.map((pin) => pinning(pin, status.now)), "No thread has blocked or computed for long.");
   byId("pinning-note").textContent = status.pinned > 0 ? `${count(status.pinned)} since start` : "";
 }
 
@@ -156,16 +166,17 @@ function health({ workers, readiness }) {
  * @param {number} now
  */
 function pinning(pin, now) {
+  const effect = pin.handed_off ? "handed off" : `pinned carrier ${pin.carrier}`;
   return el(
     "div.row",
     el(
       "div.across",
-      el("span.pill.red", duration(pin.duration_ms)),
+      el(`span.pill.${pin.handed_off ? "amber" : "red"}`, duration(pin.duration_ms)),
       cut("b", pin.name || `#${pin.thread}`),
       cut("span.quiet", pin.syscall ? `in ${pin.syscall}` : "computing"),
       el("span.quiet.push", `${duration(Math.max(1000, Math.round((now - pin.at) / 1000) * 1000))} ago`),
     ),
-    cut("p.quiet", [`carrier ${pin.carrier}`, shortPlace(pin.spawned_at), pin.scope_path].filter(Boolean).join(" · ")),
+    cut("p.quiet", [effect, shortPlace(pin.spawned_at), pin.scope_path].filter(Boolean).join(" · ")),
     pin.stack.length > 0 && fold(`pin ${pin.thread} ${pin.at}`, false, ["stack"], () => frames(pin.stack)),
   );
 }

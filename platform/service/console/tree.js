@@ -18,7 +18,7 @@ import { byId, count, cut, duration, el, fill, fold, plural, shortPlace } from "
  * @property {Scope[]} scopes
  */
 /** @typedef {{name: string, owner: number, groups: Group[], scopes: Scope[]}} Scope */
-/** @typedef {{index: number, responsive: boolean, pinned_ms: number | null}} Carrier */
+/** @typedef {{responsive: boolean}} Carrier */
 /** @typedef {{threads: number, carriers: Carrier[], stacks: string[][], groups: Group[]}} Dump */
 
 /** More siblings than this are summed up in a line, so that a huge tree cannot freeze the page. */
@@ -27,9 +27,10 @@ const LIBRARY = /^<*(&?(mut |dyn )?)(std|core|alloc|corosensei|tracing\w*|selvag
 
 /**
  * @param {Dump} dump
+ * @param {import("./panels.js").Carrier[]} carriers from the latest status, which says who pins each
  * @param {string} filter
  */
-export function showTree(dump, filter) {
+export function showTree(dump, carriers, filter) {
   const needle = filter.trim().toLowerCase();
   const has = (/** @type {string | null} */ text) => (text ?? "").toLowerCase().includes(needle);
   const stackMatches = dump.stacks.map((frames) => frames.some(has));
@@ -72,9 +73,10 @@ export function showTree(dump, filter) {
       cut("b", group.name || "unnamed"),
       group.count > 1 ? el("span.count", `×${count(group.count)}`) : el("span.quiet", `#${group.ids[0]}`),
       ...within,
-      statePill(group, dump.carriers),
+      pinningPill(group, carriers),
+      statePill(group),
       group.holder !== null && el("span.toned.amber", `held by #${group.holder}`),
-      group.waited_ms !== null && el("span.quiet", duration(group.waited_ms)),
+      group.state !== "running" && group.waited_ms !== null && el("span.quiet", duration(group.waited_ms)),
       cut("span.site.mono.quiet.push", shortPlace(group.spawned_at), `spawned at ${group.spawned_at}`),
     ];
     const stack = dump.stacks[group.stack ?? -1];
@@ -109,17 +111,24 @@ export function frames(stack) {
 
 /**
  * @param {Group} group
- * @param {Carrier[]} carriers
+ * @param {import("./panels.js").Carrier[]} carriers
  */
-function statePill(group, carriers) {
-  // A group that spans carriers names none, and may be on any of them.
-  const pinned = carriers.filter(({ index, pinned_ms }) => pinned_ms !== null && index === (group.carrier ?? index));
-  if (group.state === "running" && pinned.length >= group.count) {
-    const where = group.carrier === null ? plural(group.count, "carrier") : `carrier ${group.carrier}`;
-    return el("span.pill.red", `pinning ${where} for ${duration(Math.min(...pinned.map(({ pinned_ms }) => pinned_ms ?? 0)))}`);
+function pinningPill(group, carriers) {
+  // A large group lists only its first ids.
+  const isMember = (/** @type {{thread: number, spawned_at: string}} */ { thread, spawned_at }) =>
+    group.ids.includes(thread) || (group.count > group.ids.length && spawned_at === group.spawned_at);
+  const pinned = carriers.flatMap(({ pinned_by }, index) => (pinned_by && isMember(pinned_by) ? [index] : []));
+  const where = pinned.length === 1 ? `carrier ${pinned[0]}` : plural(pinned.length, "carrier");
+  return group.state === "running" && pinned.length > 0 && el("span.pill.red", `pinning ${where}`);
+}
+
+/** @param {Group} group */
+function statePill(group) {
+  if (group.state === "running" && group.waited_ms !== null) {
+    return el("span.pill.amber", `${group.waits_on ? `in ${group.waits_on}` : "computing"} for ${duration(group.waited_ms)}`);
   }
   if (group.state !== "parked") return el(`span.pill.${group.state === "running" ? "green" : "blue"}`, group.state);
-  const contended = /database connection|mutex|lock|semaphore/.test(group.waits_on ?? "");
+  const contended = /database connection|mutex|futex|lock|semaphore/.test(group.waits_on ?? "");
   return el(`span.pill.${contended ? "amber" : "grey"}`, group.waits_on ?? "parked");
 }
 
@@ -129,6 +138,7 @@ function statePill(group, carriers) {
  */
 function whyNoStack(group, dump) {
   if (group.state === "new") return "No stack: the thread has not started.";
+  if (group.state === "running") return "No stack: taking one interrupts the thread. Set runtime.pinning_report to full for that.";
   if (dump.carriers.some((carrier) => !carrier.responsive)) return "No stack: its carrier is pinned and could not take one.";
   return "No stack was taken in this dump.";
 }

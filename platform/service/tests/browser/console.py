@@ -120,7 +120,7 @@ def shop(example: str, folder: str) -> Iterator[tuple[subprocess.Popen[bytes], d
     """The running example, and its `listening` line."""
     log = Path(folder, "log")
     command = [example, "--listen=127.0.0.1:0", "--admin-listen=127.0.0.1:0", "--runtime-carriers=2"]
-    command += ["--log-format=json", "--log-requests=none"]
+    command += ["--log-format=json", "--log-requests=none", "--runtime-spare-threads=8"]
     with log.open("wb") as stderr, subprocess.Popen(command, stderr=stderr) as service:
         try:
             until(lambda: '"listening"' in log.read_text(), log.read_text)
@@ -137,7 +137,8 @@ def check_metrics(admin: str) -> None:
     )
     with urllib.request.urlopen(f"{admin}metrics") as scrape:
         families = subprocess.check_output([sys.executable, "-c", parse], input=scrape.read()).decode().split()
-    for name in ("http_server_request_duration_seconds", "selvage_threads", "selvage_pinnings", "selvage_pool_waiting"):
+    runtime = ("selvage_threads", "selvage_pinnings", "selvage_hand_offs", "selvage_spare_threads")
+    for name in ("http_server_request_duration_seconds", "selvage_pool_waiting", *runtime):
         assert name in families, families
 
 
@@ -147,7 +148,7 @@ def check_panels(page: Page) -> None:
     page.shows("#routes", "/products/{sku}", "/orders")
     page.shows("#carriers", "Carrier 0", "Carrier 1")
     page.shows("#pools", "main", "card network", "of 4 in use", "waiting")
-    page.shows("#pinning", "worker reports", "nanosleep")
+    page.shows("#pinning", "worker reports", "in recvfrom", "handed off")
     page.shows("#health", "passing", "refused <ada@example.com>")  # as text: markup would have swallowed it
     for plot in ("#rate", "#latency"):
         assert page.evaluate(f"document.querySelector('{plot} .line').getBBox().width") > 0, plot
@@ -181,11 +182,26 @@ def check_controls(page: Page) -> None:
     until(lambda: page.evaluate("document.documentElement.scrollWidth <= 390"), lambda: "too wide for a phone")
 
 
+def check_handed_off(page: Page, addr: str) -> None:
+    host, port = addr.split(":")
+    with socket.create_connection((host, int(port))) as connection:
+        connection.sendall(b"POST /block/600 HTTP/1.1\r\nHost: localhost\r\n\r\n")
+        page.filter("/block/")
+        page.shows("#tree .pill.amber", "in recvfrom for ")
+        assert not page.text("#tree .pill.red")
+        page.filter("")
+        page.shows("#pinning", "/block/{seconds}")
+        assert page.text("#pinning .pill.amber")
+        page.shows("#spares", "spare OS thread", "hand-off")
+        page.wait_for("#spares", "0 spare", present=False)
+        page.shows("#status", "ready")
+
+
 def check_stuck(page: Page, addr: str) -> None:
     host, port = addr.split(":")
 
     with contextlib.ExitStack() as stack:
-        # A blocked carrier may be the one that accepts, so every carrier gets its connections first.
+        # These use up the spares. A pinned carrier may be the one that accepts, so they all connect first.
         connections = [stack.enter_context(socket.create_connection((host, int(port)))) for _ in range(64)]
         for connection in connections:
             connection.sendall(b"POST /block/600 HTTP/1.1\r\n")
@@ -195,9 +211,11 @@ def check_stuck(page: Page, addr: str) -> None:
         for connection in connections:
             connection.sendall(b"Host: localhost\r\n\r\n")
         until(lambda: page.text("#status") == "stuck", lambda: page.text("#carriers"))
-        page.shows("#alert", "Every carrier is stuck")
+        page.shows("#alert", "A carrier is pinned")
         page.shows("#tree-note", "2 carriers did not answer")
         page.shows("#tree .pill.red", "pinning ")
+        page.shows("#pinning", "pinned carrier")
+        assert page.text("#pinning .pill.red")
 
 
 def screenshot(page: Page, path: Path, width: int) -> None:
@@ -233,6 +251,7 @@ def main() -> None:
             screenshot(page, args.screenshot, args.width)
         check_controls(page)
         check_metrics(admin)
+        check_handed_off(page, listening["addr"])
         check_stuck(page, listening["addr"])
 
         assert not page.logged("Runtime.exceptionThrown"), page.logged("Runtime.exceptionThrown")
