@@ -3,6 +3,7 @@
 #   docker build -f deploy/Dockerfile -t orders .
 
 # The runtime image needs glibc at least as new as the builder's, libgcc and CA certificates.
+# Keep to a shared glibc of 2.34 or later, or each virtual thread will need an OS thread.
 ARG BUILDER_IMAGE=rust:1.95-slim-bookworm
 ARG RUNTIME_IMAGE=gcr.io/distroless/cc-debian12:nonroot
 

@@ -204,7 +204,7 @@ fn scram(password: &[u8], wire: &mut Wire) -> Result<(), Failure> {
     let Message::AuthenticationSaslContinue(challenge) = receive(wire)? else {
         return Err(reply::out_of_turn().into());
     };
-    // Key stretching is slow on purpose, and would pin the carrier.
+    // Key stretching is slow on purpose, so it is kept off the carrier.
     offload(|| scram.update(challenge.data())).map_err(<io::Error as From<Cancelled>>::from)??;
     frontend::sasl_response(scram.message(), &mut wire.output)?;
     match receive(wire)? {

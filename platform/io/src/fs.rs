@@ -1,6 +1,6 @@
 //! Files and directories.
 //!
-//! Opening, reading, writing, syncing, metadata, renaming and removing go through the carrier's
+//! Opening, reading, writing, syncing, metadata, renaming and removing go through the runtime's
 //! io_uring. Everything else, and everything under epoll, runs on a pool of OS threads kept for
 //! files. Either way the caller parks. An operation that the kernel cannot interrupt is awaited, and
 //! its result returned, even if the thread is cancelled meanwhile.

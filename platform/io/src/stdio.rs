@@ -2,7 +2,8 @@
 //!
 //! These descriptors are shared with the parent and often with a terminal, so their flags are never
 //! changed. A call parks until the stream is ready, which can be cancelled, and then makes the system
-//! call on the pool kept for files. `println!` pins its carrier when its reader stalls; these do not.
+//! call on the pool kept for files. `println!` keeps an OS thread when its reader stalls, and cannot
+//! be cancelled.
 //!
 //! ```no_run
 //! # mod selvage { pub use {selvage_io::*, selvage_runtime::*}; }

@@ -13,7 +13,7 @@ use super::socket::invalid;
 
 /// An address, or a host name and port: the types that [`std::net::ToSocketAddrs`] covers.
 ///
-/// `std`'s trait would block the carrier while it looked a name up.
+/// `std`'s trait would keep an OS thread while it looked a name up, and could not be cancelled.
 pub trait ToSocketAddrs: Sealed {}
 
 impl<T: Sealed + ?Sized> ToSocketAddrs for T {}

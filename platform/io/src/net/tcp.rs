@@ -84,7 +84,7 @@ impl TcpStream {
     }
 
     /// With zero, dropping the stream resets the connection; with `None` it closes in order.
-    /// Anything else would block the carrier in `drop`, and is refused.
+    /// Anything else would block in `drop`, and is refused.
     pub fn set_linger(&self, linger: Option<Duration>) -> io::Result<()> {
         if linger.is_some_and(|linger| !linger.is_zero()) {
             return Err(invalid(
