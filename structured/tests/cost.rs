@@ -32,7 +32,7 @@ fn binding_opening_forking_three_and_joining_allocate_nothing_when_warm() {
     };
     let allocations = |_| {
         let region = Region::new(ALLOCATOR);
-        for _ in 0..200 {
+        for _ in 0..5 {
             round(Builder::new());
             round(Builder::new().name("quote").timeout(Duration::from_mins(1)));
         }
@@ -40,7 +40,7 @@ fn binding_opening_forking_three_and_joining_allocate_nothing_when_warm() {
         change.allocations + change.reallocations
     };
     let runtime = Runtime::builder().carriers(1).build().unwrap();
-    // The carrier's queues grow now and then, but a cost of the scope would show in every batch.
-    let batches = || (0..10).map(allocations);
+    // Queues grow and the monitor allocates now and then, but a scope's cost would be in every batch.
+    let batches = || (0..400).map(allocations);
     assert_eq!(runtime.run(|| Ok(batches().min())).unwrap(), Some(0));
 }

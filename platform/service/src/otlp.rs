@@ -82,7 +82,7 @@ impl Traces {
         ];
         let layer = tracing_opentelemetry::layer()
             .with_tracer(provider.tracer("selvage"))
-            // These three follow the OS thread, which many virtual threads share.
+            // Each of these adds work to every span, and the shell needs none of them.
             .with_context_activation(false)
             .with_threads(false)
             .with_tracked_inactivity(false)
