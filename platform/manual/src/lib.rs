@@ -10,7 +10,12 @@ macro_rules! pages {
         )*
 
         #[cfg(test)]
-        const PAGES: &[&str] = &[$(concat!(stringify!($page), ".md")),*];
+        const PAGES: &[&str] = &[
+            $(concat!(stringify!($page), ".md"),)*
+            // Their samples need crates from outside the workspace, so apps/stock-crates runs them.
+            "async.md",
+            "crates.md",
+        ];
     };
 }
 
