@@ -5,7 +5,7 @@ use selvage_runtime::runtime::Handle;
 use selvage_runtime::thread::{self, Builder, JoinError};
 use selvage_runtime::time;
 
-use crate::support::{FOREVER, alone, assert_has, memory, on, until};
+use crate::support::{FOREVER, alone, assert_has, has_blocks, memory, on, until};
 
 fn mappings_allowed() -> usize {
     std::fs::read_to_string("/proc/sys/vm/max_map_count")
@@ -39,6 +39,10 @@ fn park(count: usize, meanwhile: impl FnOnce()) -> (usize, Option<String>) {
 
 #[test]
 fn a_hundred_thousand_threads_park_and_give_their_memory_back() {
+    // So many OS threads could use up the ids of the whole machine.
+    if !has_blocks() {
+        return;
+    }
     alone(&[], || {
         on(2, || {
             let used = || memory("RssAnon") + memory("VmPTE");
@@ -57,6 +61,9 @@ fn a_hundred_thousand_threads_park_and_give_their_memory_back() {
 
 #[test]
 fn with_mprotect_guards_a_spawn_past_the_cap_fails_and_the_rest_go_on() {
+    if !has_blocks() {
+        return;
+    }
     alone(&[("SELVAGE_STACK_GUARD", "mprotect")], || {
         let (parked, refusal) = on(2, || Ok(park(100_000, || ())));
         if mappings_allowed() < 200_000 {

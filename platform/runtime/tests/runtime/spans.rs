@@ -10,9 +10,8 @@ use tracing::{Event, Span, Subscriber};
 use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 use tracing_subscriber::registry::LookupSpan;
 
-use crate::support::{alone, on};
+use crate::support::{alone, has_blocks, on};
 
-const THREADS: usize = 10_000;
 static EVENTS: AtomicUsize = AtomicUsize::new(0);
 static CLOSED: AtomicUsize = AtomicUsize::new(0);
 
@@ -40,7 +39,9 @@ fn subscriber() -> impl Subscriber + Send + Sync {
 }
 
 fn crowd_in_spans() -> anyhow::Result<()> {
-    let all_inside = Barrier::new(THREADS);
+    // OS threads are dear, so there are only a few more than the registry can number.
+    let threads = if has_blocks() { 10_000 } else { 4_200 };
+    let all_inside = Barrier::new(threads);
     let request = || {
         let _outer = tracing::info_span!("request").entered();
         let inner = tracing::info_span!("order").entered();
@@ -52,11 +53,11 @@ fn crowd_in_spans() -> anyhow::Result<()> {
     };
     let small = thread::Builder::new().stack_size(128 << 10);
     thread::scope(|scope| {
-        (0..THREADS).try_for_each(|_| small.spawn_scoped(scope, request).map(drop))
+        (0..threads).try_for_each(|_| small.spawn_scoped(scope, request).map(drop))
     })?;
     assert_eq!(
         (EVENTS.load(SeqCst), CLOSED.load(SeqCst)),
-        (THREADS, 2 * THREADS)
+        (threads, 2 * threads)
     );
     Ok(())
 }

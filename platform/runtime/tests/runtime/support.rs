@@ -42,8 +42,20 @@ pub(crate) fn together<T: Send>(count: usize, f: impl Fn(usize) -> T + Sync) -> 
 
 /// Whether virtual threads are expected to need no OS thread of their own.
 pub(crate) fn has_blocks() -> bool {
-    cfg!(all(target_env = "gnu", not(target_feature = "crt-static")))
-        && std::env::var_os("SELVAGE_THREADS").is_none()
+    shared_glibc() >= Some((2, 34))
+        && std::env::var_os("SELVAGE_THREADS").is_none_or(|kind| kind != "os")
+}
+
+fn shared_glibc() -> Option<(u32, u32)> {
+    #[cfg(all(target_env = "gnu", not(target_feature = "crt-static")))]
+    {
+        // SAFETY: it returns a static string.
+        let version = unsafe { std::ffi::CStr::from_ptr(libc::gnu_get_libc_version()) };
+        let mut parts = version.to_str().unwrap().split('.').flat_map(str::parse);
+        parts.next().zip(parts.next())
+    }
+    #[cfg(not(all(target_env = "gnu", not(target_feature = "crt-static"))))]
+    None
 }
 
 /// Waits for something that another thread is bound to do.
@@ -87,7 +99,11 @@ pub(crate) fn isolated(environment: &[(&str, &str)], body: impl FnOnce()) -> Out
         std::process::exit(0);
     }
     let test = std::thread::current().name().unwrap().to_owned();
-    Command::new(std::env::current_exe().unwrap())
+    // The kernel cannot start another processor's program without an emulator.
+    let emulator = std::env::var_os("SELVAGE_TEST_EMULATOR");
+    let mut words = emulator.into_iter().chain(std::env::args_os().take(1));
+    Command::new(words.next().unwrap())
+        .args(words)
         .args(["--exact", &test, "--nocapture"])
         .env("SELVAGE_TEST_CHILD", "1")
         .envs(environment.iter().copied())

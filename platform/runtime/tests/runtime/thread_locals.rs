@@ -284,3 +284,17 @@ fn without_blocks_each_thread_gets_an_os_thread_and_the_log_says_why() {
         ],
     );
 }
+
+/// Most other tests would pass as well if a C library failed the check at start-up.
+#[test]
+fn only_a_c_library_that_cannot_have_blocks_falls_back() {
+    let output = isolated(&[], || {
+        tracing_subscriber::fmt()
+            .with_writer(std::io::stderr)
+            .init();
+        on(1, || Ok(()));
+    });
+    assert_says(&output, &["body returned"]);
+    let log = String::from_utf8_lossy(&output.stderr);
+    assert_eq!(log.contains("needs an OS thread"), !has_blocks(), "{log}");
+}
