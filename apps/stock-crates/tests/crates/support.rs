@@ -14,7 +14,7 @@ use tracing_subscriber::prelude::*;
 
 pub const CROWD: usize = 20;
 /// Only a test that has already failed waits this long.
-pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const HANG_LIMIT: Duration = Duration::from_secs(60);
 
 /// Runs `test` with default settings on one carrier, so that all its threads share an OS thread.
 pub fn run(test: impl Fn() + Sync) {
@@ -56,7 +56,7 @@ fn exit_if_stuck() -> impl Drop {
     let test = std::thread::current();
     let (running, finished) = mpsc::channel::<()>();
     std::thread::spawn(move || {
-        if finished.recv_timeout(PATIENCE) == Err(RecvTimeoutError::Timeout) {
+        if finished.recv_timeout(HANG_LIMIT) == Err(RecvTimeoutError::Timeout) {
             // `eprintln!` would be captured, and lost.
             let name = test.name().unwrap_or("a test");
             _ = writeln!(std::io::stderr(), "{name} is stuck");
@@ -123,7 +123,7 @@ pub fn serving(router: &Router, client: impl FnOnce(&str)) {
     thread::scope(|scope| {
         scope.spawn(|| server.serve(listener, router)).unwrap();
         client(&url);
-        server.shutdown(PATIENCE);
+        server.shutdown(HANG_LIMIT);
     });
 }
 

@@ -12,7 +12,7 @@ use selvage_runtime::wait::{self, On, Waker};
 use selvage_runtime::{testing, thread, time};
 
 use crate::support::{
-    PATIENCE, alone, assert_has, has_blocks, ms, on, together, until, without_spares,
+    HANG_LIMIT, alone, assert_has, has_blocks, ms, on, together, until, without_spares,
 };
 
 #[test]
@@ -97,7 +97,7 @@ fn a_foreign_wait_does_not_swallow_a_wake() {
         std::thread::sleep(ms(5));
         Ok(wait::park(
             On::new("the wake"),
-            Some(time::after(PATIENCE)),
+            Some(time::after(HANG_LIMIT)),
         )?)
     });
 }

@@ -10,7 +10,7 @@ use selvage_runtime::lowlevel::Interest;
 use selvage_runtime::runtime::Handle;
 use selvage_runtime::{Runtime, cancel, sync, testing, thread, time};
 
-use crate::support::{PATIENCE, alone, assert_has, block, ms, on, socket_pair, together, until};
+use crate::support::{HANG_LIMIT, alone, assert_has, block, ms, on, socket_pair, together, until};
 
 /// Computes until the carrier has moved to another OS thread.
 fn lose_carrier() {
@@ -80,7 +80,7 @@ fn an_edge_that_comes_while_the_carrier_is_away_is_not_lost() {
         let (left, right) = socket_pair();
         assert!(right.recv(&mut [0], Some(time::after(ms(1)))).is_err());
         let mut first = true;
-        let read = right.io(Interest::Read, Some(time::after(PATIENCE)), |fd| {
+        let read = right.io(Interest::Read, Some(time::after(HANG_LIMIT)), |fd| {
             let read = rustix::io::read(fd, &mut [0]);
             if std::mem::take(&mut first) {
                 rustix::io::write(&left, b"x")?;
@@ -100,7 +100,7 @@ fn an_edge_that_comes_while_the_carrier_is_away_is_not_lost() {
 fn neighbours_io_goes_on_and_does_not_interrupt_a_timed_call() {
     on(1, || {
         let (mut foreign, mut peer) = UnixStream::pair()?;
-        foreign.set_read_timeout(Some(PATIENCE))?;
+        foreign.set_read_timeout(Some(HANG_LIMIT))?;
         let (left, right) = socket_pair();
         let echo = thread::spawn(move || {
             while right.recv(&mut [0], None)? > 0 {

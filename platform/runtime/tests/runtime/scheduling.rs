@@ -8,7 +8,7 @@ use selvage_runtime::cancel::Reason;
 use selvage_runtime::runtime::Handle;
 use selvage_runtime::{Runtime, thread, time};
 
-use crate::support::{FOREVER, PATIENCE, alone, block, ms, on, until, without_spares};
+use crate::support::{FOREVER, HANG_LIMIT, alone, block, ms, on, until, without_spares};
 
 #[test]
 fn an_idle_carrier_steals_from_one_that_computes() {
@@ -18,7 +18,7 @@ fn an_idle_carrier_steals_from_one_that_computes() {
             arrived.fetch_add(1, SeqCst);
             let start = time::now();
             while arrived.load(SeqCst) < 4 {
-                assert!(start.elapsed() < PATIENCE, "a fork was never stolen");
+                assert!(start.elapsed() < HANG_LIMIT, "a fork was never stolen");
                 std::thread::yield_now();
             }
         };

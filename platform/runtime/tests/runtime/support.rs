@@ -10,7 +10,7 @@ use selvage_runtime::{Runtime, thread};
 
 pub(crate) const FOREVER: Duration = Duration::MAX;
 /// Only a hang takes this long.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(60);
+pub(crate) const HANG_LIMIT: Duration = Duration::from_secs(60);
 
 pub(crate) fn ms(count: u64) -> Duration {
     Duration::from_millis(count)
@@ -78,8 +78,8 @@ fn shared_glibc() -> Option<(u32, u32)> {
 pub(crate) fn until(mut condition: impl FnMut() -> bool) {
     let start = Instant::now();
     while !condition() {
-        assert!(start.elapsed() < PATIENCE, "it never happened");
-        selvage_runtime::cancel::shield(PATIENCE, || thread::sleep(ms(1))).unwrap();
+        assert!(start.elapsed() < HANG_LIMIT, "it never happened");
+        selvage_runtime::cancel::shield(HANG_LIMIT, || thread::sleep(ms(1))).unwrap();
     }
 }
 

@@ -2,8 +2,8 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashSet;
-use std::ffi::{CString, c_int, c_void};
-use std::mem::{MaybeUninit, transmute, zeroed};
+use std::ffi::{c_int, c_void};
+use std::mem::{MaybeUninit, zeroed};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::sync::atomic::Ordering::SeqCst;
@@ -47,10 +47,8 @@ fn a_later_thread_finds_nothing_that_an_earlier_one_left() {
     let keys: [libc::pthread_key_t; 40] = std::array::from_fn(|_| {
         let mut key = 0;
         // SAFETY: `key` is valid to write.
-        assert_eq!(
-            unsafe { libc::pthread_key_create(&mut key, Some(count)) },
-            0
-        );
+        let error = unsafe { libc::pthread_key_create(&mut key, Some(count)) };
+        assert_eq!(error, 0);
         key
     });
     let request = move || {
@@ -186,13 +184,19 @@ fn a_virtual_thread_can_change_ids_fork_and_start_os_threads() {
         let done = AtomicBool::new(false);
         together(2, |me| {
             // Each OS thread must take the signal, also one that never leaves its block.
-            while me == 0 && !done.load(SeqCst) {}
+            while me == 0 && !done.load(SeqCst) {
+                std::hint::spin_loop();
+            }
             // SAFETY: the id does not change.
             assert_eq!(unsafe { libc::setuid(libc::getuid()) }, 0);
             done.store(true, SeqCst);
             let mut command = Command::new("true");
+            let sleep = || {
+                std::thread::sleep(ms(1));
+                Ok(())
+            };
             // SAFETY: sleeping is safe after a fork. The child has no carrier to park on.
-            unsafe { command.pre_exec(|| Ok(std::thread::sleep(ms(1)))) };
+            unsafe { command.pre_exec(sleep) };
             assert!(command.status().unwrap().success());
             assert_eq!(std::thread::spawn(|| 7).join().unwrap(), 7);
         });
@@ -206,36 +210,19 @@ fn a_library_that_is_loaded_late_gets_its_own_thread_locals() {
         __attribute__((tls_model("initial-exec"))) static __thread int fixed = 40;
         int bump_fixed(void) { return fixed++; }
     "#;
-    let folder = tempfile::tempdir().unwrap();
-    let build = |name: &str, source: &str| {
-        let (file, library) = (folder.path().join("a.c"), folder.path().join(name));
-        std::fs::write(&file, source).unwrap();
-        let mut cc = Command::new(std::env::var("CC").unwrap_or("cc".into()));
-        let built = cc
-            .args(["-shared", "-fPIC", "-o"])
-            .args([&library, &file])
-            .status();
-        assert!(built.unwrap().success());
-        CString::new(library.to_str().unwrap()).unwrap()
-    };
+    let lazy = (SOURCE.replace("initial-exec", "global-dynamic")).replace(
+        "= 40;",
+        "= 40, room[9999]; int *keep(void) { return room; }",
+    );
     // The loader keeps the first in the block, and the second on the heap.
-    let libraries = [
-        build("fixed.so", SOURCE),
-        build(
-            "lazy.so",
-            &SOURCE.replace("initial-exec", "global-dynamic").replace(
-                "= 40;",
-                "= 40, room[9999]; int *keep(void) { return room; }",
-            ),
-        ),
-    ];
+    let libraries = [SOURCE, &lazy].map(crate::support::c_library);
     alone(&[], || {
         let loaded = std::sync::OnceLock::<[extern "C" fn() -> c_int; 2]>::new();
         // SAFETY: the libraries have a function of that name and type.
-        let load = |library: &CString| unsafe {
+        let load = |(_, library): &(_, std::ffi::CString)| unsafe {
             let handle = libc::dlopen(library.as_ptr(), libc::RTLD_NOW);
             assert!(!handle.is_null());
-            transmute::<*mut c_void, extern "C" fn() -> c_int>(libc::dlsym(
+            std::mem::transmute::<*mut c_void, extern "C" fn() -> c_int>(libc::dlsym(
                 handle,
                 c"bump_fixed".as_ptr(),
             ))

@@ -11,7 +11,7 @@ use selvage::{Cancelled, ScopedValue, thread, time};
 use selvage_http::Router;
 use tokio::runtime::Runtime;
 
-use crate::support::{PATIENCE, crowd, parks, requests_overlap, serving, until};
+use crate::support::{HANG_LIMIT, crowd, parks, requests_overlap, serving, until};
 use sample::{fetch, on_tokio};
 
 fn client() -> reqwest::Client {
@@ -40,7 +40,7 @@ fn cancelling_the_thread_hangs_up_on_the_server() {
         let (arrived, hung_up) = (AtomicBool::new(false), AtomicBool::new(false));
         let router = Router::new().get("/", |_| {
             arrived.store(true, SeqCst);
-            let cancelled = time::sleep(2 * PATIENCE).unwrap_err();
+            let cancelled = time::sleep(2 * HANG_LIMIT).unwrap_err();
             hung_up.store(cancelled.reason() != Reason::Deadline, SeqCst);
             Ok(())
         });
@@ -68,7 +68,7 @@ fn a_deadline_drops_the_future_before_the_call_returns() {
         let future = async move {
             let _owned = owned;
             assert!(cancel::remaining().is_some());
-            tokio::time::sleep(2 * PATIENCE).await;
+            tokio::time::sleep(2 * HANG_LIMIT).await;
         };
         let late = cancel::with_timeout(Duration::from_millis(20), || on_tokio(&tokio, future));
         assert_eq!(late.unwrap_err().reason(), Reason::Deadline);
