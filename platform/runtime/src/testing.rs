@@ -28,6 +28,7 @@ use std::time::Duration;
 
 use crate::core::carrier::{Blocked, Carrier, VirtualTime};
 use crate::core::clock::Nanos;
+use crate::core::others_are_running;
 use crate::core::task::{Task, TaskRef};
 use crate::inspect;
 use crate::lowlevel::{Handle, lock};
@@ -38,6 +39,8 @@ use crate::runtime::Runtime;
 const IO_GRACE: Duration = Duration::from_millis(2);
 /// How long other OS threads get to wake one of ours before it is called a deadlock.
 const DEADLOCK_GRACE: Duration = Duration::from_millis(500);
+/// The longest that busy OS threads get to release a std lock before time jumps.
+const LOCK_GRACE: Duration = Duration::from_secs(5);
 
 /// [`run_seeded`] with the seed in `SELVAGE_SEED`, or 0.
 #[track_caller]
@@ -78,6 +81,8 @@ struct Simulation {
     clock: AtomicU64,
     runnables: AtomicUsize,
     foreign_waits: AtomicUsize,
+    /// When the newest of those began, in real time.
+    foreign_since: AtomicU64,
     random: Mutex<fastrand::Rng>,
     /// Offloaded calls that are waiting, and until when.
     blocked: Mutex<Vec<(TaskRef, Nanos, Blocked)>>,
@@ -92,6 +97,7 @@ impl Simulation {
             clock: Nanos::real().0.into(),
             runnables: 0.into(),
             foreign_waits: 0.into(),
+            foreign_since: 0.into(),
             random: Mutex::new(fastrand::Rng::with_seed(seed)),
             blocked: Mutex::default(),
             deadlock: Arc::default(),
@@ -125,6 +131,18 @@ impl Simulation {
             .filter(|call| call.0.signal.is_parked())
             .count();
         (parked, blocked.iter().any(|call| call.2 == Blocked::InPoll))
+    }
+
+    /// Whether a foreign wait may be for a lock that another test holds, such as std's on backtraces.
+    /// A futex does not name its owner, so a thread of ours is taken to hold it once the process is
+    /// quiet.
+    fn may_wait_for_outsider(&self) -> bool {
+        let look = |_| {
+            std::thread::sleep(IO_GRACE);
+            others_are_running()
+        };
+        Nanos::real().since(Nanos(self.foreign_since.load(Relaxed))) < LOCK_GRACE
+            && (0..3).any(look)
     }
 
     /// Writes the report and cancels everything or, the second time, gives up.
@@ -170,10 +188,11 @@ impl VirtualTime for Simulation {
         while !carrier.has_ready() && !runtime.is_stopped() {
             // Read before the inbox: an offloaded call wakes its caller before it stops counting.
             let (parked, polling) = self.blocked_calls();
+            let foreign = self.foreign_waits.load(SeqCst) > 0;
             // The pools also count calls that are about to run.
             let computing = pools.counts().running.max(self.runnables.load(SeqCst)) > parked
-                || !runtime.0.spares.detours().is_empty();
-            let foreign = self.foreign_waits.load(SeqCst) > 0;
+                || !runtime.0.spares.detours().is_empty()
+                || (foreign && self.may_wait_for_outsider());
             let outside = computing || polling || foreign || carrier.reactor.has_waiters();
             carrier.sleep(Some(if outside { IO_GRACE } else { Duration::ZERO }));
             carrier.gather();
@@ -199,8 +218,13 @@ impl VirtualTime for Simulation {
         &self.runnables
     }
 
-    fn foreign_waits(&self) -> &AtomicUsize {
-        &self.foreign_waits
+    fn foreign_wait(&self, starts: bool) {
+        if starts {
+            self.foreign_since.store(Nanos::real().0, Relaxed);
+            self.foreign_waits.fetch_add(1, SeqCst);
+        } else {
+            self.foreign_waits.fetch_sub(1, SeqCst);
+        }
     }
 
     fn blocks(&self, task: &Task, until: Nanos, how: Blocked) {

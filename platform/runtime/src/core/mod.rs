@@ -38,7 +38,7 @@ mod timers;
 pub(crate) mod tls;
 
 pub use os_thread::OsThread;
-pub(crate) use os_thread::signal_mask;
+pub(crate) use os_thread::{others_are_running, signal_mask};
 
 /// Readies the process for a runtime.
 pub(crate) fn prepare() {

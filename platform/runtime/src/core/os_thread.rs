@@ -44,6 +44,15 @@ impl OsThread {
     }
 }
 
+/// Whether any OS thread of this process but the caller's is running, or ready to.
+pub(crate) fn others_are_running() -> bool {
+    let entries = std::fs::read_dir("/proc/self/task").into_iter().flatten();
+    entries
+        .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
+        .map(OsThread)
+        .any(|other| other != OsThread::current() && !other.is_blocked())
+}
+
 /// The signals that the calling OS thread has blocked.
 pub(crate) fn signal_mask() -> u64 {
     // SAFETY: zeroes are an empty set, which starts with the kernel's 64 bits. No mask is changed.

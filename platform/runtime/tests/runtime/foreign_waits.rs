@@ -220,6 +220,31 @@ fn a_constructor_that_sleeps_leaves_the_carrier_able_to_move() {
 }
 
 #[test]
+fn virtual_time_waits_for_a_std_mutex_that_a_busy_os_thread_holds() {
+    let (lock, waiting) = (Mutex::new(()), Barrier::new(2));
+    let simulation = || {
+        testing::run(|| {
+            let (start, hour) = (time::now(), Duration::from_secs(3600));
+            waiting.wait();
+            thread::spawn(move || time::sleep(hour));
+            drop(lock.lock());
+            Ok(time::now() - start)
+        })
+    };
+    std::thread::scope(|scope| {
+        let held = lock.lock();
+        let simulation = scope.spawn(simulation);
+        waiting.wait();
+        let start = Instant::now();
+        while start.elapsed() < ms(200) {
+            std::hint::spin_loop();
+        }
+        drop(held);
+        assert_eq!(simulation.join().unwrap().unwrap(), Duration::ZERO);
+    });
+}
+
+#[test]
 fn a_std_mutex_is_held_across_an_hour_of_virtual_time() {
     let count = Mutex::new(0);
     testing::run(|| {

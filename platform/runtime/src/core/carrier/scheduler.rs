@@ -50,8 +50,8 @@ pub(crate) trait VirtualTime: Send + Sync {
     fn idle(&self, carrier: &Carrier);
     /// Counts the [`Runnable`]s that are running, parked or not.
     fn runnables(&self) -> &AtomicUsize;
-    /// Counts the threads that are parked on a futex, which any OS thread may wake.
-    fn foreign_waits(&self) -> &AtomicUsize;
+    /// A thread starts or ends a park on a futex, which any OS thread may wake.
+    fn foreign_wait(&self, starts: bool);
     /// A task on an OS thread is about to wait with no time limit. It must be woken at `until`.
     fn blocks(&self, task: &Task, until: Nanos, how: Blocked);
     fn unblocks(&self, task: &Task);

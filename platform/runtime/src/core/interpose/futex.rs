@@ -6,8 +6,8 @@
 use std::cell::Cell;
 use std::ffi::{c_int, c_long};
 use std::ptr;
+use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicU32, AtomicUsize};
 use std::time::Duration;
 
 use libc::{FUTEX_CLOCK_REALTIME, FUTEX_PRIVATE_FLAG};
@@ -127,13 +127,12 @@ unsafe fn park(current: &Task, arguments: [usize; 6]) -> Option<c_long> {
     if result != -c_long::from(libc::ETIMEDOUT) {
         return Some(result);
     }
-    let waiting: &AtomicUsize = virtual_time.foreign_waits();
-    waiting.fetch_add(1, SeqCst);
+    virtual_time.foreign_wait(true);
     // A recheck's timer would move the clock.
     let result = unnoticed(current, || {
         wait(current, word, expected, Nanos::NEVER, Duration::MAX)
     });
-    waiting.fetch_sub(1, SeqCst);
+    virtual_time.foreign_wait(false);
     Some(result)
 }
 
