@@ -38,12 +38,8 @@ fn in_use() -> bool {
 
 /// The span that a fork inherits.
 #[inline]
-pub(crate) fn current() -> Span {
-    if in_use() {
-        Span::current()
-    } else {
-        Span::none()
-    }
+pub(crate) fn current() -> Option<Span> {
+    in_use().then(Span::current)
 }
 
 /// Makes `subscriber` the process's `tracing` subscriber, as `set_global_default` does.

@@ -6,7 +6,6 @@ use std::ptr;
 use std::sync::Arc;
 
 use selvage_scoped::raw::Chain;
-use tracing::Span;
 
 use super::carrier::{self, Scheduler};
 use super::task::{self, Locals, Node, SpawnError, Spec, TaskPtr, TaskRef};
@@ -66,7 +65,7 @@ where
         chain: parent.map_or(Chain::EMPTY, |(_, chain)| chain),
         locals: Locals::inherited(),
     };
-    let span = scope.map_or_else(Span::none, |_| spans::current());
+    let span = scope.and_then(|_| spans::current());
     let admitted = scheduler
         .registry
         .admit(destination != Destination::OsThread);

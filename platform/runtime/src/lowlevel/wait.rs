@@ -22,29 +22,54 @@
 //! ```
 
 use std::fmt;
+use std::mem::ManuallyDrop;
 use std::time::Instant;
 
-use crate::core::carrier::Woken;
+use crate::core::carrier::{self, Woken};
 pub use crate::core::park::WaitError;
 use crate::core::park::{block, park_until};
 pub use crate::core::task::On;
-use crate::core::task::{self, TaskRef};
+use crate::core::task::{self, Task, TaskRef};
 
 /// Wakes one thread. It may outlive that thread.
 #[derive(Clone)]
-pub struct Waker(TaskRef);
+pub struct Waker(ManuallyDrop<TaskRef>);
 
 impl Waker {
     /// A waker for the calling thread.
     #[inline]
     pub fn current() -> Self {
-        Self(task::current().retain())
+        Self(ManuallyDrop::new(Task::retain_own()))
     }
 
     /// Makes the thread's current or next [`park`] return. Never parks or yields.
     #[inline]
     pub fn wake(&self) {
         self.0.wake();
+    }
+
+    /// Whether the thread seems to share the caller's carrier. A wake then needs no system call, and
+    /// is brief enough to make under a lock.
+    ///
+    /// ```
+    /// # use selvage_runtime as selvage;
+    /// use selvage::wait::Waker;
+    ///
+    /// let outside = Waker::current();
+    /// assert!(selvage::run(|| Ok(Waker::current().is_near() && !outside.is_near()))?);
+    /// # anyhow::Ok(())
+    /// ```
+    #[inline]
+    pub fn is_near(&self) -> bool {
+        carrier::home().is_some_and(|home| self.0.carrier() == Some(home.index))
+    }
+}
+
+impl Drop for Waker {
+    #[inline]
+    fn drop(&mut self) {
+        // SAFETY: the field is not used again.
+        unsafe { ManuallyDrop::take(&mut self.0) }.recycle();
     }
 }
 

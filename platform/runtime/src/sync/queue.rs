@@ -7,9 +7,10 @@
 //! 2. A linked waiter is alive and does not move: it is pinned, and dropping it aborts.
 //! 3. A linked waiter's `Entry` belongs to whoever has `&mut Queue`; an unlinked one's belongs to
 //!    the waiting thread. The `Release` store in `unlink` hands it back, pairs with the `Acquire`
-//!    load in `is_linked`, and is the queue's last touch of it.
+//!    load in `home`, and is the queue's last touch of it.
 //!
-//! Wakers are counted, so they are taken out under the lock and used after it is released.
+//! A waker for another carrier is taken out under the lock, and used after that is released. One for
+//! this carrier is used in place, which spares its count. The waiter's `home` is `WAKING` meanwhile.
 
 use std::cell::Cell;
 use std::io::Write;
@@ -18,10 +19,13 @@ use std::pin::Pin;
 use std::ptr::{self, NonNull};
 
 use super::wait_mode::WaitMode;
-use crate::primitive::UnsafeCell;
 use crate::primitive::atomic::AtomicUsize;
 use crate::primitive::atomic::Ordering::{Acquire, Relaxed, Release};
+use crate::primitive::{UnsafeCell, os};
 use crate::wait::{On, WaitError, Waker};
+
+/// No queue is at this address.
+const WAKING: usize = 1;
 
 type Link<D> = Option<NonNull<Waiter<D>>>;
 
@@ -56,7 +60,18 @@ impl<D> Waiter<D> {
 
     #[inline]
     pub(super) fn is_linked(&self) -> bool {
-        self.home.load(Acquire) != 0
+        self.home() != 0
+    }
+
+    #[inline]
+    fn home(&self) -> usize {
+        loop {
+            match self.home.load(Acquire) {
+                // The waker has lost its carrier, or this thread has. It is about to unlink us.
+                WAKING => os::yield_now(),
+                home => return home,
+            }
+        }
     }
 
     /// Parks until another thread serves this waiter. If the wait ends early, `withdraw` takes
@@ -95,6 +110,15 @@ impl<D> Drop for Waiter<D> {
         if self.is_linked() {
             unwound_while_queued();
         }
+    }
+}
+
+/// Loom's threads have no carrier, so CI runs the models once with each answer.
+#[inline]
+fn is_near(waker: &Waker) -> bool {
+    match cfg!(all(test, selvage_loom)) {
+        true => std::env::var_os("SELVAGE_LOOM_NEAR").is_some(),
+        false => waker.is_near(),
     }
 }
 
@@ -150,12 +174,11 @@ impl<D> Queue<D> {
     }
 
     pub(super) fn contains(&self, waiter: &Waiter<D>) -> bool {
-        // Acquire, as in `is_linked`: the caller may go on to free the waiter.
-        waiter.home.load(Acquire) == ptr::from_ref(self).addr()
+        waiter.home() == ptr::from_ref(self).addr()
     }
 
     /// Queues the current thread last.
-    #[inline]
+    #[inline(always)]
     pub(super) fn push(&mut self, waiter: Pin<&Waiter<D>>) {
         assert!(!waiter.is_linked());
         let link = NonNull::from(&*waiter);
@@ -192,7 +215,15 @@ impl<D> Queue<D> {
             let entry = unsafe { self.entry(link) };
             cursor = entry.next;
             let served = match decide(&mut entry.data) {
-                Action::Serve => Some(Wake(entry.waker.take())),
+                Action::Serve => match entry.waker.as_ref().filter(|waker| is_near(waker)) {
+                    Some(waker) => {
+                        // SAFETY: it is linked, and so alive (2). The wake publishes this store.
+                        unsafe { (*link.as_ptr()).home.store(WAKING, Relaxed) };
+                        waker.wake();
+                        Some(Wake::NOBODY)
+                    }
+                    None => Some(Wake(entry.waker.take())),
+                },
                 Action::Discard => None,
                 Action::Skip => continue,
                 Action::Stop => break,

@@ -32,7 +32,7 @@ impl WaitMode {
 
 /// Fails in a cancelled scope. Cancellable calls start here, or a loop that always finds its
 /// channel ready would never stop.
-#[inline]
+#[inline(always)]
 pub(super) fn check_cancelled() -> Result<(), WaitError> {
     cancel::check().map_err(WaitError::Cancelled)
 }

@@ -345,12 +345,15 @@ impl Carrier {
     /// Queues an unstarted thread where it can be stolen.
     #[inline]
     pub(crate) fn push_fresh(&self, task: TaskPtr) {
+        let is_first = self.fresh.is_empty();
         self.fresh.push(task);
         self.forked.set(self.forked.get().saturating_add(1));
         bump(&self.remote.forks, 1);
         // Pairs with the fence in `sleep`: a carrier on its way to sleep sees this fork, or we
-        // see it sleeping.
-        fence(SeqCst);
+        // see it sleeping. An earlier fork in the queue has seen to that already.
+        if is_first {
+            fence(SeqCst);
+        }
         self.scheduler.watch.recruit(&self.scheduler.carriers);
     }
 

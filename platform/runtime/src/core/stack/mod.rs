@@ -216,8 +216,10 @@ impl Pool {
         }
         // SAFETY: warm stacks have blocks, and no threads.
         unsafe {
-            self.blocks
-                .retire(stacks.iter().map(|&stack| self.extent(stack)))
+            self.blocks.retire(
+                stacks.iter().map(|&stack| self.extent(stack)),
+                self.stale == 0,
+            )
         };
         stacks.sort_unstable();
         let mut rest = &stacks[..];
@@ -245,7 +247,7 @@ impl Drop for Pool {
         // SAFETY: a pool goes when its carrier has no threads, so every block is on a warm stack.
         unsafe {
             self.blocks
-                .retire(self.warm.iter().map(|&stack| self.extent(stack)))
+                .retire(self.warm.iter().map(|&stack| self.extent(stack)), true)
         };
     }
 }

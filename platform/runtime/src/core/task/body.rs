@@ -72,13 +72,14 @@ impl<F: FnOnce() -> T, T> Block<F, T> {
             }
         }));
         let output = result.unwrap_or_else(|payload| Err(panicked(&task, payload)));
-        // SAFETY: the handle reads the stage only after `offer_output`.
+        let needs_owner = std::mem::needs_drop::<T>() || output.is_err();
+        // SAFETY: the handle reads the stage only after `offer_output` or `publish`.
         unsafe {
             stage.write(Stage {
                 output: ManuallyDrop::new(output),
             })
         };
-        if !task.offer_output() {
+        if needs_owner && !task.offer_output() {
             // SAFETY: the handle went first, so the output is ours.
             let discard = || unsafe { ManuallyDrop::drop(&mut (*stage).output) };
             if let Err(payload) = catch_unwind(AssertUnwindSafe(discard)) {
@@ -182,7 +183,7 @@ fn not_started(task: &Task, why: SpawnError) -> JoinError {
 ///
 /// The task must be run or abandoned, and finish, before anything that `F` or `T` borrows ends.
 #[inline]
-pub(crate) unsafe fn create<F, T>(spec: Spec, span: Span, f: F) -> TaskRef
+pub(crate) unsafe fn create<F, T>(spec: Spec, span: Option<Span>, f: F) -> TaskRef
 where
     F: FnOnce() -> T + Send,
     T: Send,
@@ -194,9 +195,13 @@ where
     // SAFETY: the memory is ours, and fits a `Block<F, T>`.
     unsafe {
         (&raw mut (*block).task).write(Task::new(this, vtable, spec));
-        (&raw mut (*block).stage)
-            .cast::<(F, Span)>()
-            .write((f, span));
+        let start = (&raw mut (*block).stage).cast::<(F, Span)>();
+        (&raw mut (*start).0).write(f);
+        // One write of either would go through a copy on the stack, which stalls the processor.
+        match span {
+            Some(span) => (&raw mut (*start).1).write(span),
+            None => (&raw mut (*start).1).write(Span::none()),
+        }
     }
     TaskRef(this)
 }

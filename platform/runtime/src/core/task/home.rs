@@ -76,7 +76,7 @@ impl Task {
     }
 
     /// Gets a task running again, for the waker that found it parked.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn schedule(&self) {
         match host() {
             Some(here) if here.is_home_of(self) => here.push_ready(self.ptr()),

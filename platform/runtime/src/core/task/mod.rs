@@ -60,7 +60,7 @@ use crate::primitive::{SpinLock, UnsafeCell};
 
 pub(crate) type Node = cancel::Node<TaskPtr>;
 
-/// The output is stored. It then belongs to the handle, unless `DETACHED` came first.
+/// An output that needs dropping is stored. It belongs to the handle, unless `DETACHED` came first.
 const STORED: u8 = 8;
 /// The thread-locals are dropped too, so a join may return.
 const FINISHED: u8 = 1;
@@ -129,6 +129,8 @@ pub(crate) struct Own {
     pub(crate) overran: Cell<bool>,
     /// Whether it was sent to a chosen carrier.
     pub(crate) placed: Cell<bool>,
+    /// Whether it holds a second count on itself, from [`TaskRef::recycle`].
+    spare_count: Cell<bool>,
 }
 
 /// What a new task is made from.
@@ -169,6 +171,7 @@ impl Task {
                 runs: Cell::new(0),
                 overran: Cell::new(false),
                 placed: Cell::new(false),
+                spare_count: Cell::new(false),
             },
             // SAFETY: the forking scope is open, and outlives the task (invariant 4).
             root: unsafe { Node::root(this, spec.scope, spec.spawned_at) },
@@ -195,6 +198,16 @@ impl Task {
     pub(crate) fn retain(&self) -> TaskRef {
         self.refs.fetch_add(1, Relaxed);
         TaskRef(self.ptr())
+    }
+
+    /// A counted reference to the calling thread's task.
+    #[inline]
+    pub(crate) fn retain_own() -> TaskRef {
+        let task = current();
+        match task.own.spare_count.replace(false) {
+            true => TaskRef(task.ptr()),
+            false => task.retain(),
+        }
     }
 
     pub(crate) fn spawned_at(&self) -> &'static Location<'static> {
@@ -362,7 +375,8 @@ impl TaskPtr {
             }
             self.leave_parent(wake);
         }
-        drop(TaskRef(self));
+        let counts = 1 + usize::from(self.own.spare_count.get());
+        std::mem::ManuallyDrop::new(TaskRef(self)).release(counts);
     }
 }
 
@@ -388,6 +402,31 @@ impl Deref for TaskRef {
     }
 }
 
+impl TaskRef {
+    /// Drops this, or leaves its count for the task's next [`Task::retain_own`] if the caller is the
+    /// task. A thread that waits again and again thus changes no shared count.
+    #[inline]
+    pub(crate) fn recycle(self) {
+        if spawned().is_some_and(|current| current.ptr() == self.0)
+            && !self.own.spare_count.replace(true)
+        {
+            std::mem::forget(self);
+        }
+    }
+
+    /// The reference is not used afterwards, and stands for that many counts.
+    #[inline]
+    fn release(&mut self, counts: usize) {
+        // Release pairs with the fence below, so every use happens before the free. Nobody can add
+        // to the last counts, since only a finished task has none of its own.
+        if self.refs.load(Relaxed) == counts || self.refs.fetch_sub(counts, Release) == counts {
+            fence(Acquire);
+            // SAFETY: those were the last counts.
+            unsafe { body::free(self.0) }
+        }
+    }
+}
+
 impl Clone for TaskRef {
     #[inline]
     fn clone(&self) -> Self {
@@ -398,11 +437,6 @@ impl Clone for TaskRef {
 impl Drop for TaskRef {
     #[inline]
     fn drop(&mut self) {
-        // Release pairs with the fence below, so every use happens before the free.
-        if self.refs.fetch_sub(1, Release) == 1 {
-            fence(Acquire);
-            // SAFETY: that was the last count.
-            unsafe { body::free(self.0) }
-        }
+        self.release(1);
     }
 }

@@ -1,55 +1,66 @@
-//! The park/wake state of a thread.
+//! The park/wake state of a thread: a count of wakes, which a park resets.
 //!
-//! | State      | Event  | Who acts   | Next       | Then                                |
-//! |------------|--------|------------|------------|-------------------------------------|
-//! | `RUNNING`  | wake   | anyone     | `NOTIFIED` |                                     |
-//! | `RUNNING`  | park   | the thread | `PARKED`   | it switches out                     |
-//! | `NOTIFIED` | wake   | anyone     | `NOTIFIED` |                                     |
-//! | `NOTIFIED` | park   | the thread | `RUNNING`  | it goes on                          |
-//! | `PARKED`   | wake   | anyone     | `NOTIFIED` | the waker queues it                 |
-//! | any        | resume | the thread | `RUNNING`  |                                     |
+//! | Word                    | Event  | Who acts   | Next     | Then                 |
+//! |-------------------------|--------|------------|----------|----------------------|
+//! | `PARKED`                | wake   | anyone     | one more | the waker queues it  |
+//! | any other               | wake   | anyone     | one more |                      |
+//! | as the thread last saw  | park   | the thread | `PARKED` | it switches out      |
+//! | any other               | park   | the thread | the same | it goes on           |
+//! | any                     | resume | the thread | the same | it notes the word    |
 //!
-//! Every transition is a read-modify-write, so each acquire sees what all earlier wakers wrote.
+//! Every write is a read-modify-write, so each acquire sees what all earlier wakers wrote.
 //! A thread may be queued before it has switched out: only its own carrier can resume it, and that
 //! carrier is busy running it.
 
-use crate::primitive::atomic::AtomicU8;
-use crate::primitive::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::AtomicU64 as OwnU64;
 
-const RUNNING: u8 = 0;
-const NOTIFIED: u8 = 1;
-const PARKED: u8 = 2;
+use crate::primitive::atomic::AtomicU64;
+use crate::primitive::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 
-pub(crate) struct Signal(AtomicU8);
+const PARKED: u64 = 0;
+
+pub(crate) struct Signal {
+    word: AtomicU64,
+    /// Only the thread uses it. It is never `PARKED`.
+    seen: OwnU64,
+}
 
 impl Signal {
     pub(super) fn new() -> Self {
-        Self(AtomicU8::new(RUNNING))
+        Self {
+            word: AtomicU64::new(1),
+            seen: OwnU64::new(1),
+        }
     }
 
     /// Returns true if the caller must get the thread running again.
     #[inline]
     pub(crate) fn wake(&self) -> bool {
         // Release pairs with `resume`; acquire pairs with `park`, for the thread's home.
-        self.0.swap(NOTIFIED, AcqRel) == PARKED
+        self.word.fetch_add(1, AcqRel) == PARKED
     }
 
     /// Returns true if the thread must switch out, or false if it used up an earlier wake.
     #[inline]
     pub(crate) fn park(&self) -> bool {
-        let parked = (self.0.compare_exchange(RUNNING, PARKED, Release, Relaxed)).is_ok();
-        if !parked {
-            self.resume();
-        }
+        let seen = self.seen.load(Relaxed);
+        let parked = self.word.compare_exchange(seen, PARKED, AcqRel, Acquire);
         parked
+            .map_err(|word| self.seen.store(word, Relaxed))
+            .is_ok()
     }
 
     #[inline]
     pub(crate) fn resume(&self) {
-        self.0.swap(RUNNING, Acquire);
+        let word = match self.word.load(Acquire) {
+            // An OS thread's wait can end with no wake.
+            PARKED => self.word.fetch_add(1, Acquire) + 1,
+            word => word,
+        };
+        self.seen.store(word, Relaxed);
     }
 
     pub(crate) fn is_parked(&self) -> bool {
-        self.0.load(Relaxed) == PARKED
+        self.word.load(Relaxed) == PARKED
     }
 }

@@ -26,6 +26,9 @@ const TABLE: isize = if cfg!(target_arch = "x86_64") { 8 } else { 0 };
 const FIRST_TID: Range<i32> = 1 << 22..1 << 29;
 /// `RSEQ_CPU_ID_REGISTRATION_FAILED`, which makes `sched_getcpu` ask the kernel.
 const NO_RSEQ: i32 = -2;
+/// Each block's table of modules comes from malloc, which keeps freed memory unless it is trimmed.
+/// This many tables take some megabytes.
+const TRIM_AFTER: usize = 16_384;
 
 /// One of libc's words, in a form that can move to another block.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -65,6 +68,8 @@ struct Retired {
     tids: Vec<i32>,
     /// What libc had changed in each block. Changes that own something all differ.
     leftovers: BTreeSet<Words>,
+    /// How many have been retired since malloc was last trimmed.
+    untrimmed: usize,
 }
 
 impl Blocks {
@@ -163,6 +168,7 @@ impl Blocks {
                 next_tid: fastrand::Rng::with_seed(RandomState::new().hash_one(())).i32(FIRST_TID),
                 tids: Vec::new(),
                 leftovers: BTreeSet::new(),
+                untrimmed: 0,
             }),
             glibc,
         })
@@ -325,14 +331,14 @@ impl Blocks {
         }
     }
 
-    /// Frees the blocks of `stacks`, whose memory may then go.
+    /// Frees the blocks of `stacks`, whose memory may then go. `is_last` says that no more are due.
     ///
     /// # Safety
     ///
     /// Each is installed, and has no thread.
-    pub(crate) unsafe fn retire(&self, stacks: impl Iterator<Item = Range<usize>>) {
+    pub(crate) unsafe fn retire(&self, stacks: impl Iterator<Item = Range<usize>>, is_last: bool) {
         let mut retired = lock(&self.retired);
-        let mut any = false;
+        let before = retired.untrimmed;
         for stack in stacks {
             let pointer = self.pointer(stack.end);
             // SAFETY: by the caller's promise. The lock guards our part of the list.
@@ -345,11 +351,18 @@ impl Blocks {
                 retired.leftovers.insert(self.changes(pointer, &stack));
                 (self.glibc.deallocate)(pointer, false);
             }
-            any = true;
+            retired.untrimmed += 1;
+        }
+        let (any, trim) = (
+            retired.untrimmed > before,
+            is_last && retired.untrimmed >= TRIM_AFTER,
+        );
+        if trim {
+            retired.untrimmed = 0;
         }
         drop(retired);
         if any {
-            await_list_walkers();
+            await_list_walkers(trim);
         }
     }
 
@@ -411,15 +424,21 @@ impl Word {
 }
 
 /// glibc walks its list under a lock that it also takes to look for a new thread's stack, even if
-/// it then cannot make the thread.
-fn await_list_walkers() {
-    extern "C" fn nothing(_: *mut libc::c_void) -> *mut libc::c_void {
+/// it then cannot make the thread. That thread is also the place for a trim, which may be slow.
+fn await_list_walkers(trim: bool) {
+    extern "C" fn run(_trim: *mut libc::c_void) -> *mut libc::c_void {
+        #[cfg(target_env = "gnu")]
+        if !_trim.is_null() {
+            // SAFETY: it only gives free memory back.
+            unsafe { libc::malloc_trim(0) };
+        }
         ptr::null_mut()
     }
+    let trim = ptr::without_provenance_mut(trim.into());
     let mut thread = std::mem::MaybeUninit::uninit();
     // SAFETY: the thread uses nothing of ours.
     unsafe {
-        if libc::pthread_create(thread.as_mut_ptr(), ptr::null(), nothing, ptr::null_mut()) == 0 {
+        if libc::pthread_create(thread.as_mut_ptr(), ptr::null(), run, trim) == 0 {
             libc::pthread_detach(thread.assume_init());
         }
     }

@@ -57,7 +57,7 @@ pub(super) fn run(blocks: &Blocks) -> Result<(), String> {
             blocks.run_on(pointer, black_box(&mut thread as &mut dyn FnMut()));
             blocks.reset(pointer);
         }
-        blocks.retire([stack].into_iter());
+        blocks.retire([stack].into_iter(), true);
         libc::pthread_key_delete(key);
         libc::munmap(ptr::with_exposed_provenance_mut(low), size);
     }
