@@ -22,7 +22,7 @@
 //! takes real time.
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -83,6 +83,7 @@ struct Simulation {
     foreign_waits: AtomicUsize,
     /// When the newest of those began, in real time.
     foreign_since: AtomicU64,
+    out_of_grace: AtomicBool,
     random: Mutex<fastrand::Rng>,
     /// Offloaded calls that are waiting, and until when.
     blocked: Mutex<Vec<(TaskRef, Nanos, Blocked)>>,
@@ -98,6 +99,7 @@ impl Simulation {
             runnables: 0.into(),
             foreign_waits: 0.into(),
             foreign_since: 0.into(),
+            out_of_grace: false.into(),
             random: Mutex::new(fastrand::Rng::with_seed(seed)),
             blocked: Mutex::default(),
             deadlock: Arc::default(),
@@ -141,8 +143,13 @@ impl Simulation {
             std::thread::sleep(IO_GRACE);
             others_are_running()
         };
-        Nanos::real().since(Nanos(self.foreign_since.load(Relaxed))) < LOCK_GRACE
-            && (0..3).any(look)
+        let waited = Nanos::real().since(Nanos(self.foreign_since.load(Relaxed)));
+        // A test that holds such a lock across every sleep should not pay for each of them.
+        let may = !self.out_of_grace.load(Relaxed) && (0..3).any(look);
+        if may && waited >= LOCK_GRACE {
+            self.out_of_grace.store(true, Relaxed);
+        }
+        may
     }
 
     /// Writes the report and cancels everything or, the second time, gives up.

@@ -17,6 +17,11 @@
 //! reaches them through three traits: [`task::Observer`], [`carrier::Hooks`] and
 //! [`carrier::VirtualTime`].
 
+#![cfg_attr(
+    any(miri, all(test, selvage_loom)),
+    allow(dead_code, reason = "some parts serve only `interpose`")
+)]
+
 pub(crate) mod cancel;
 pub(crate) mod carrier;
 pub(crate) mod clock;

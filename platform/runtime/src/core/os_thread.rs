@@ -37,20 +37,24 @@ impl OsThread {
 
     /// Whether it waits in the kernel. Without `/proc`, the answer is always no.
     pub fn is_blocked(self) -> bool {
-        let stat = std::fs::read(format!("/proc/self/task/{}/stat", self.0)).unwrap_or_default();
+        matches!(self.state(), Some(b'S' | b'D'))
+    }
+
+    fn state(self) -> Option<u8> {
+        let stat = std::fs::read(format!("/proc/self/task/{}/stat", self.0)).ok()?;
         // The state follows the name, which is in brackets and may hold any byte.
-        let name_end = stat.iter().rposition(|&byte| byte == b')');
-        name_end.is_some_and(|end| matches!(stat.get(end + 2), Some(b'S' | b'D')))
+        let name_end = stat.iter().rposition(|&byte| byte == b')')?;
+        stat.get(name_end + 2).copied()
     }
 }
 
-/// Whether any OS thread of this process but the caller's is running, or ready to.
+/// Whether any OS thread of this process but the caller's is running, is ready to, or waits for a disk.
 pub(crate) fn others_are_running() -> bool {
     let entries = std::fs::read_dir("/proc/self/task").into_iter().flatten();
     entries
         .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
         .map(OsThread)
-        .any(|other| other != OsThread::current() && !other.is_blocked())
+        .any(|other| other != OsThread::current() && matches!(other.state(), Some(b'R' | b'D')))
 }
 
 /// The signals that the calling OS thread has blocked.

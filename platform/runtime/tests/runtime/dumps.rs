@@ -1,8 +1,5 @@
 //! Thread dumps.
 
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::SeqCst;
-
 use selvage_runtime::cancel::Reason;
 use selvage_runtime::runtime::Handle;
 use selvage_runtime::thread::{self, Builder, ScopeBuilder};
@@ -67,19 +64,17 @@ fn a_dump_shows_scopes_waits_holders_and_stacks_and_folds_twins() {
 
 #[test]
 fn a_dump_answers_when_every_carrier_is_stuck() {
-    static FREE: AtomicBool = AtomicBool::new(false);
+    let (reader, writer) = std::io::pipe().unwrap();
     let runtime = Runtime::builder()
         .carriers(2)
         .spare_threads(0)
         .build()
         .unwrap();
     let hog = Builder::new().name("hog").runtime(&runtime.handle());
-    let block = || {
-        while !FREE.load(SeqCst) {
-            crate::support::block(ms(5));
-        }
-    };
-    let _hogs = [0, 1].map(|_| hog.spawn(block));
+    let _hogs = [0, 1].map(|_| {
+        let reader = reader.try_clone().unwrap();
+        hog.spawn(move || rustix::io::read(reader, &mut [0]))
+    });
     until(|| {
         runtime
             .handle()
@@ -89,7 +84,7 @@ fn a_dump_answers_when_every_carrier_is_stuck() {
             .all(|carrier| carrier.pinned_for.is_some())
     });
     let dump = runtime.handle().dump().to_string();
-    FREE.store(true, SeqCst);
+    drop(writer);
     assert_has(
         &dump,
         &[

@@ -92,7 +92,7 @@ fn a_child_that_gets_no_stack_fails_its_scope() {
                     .spawn_scoped(scope, || ())?;
                 assert_has(
                     &scope.join().unwrap_err().to_string(),
-                    &["cannot map thread stacks"],
+                    &["check the memory limit"],
                 );
                 assert!(matches!(greedy.join(), Err(JoinError::NotStarted(_))));
                 assert_eq!(sibling.join()?.unwrap_err().reason(), Reason::SiblingFailed);
@@ -109,7 +109,7 @@ fn a_child_that_gets_no_stack_fails_its_scope() {
             };
             assert_has(
                 &thread::spawn(unjoined).join().unwrap_err().to_string(),
-                &["cannot map thread stacks"],
+                &["check the memory limit"],
             );
             Ok(())
         });

@@ -61,6 +61,7 @@ fn a_short_report_names_the_thread_its_origin_and_its_system_call() {
 }
 
 #[test]
+#[cfg_attr(target_env = "musl", ignore = "musl's signal frames cannot be unwound")]
 fn a_full_report_has_the_stack() {
     #[inline(never)]
     fn crunch_numbers(seen: &AtomicBool, _: &PipeReader) {

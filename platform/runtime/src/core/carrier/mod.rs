@@ -350,7 +350,8 @@ impl Carrier {
         self.forked.set(self.forked.get().saturating_add(1));
         bump(&self.remote.forks, 1);
         // Pairs with the fence in `sleep`: a carrier on its way to sleep sees this fork, or we
-        // see it sleeping. An earlier fork in the queue has seen to that already.
+        // see it sleeping. Later forks rely on the first. If that was just stolen, one may go
+        // unwatched, and then runs here.
         if is_first {
             fence(SeqCst);
         }

@@ -17,7 +17,8 @@ use std::time::Duration;
 use super::clock::Nanos;
 use super::stack::GUARD;
 use super::task::{self, Task};
-use super::{carrier, signal_mask};
+use super::tls::loader;
+use super::{OsThread, carrier, signal_mask};
 use crate::primitive::holds_spin_lock;
 
 /// Defines the C function `$name` as a jump to `$target`. The optimiser cannot see through that, so
@@ -82,11 +83,22 @@ fn parkable() -> Option<&'static Task> {
     let depth = carrier::stack_depth((&raw const current).addr())?;
     let in_handler =
         depth > current.stack_size as usize + GUARD || signal_mask() != home.scheduler.signal_mask;
-    // SAFETY: the caller runs on that block.
-    let is_loading = current
-        .blocks()
-        .is_some_and(|blocks| unsafe { blocks.is_loading() });
-    (!in_handler && !is_loading).then_some(current)
+    let (tid, on_signal_stack) = match current.blocks() {
+        // SAFETY: the caller runs on that block.
+        Some(blocks) => (unsafe { blocks.tid() }, false),
+        // An OS thread's signal stack may lie so near to its own that the depth does not tell.
+        None => (OsThread::current().id(), is_on_signal_stack()),
+    };
+    (!in_handler && !on_signal_stack && !loader::is_loading(tid)).then_some(current)
+}
+
+fn is_on_signal_stack() -> bool {
+    // SAFETY: zeroes are a valid value, and no stack is set.
+    unsafe {
+        let mut stack: libc::stack_t = std::mem::zeroed();
+        libc::sigaltstack(std::ptr::null(), &raw mut stack);
+        stack.ss_flags & libc::SS_ONSTACK != 0
+    }
 }
 
 /// Runs `wait`, which parks, so that the foreign caller cannot tell.

@@ -66,6 +66,13 @@ impl Context {
                 shared.resumed.take();
                 main();
                 shared.suspended.put(None);
+            })
+            .map_err(|cause| {
+                let hint = "check the memory limit, `ulimit -u` and the container's limit on pids";
+                io::Error::new(
+                    cause.kind(),
+                    format!("no OS thread for it: {cause}; {hint}"),
+                )
             })?;
         Ok(Self::OsThread(turns))
     }

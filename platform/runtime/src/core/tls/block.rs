@@ -353,10 +353,8 @@ impl Blocks {
             }
             retired.untrimmed += 1;
         }
-        let (any, trim) = (
-            retired.untrimmed > before,
-            is_last && retired.untrimmed >= TRIM_AFTER,
-        );
+        let any = retired.untrimmed > before;
+        let trim = any && is_last && retired.untrimmed >= TRIM_AFTER;
         if trim {
             retired.untrimmed = 0;
         }
@@ -383,15 +381,14 @@ impl Blocks {
         self.at_birth.iter().filter_map(changed).collect()
     }
 
-    /// Whether the caller is inside `dlopen`. Until that ends, no OS thread can start.
+    /// The id by which libc knows the caller.
     ///
     /// # Safety
     ///
     /// The caller runs on a block.
-    pub(crate) unsafe fn is_loading(&self) -> bool {
+    pub(crate) unsafe fn tid(&self) -> i32 {
         // SAFETY: by the caller's promise this is its own record.
-        let tid: i32 = unsafe { read(self.field(register::get(), self.glibc.record.tid)) };
-        self.glibc.loading.load(Relaxed) == tid
+        unsafe { read(self.field(register::get(), self.glibc.record.tid)) }
     }
 
     /// Calls `f` with the kernel's id for this OS thread in place of the block's own.
@@ -399,6 +396,7 @@ impl Blocks {
     /// # Safety
     ///
     /// The caller runs on a block, and `f` neither switches nor unwinds.
+    #[cfg(all(target_env = "gnu", not(target_feature = "crt-static")))]
     pub(crate) unsafe fn with_real_tid<T>(&self, f: impl FnOnce() -> T) -> T {
         let place = self.field(register::get(), self.glibc.record.tid);
         // SAFETY: by the caller's promise this is its own record.

@@ -1,9 +1,8 @@
 //! What glibc says about its threads. From 2.34 it exports these functions, and the offsets that
 //! it keeps for debuggers.
 
-use std::ffi::{CStr, c_int, c_void};
+use std::ffi::CStr;
 use std::mem::transmute;
-use std::sync::atomic::AtomicI32;
 
 use super::read;
 
@@ -29,8 +28,6 @@ pub(super) struct Glibc {
     pub(super) module_ids: usize,
     /// Where a thread's restartable-sequences area is, from its thread pointer.
     pub(super) rseq: Option<isize>,
-    /// The id of the thread that is in `dlopen`, or 0.
-    pub(super) loading: &'static AtomicI32,
 }
 
 /// The size of `struct pthread`, and offsets into it.
@@ -107,7 +104,6 @@ impl Glibc {
                     c"_thread_db_sizeof_dtv_slotinfo",
                 )?,
                 module_ids: read(modules + offset(c"_thread_db_dtv_slotinfo_list_len")?),
-                loading: loader_lock_owner(symbol(c"_rtld_global")?)?,
                 rseq: symbol(c"__rseq_offset").ok().map(|at| read(at)),
             })
         }
@@ -122,40 +118,8 @@ unsafe fn function<F: Copy>(name: &CStr) -> Result<F, String> {
     symbol(name).map(|address| unsafe { *transmute::<&usize, &F>(&address) })
 }
 
-/// Finds the field in the loader's data that names the owner of its lock. The lock that
-/// `dl_iterate_phdr` holds comes straight after that one.
-///
-/// # Safety
-///
-/// `data` is `_rtld_global`.
-unsafe fn loader_lock_owner(data: usize) -> Result<&'static AtomicI32, String> {
-    /// The locks follow the table of namespaces, which is smaller than this.
-    const REACH: usize = 3072;
-    unsafe extern "C" fn search(_: *mut libc::dl_phdr_info, _: usize, at: *mut c_void) -> c_int {
-        let (at, me) = (at.cast::<usize>(), rustix::thread::gettid().as_raw_pid());
-        // SAFETY: `at` is the caller's, and the loader's data is longer than the reach. In a mutex,
-        // the owner follows the count of how often it has locked it.
-        unsafe {
-            let mut places = (*at + 4..*at + REACH).step_by(4);
-            let is_mine = |&place: &usize| read::<[i32; 2]>(place - 4) == [1, me];
-            *at = places.find(is_mine).unwrap_or(0);
-        }
-        1
-    }
-    let mut at = data;
-    // SAFETY: `search` takes an address. The loader's data is never freed.
-    unsafe {
-        libc::dl_iterate_phdr(Some(search), (&raw mut at).cast());
-        let owner = at.checked_sub(size_of::<libc::pthread_mutex_t>());
-        let owner = owner.ok_or("the loader's lock is not where it was")?;
-        Ok(AtomicI32::from_ptr(std::ptr::with_exposed_provenance_mut(
-            owner,
-        )))
-    }
-}
-
 /// Looks in glibc itself, since an allocator may define some of the same names.
-fn symbol(name: &CStr) -> Result<usize, String> {
+pub(super) fn symbol(name: &CStr) -> Result<usize, String> {
     // SAFETY: the names end in NUL, and nothing is loaded.
     let address = unsafe {
         let glibc = libc::dlopen(c"libc.so.6".as_ptr(), libc::RTLD_NOLOAD | libc::RTLD_LAZY);

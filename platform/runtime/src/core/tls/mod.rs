@@ -23,6 +23,7 @@ mod check;
 mod donor;
 mod exit;
 mod glibc;
+pub(crate) mod loader;
 pub(crate) mod modules;
 pub(crate) mod register;
 
@@ -33,11 +34,14 @@ pub(crate) use block::Blocks;
 /// The way to make blocks, or why this process cannot have them.
 pub(crate) fn blocks() -> Result<&'static Blocks, &'static str> {
     static BLOCKS: LazyLock<Result<Blocks, String>> = LazyLock::new(|| {
+        // Threads without blocks need this too.
+        let loader = loader::prepare();
         if std::env::var_os("SELVAGE_THREADS").is_some_and(|kind| kind == "os") {
             return Err("SELVAGE_THREADS is os".to_owned());
         }
         register::prepare()?;
-        let blocks = Blocks::learn(glibc::Glibc::find()?)?;
+        let glibc = glibc::Glibc::find()?;
+        let blocks = loader.and_then(|()| Blocks::learn(glibc))?;
         check::run(&blocks).map(|()| blocks)
     });
     BLOCKS.as_ref().map_err(String::as_str)
