@@ -39,9 +39,9 @@ fn main() -> Result<()> {
 
 fn table(crowd: usize, millis: u64) -> Result<()> {
     println!(
-        "| Case | KiB a thread, 1 | {crowd} | ns an operation, 1 | {crowd} | µs a short thread, 1 | {crowd} |"
+        "| Case | KiB a thread | ns an operation, 1 | {crowd} | µs a short thread, 1 | {crowd} |"
     );
-    println!("|---|--:|--:|--:|--:|--:|--:|");
+    println!("|---|--:|--:|--:|--:|--:|");
     let allocators = ALLOCATORS.map(|name| (name, name, "allocate"));
     let operations = OPERATIONS.map(|name| (name, ALLOCATORS[0], name));
     for (row, allocator, operation) in allocators.into_iter().chain(operations) {
@@ -55,8 +55,12 @@ fn table(crowd: usize, millis: u64) -> Result<()> {
             ensure!(status.success(), "{row} at {threads}: {status}\n{errors}");
             Ok(String::from_utf8(output.stdout)?)
         });
-        print!("| {row} |");
-        for (one, many) in one?.split_whitespace().zip(many?.split_whitespace()) {
+        let (one, many) = (one?, many?);
+        let mut figures = one.split_whitespace().zip(many.split_whitespace());
+        // One thread's share of the process's memory would say nothing.
+        let (_, memory) = figures.next().context("no figures")?;
+        print!("| {row} | {memory} |");
+        for (one, many) in figures {
             print!(" {one} | {many} |");
         }
         println!();

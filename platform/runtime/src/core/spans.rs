@@ -45,7 +45,7 @@ pub(crate) fn current() -> Option<Span> {
 /// Makes `subscriber` the process's `tracing` subscriber, as `set_global_default` does.
 ///
 /// A subscriber that is installed in any other way works too. Each virtual thread then makes it its
-/// own default as it starts, which costs about as much again as the fork.
+/// own default as it starts, which makes a fork slower.
 ///
 /// ```
 /// # use selvage_runtime as selvage;

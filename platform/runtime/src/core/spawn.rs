@@ -65,7 +65,7 @@ where
         chain: parent.map_or(Chain::EMPTY, |(_, chain)| chain),
         locals: Locals::inherited(),
     };
-    let span = scope.and_then(|_| spans::current());
+    let mut span = scope.and_then(|_| spans::current());
     let admitted = scheduler
         .registry
         .admit(destination != Destination::OsThread);
@@ -73,7 +73,7 @@ where
     // SAFETY: a scope does not end before the task has finished and left it. The task is new, and
     // is abandoned or queued.
     let (handle, siblings) = unsafe {
-        let task = task::create(spec, span, f);
+        let task = task::create(spec, &mut span, f);
         let entered = enter(scheduler, task.ptr(), scope);
         if let (Ok(siblings), false) = (&entered, destination == Destination::OsThread) {
             place(scheduler, task.ptr(), destination, *siblings);

@@ -8,7 +8,7 @@ use crate::core::carrier::on_os_thread_locals;
 ///
 /// mimalloc and jemalloc build a heap for each thread, and free it when the thread ends. Wrapped in
 /// this, they see only OS threads. That saves memory and the cost of each thread's first allocation,
-/// and adds a few tens of nanoseconds to every call. glibc's allocator is shared without it.
+/// and adds two switches of thread-locals to every call. glibc's allocator is shared without it.
 ///
 /// ```
 /// # use selvage_runtime as selvage;

@@ -36,7 +36,7 @@ fn fork<'scope, T: Send>(
     };
     // SAFETY: the scope waits for the task, which runs once, on one thread.
     unsafe {
-        let handle = task::create(spec, None, f);
+        let handle = task::create(spec, &mut None, f);
         let task = handle.ptr();
         task.join_parent(node).unwrap();
         loom::thread::spawn(move || {

@@ -66,10 +66,7 @@ impl<O: Owner> Node<O> {
     ) -> Self {
         // SAFETY: by the caller's promise.
         let deadline = unsafe { scope.as_ref() }.map_or(Nanos::NEVER, Node::deadline);
-        Self {
-            site,
-            ..Self::new(owner, scope, 0, deadline)
-        }
+        Self::new(owner, scope, 0, deadline, site)
     }
 
     /// A node inside this one, which is the calling thread's innermost.
@@ -81,6 +78,7 @@ impl<O: Owner> Node<O> {
             self,
             self.depth + 1,
             deadline.min(self.deadline()),
+            Location::caller(),
         )
     }
 
@@ -104,8 +102,13 @@ impl<O: Owner> Node<O> {
     }
 
     #[inline]
-    #[track_caller]
-    fn new(owner: O, parent: *const Self, depth: u32, deadline: Nanos) -> Self {
+    fn new(
+        owner: O,
+        parent: *const Self,
+        depth: u32,
+        deadline: Nanos,
+        site: &'static Location<'static>,
+    ) -> Self {
         Self {
             parent,
             owner,
@@ -113,7 +116,7 @@ impl<O: Owner> Node<O> {
             deadline: AtomicU64::new(deadline.0),
             depth,
             state: AtomicU32::new(LIVE),
-            site: Location::caller(),
+            site,
             id: 0.into(),
             shield: false,
         }

@@ -177,13 +177,13 @@ fn not_started(task: &Task, why: SpawnError) -> JoinError {
     JoinError::NotStarted(why)
 }
 
-/// Makes a task that will run `f`, and returns its handle's reference.
+/// Makes a task that will run `f` in `span`, which it takes, and returns its handle's reference.
 ///
 /// # Safety
 ///
 /// The task must be run or abandoned, and finish, before anything that `F` or `T` borrows ends.
 #[inline]
-pub(crate) unsafe fn create<F, T>(spec: Spec, span: Option<Span>, f: F) -> TaskRef
+pub(crate) unsafe fn create<F, T>(spec: Spec, span: &mut Option<Span>, f: F) -> TaskRef
 where
     F: FnOnce() -> T + Send,
     T: Send,
@@ -197,10 +197,10 @@ where
         (&raw mut (*block).task).write(Task::new(this, vtable, spec));
         let start = (&raw mut (*block).stage).cast::<(F, Span)>();
         (&raw mut (*start).0).write(f);
-        // One write of either would go through a copy on the stack, which stalls the processor.
-        match span {
-            Some(span) => (&raw mut (*start).1).write(span),
-            None => (&raw mut (*start).1).write(Span::none()),
+        // Moving a span that was only just written stalls the processor, and most forks have none.
+        (&raw mut (*start).1).write(Span::none());
+        if let Some(span) = span {
+            std::mem::swap(&mut (*start).1, span);
         }
     }
     TaskRef(this)

@@ -141,7 +141,7 @@ impl OsTask {
         };
         // SAFETY: the closure borrows nothing, and this OS thread is the one that the task is on.
         unsafe {
-            let task = super::create(spec, None, || ());
+            let task = super::create(spec, &mut None, || ());
             task.settle(Home::Os(OsParker::current()), None);
             task.detach();
             Self(task.ptr())
