@@ -186,11 +186,11 @@ def check_handed_off(page: Page, addr: str) -> None:
     host, port = addr.split(":")
     with socket.create_connection((host, int(port))) as connection:
         connection.sendall(b"POST /block/600 HTTP/1.1\r\nHost: localhost\r\n\r\n")
-        page.filter("/block/")
+        page.filter("recvfrom")
         page.shows("#tree .pill.amber", "in recvfrom for ")
         assert not page.text("#tree .pill.red")
         page.filter("")
-        page.shows("#pinning", "/block/{seconds}")
+        page.shows("#pinning", "http-connection")
         assert page.text("#pinning .pill.amber")
         page.shows("#spares", "spare OS thread", "hand-off")
         page.wait_for("#spares", "0 spare", present=False)
