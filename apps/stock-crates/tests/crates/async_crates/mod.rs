@@ -25,6 +25,13 @@ fn the_manual_shows_the_sample_that_is_tested() {
 }
 
 #[test]
+#[should_panic = "needs a multi-thread tokio runtime"]
+fn a_current_thread_runtime_is_refused() {
+    let tokio = tokio::runtime::Builder::new_current_thread().build();
+    let _ = on_tokio(&tokio.unwrap(), async {});
+}
+
+#[test]
 fn reqwest_calls_overlap() {
     let tokio = Runtime::new().unwrap();
     parks(|| {
