@@ -50,11 +50,12 @@ impl OsThread {
 
 /// Whether any OS thread of this process but the caller's is running, is ready to, or waits for a disk.
 pub(crate) fn others_are_running() -> bool {
+    let me = OsThread::current();
     let entries = std::fs::read_dir("/proc/self/task").into_iter().flatten();
     entries
         .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
         .map(OsThread)
-        .any(|other| other != OsThread::current() && matches!(other.state(), Some(b'R' | b'D')))
+        .any(|other| other != me && matches!(other.state(), Some(b'R' | b'D')))
 }
 
 /// The signals that the calling OS thread has blocked.
