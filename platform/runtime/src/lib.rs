@@ -31,6 +31,8 @@ mod inspect;
 pub mod lowlevel;
 #[forbid(unsafe_code)]
 pub mod offload;
+#[forbid(unsafe_code)]
+pub mod overload;
 mod primitive;
 #[forbid(unsafe_code)]
 pub mod runtime;

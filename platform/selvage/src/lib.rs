@@ -38,8 +38,8 @@ pub use selvage_http as http;
 #[cfg(feature = "io")]
 pub use selvage_io::{fs, net, process, stdio, tls};
 pub use selvage_runtime::{
-    Cancelled, Runtime, block_on, cancel, lowlevel, offload, run, runtime, sync, testing, thread,
-    time, wait,
+    Cancelled, Runtime, block_on, cancel, lowlevel, offload, overload, run, runtime, sync, testing,
+    thread, time, wait,
 };
 /// Values that a thread binds for a while, and that its forks inherit.
 pub mod scoped {

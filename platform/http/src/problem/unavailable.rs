@@ -5,6 +5,7 @@ use std::io;
 use std::time::Duration;
 
 use http::StatusCode;
+use selvage_runtime::overload::Shed;
 use selvage_structured::{AdmitError, ScopeError};
 
 use super::Problem;
@@ -35,6 +36,9 @@ pub fn unavailable(error: &anyhow::Error) -> Option<Problem> {
 fn kind_and_wait(cause: &(dyn Error + 'static)) -> Option<(&'static str, Duration)> {
     if let Some(error) = cause.downcast_ref::<io::Error>() {
         return kind_and_wait(error.get_ref()?);
+    }
+    if cause.is::<Shed>() {
+        return Some(("overloaded", Duration::ZERO));
     }
     #[cfg(feature = "db")]
     if cause

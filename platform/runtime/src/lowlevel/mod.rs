@@ -61,7 +61,7 @@ pub use scope::{Scope, ScopeBuilder, scope};
 pub use signals::report_panics_with;
 pub use snapshot::Snapshot;
 pub use stall::Stall;
-pub use thread::{State, Thread, carrier_index, current_id, is_virtual};
+pub use thread::{State, Thread, carrier_index, current_id, is_virtual, shield_depth};
 
 pub use crate::core::OsThread;
 pub(crate) use crate::core::carrier::scheduler as current_scheduler;

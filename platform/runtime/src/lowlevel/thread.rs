@@ -49,6 +49,18 @@ pub fn carrier_index() -> Option<usize> {
     carrier::home().map(|home| home.index)
 }
 
+/// How many [shields](crate::cancel::shield) are around the caller, counting those that it inherits.
+///
+/// ```
+/// # use selvage_runtime as selvage;
+/// use selvage::{cancel, lowlevel::shield_depth};
+///
+/// assert_eq!(cancel::shield(std::time::Duration::MAX, shield_depth), 1);
+/// ```
+pub fn shield_depth() -> usize {
+    task::current().node().shields().count()
+}
+
 /// Where a thread is in its life.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
 #[serde(rename_all = "lowercase")]

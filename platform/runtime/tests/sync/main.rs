@@ -4,6 +4,7 @@ mod channel;
 mod condvar;
 mod mutex;
 mod once;
+mod overload;
 mod rwlock;
 mod select;
 mod semaphore;

@@ -168,10 +168,13 @@ impl<O: Owner> Node<O> {
         Nanos(self.deadline.load(Relaxed))
     }
 
+    pub(crate) fn shields(&self) -> impl Iterator<Item = &Self> {
+        self.ancestry().filter(|node| node.shield)
+    }
+
     /// The latest deadline of the shields around this node, leaving out those later than `horizon`.
     pub(crate) fn shielded_until(&self, horizon: Nanos) -> Option<Nanos> {
-        let shields = self.ancestry().filter(|node| node.shield);
-        shields
+        self.shields()
             .map(Node::deadline)
             .filter(|&end| end <= horizon)
             .max()
