@@ -25,6 +25,8 @@ struct Arguments {
 enum Command {
     /// Serves /plaintext and /fanout on 127.0.0.1.
     Serve { port: u16 },
+    /// Sends back whatever it receives on 127.0.0.1.
+    EchoServer { port: u16 },
     /// Measures Selvage, its peers and a baseline in turn, and writes a table and a chart.
     Compare(compare::Options),
 }
@@ -33,6 +35,7 @@ fn main() -> anyhow::Result<()> {
     let arguments = Arguments::parse();
     match arguments.command {
         Some(Command::Serve { port }) => serve::serve(port),
+        Some(Command::EchoServer { port }) => serve::echo(port),
         Some(Command::Compare(options)) => compare::compare(&options),
         None => arguments.workload.into_iter().try_for_each(|workload| {
             println!("{}", serde_json::to_string(&workload.measure()?)?);

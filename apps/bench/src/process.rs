@@ -59,6 +59,20 @@ impl Server {
         format!("http://{}{path}", self.address)
     }
 
+    /// Runs `work`. Also returns the user and system time that the server used meanwhile.
+    pub fn cpu_seconds_during<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<(T, f64)> {
+        // Linux reports these in hundredths of a second, whatever its own tick.
+        let used = || {
+            let stat = std::fs::read_to_string(format!("/proc/{}/stat", self.process.id()))?;
+            let (_, after_name) = stat.rsplit_once(") ").context("a stat with no name")?;
+            let times = after_name.split(' ').skip(11).take(2);
+            anyhow::Ok(times.map(str::parse::<f64>).sum::<Result<f64, _>>()? / 100.0)
+        };
+        let before = used()?;
+        let value = work()?;
+        Ok((value, used()? - before))
+    }
+
     /// See [`memory_kib`].
     pub fn memory_kib(&self, fields: &[&str]) -> Result<u64> {
         memory_kib(self.process.id(), fields)

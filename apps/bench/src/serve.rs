@@ -1,9 +1,12 @@
-//! The two routes that every peer serves.
+//! The servers that every peer has: two HTTP routes, and an echo.
 
 use std::time::Duration;
 
 use selvage::http::{self, Json, Router};
+use selvage::net::TcpListener;
 use selvage::{scope, time};
+
+use crate::workloads::echo_server;
 
 #[derive(serde::Serialize)]
 struct Sum {
@@ -15,6 +18,10 @@ pub(crate) fn serve(port: u16) -> anyhow::Result<()> {
         .get("/plaintext", |_| Ok("Hello, World!"))
         .get("/fanout", |_| fanout());
     selvage::run(|| Ok(http::serve(format!("127.0.0.1:{port}"), &router)?))
+}
+
+pub(crate) fn echo(port: u16) -> anyhow::Result<()> {
+    selvage::run(|| echo_server(&TcpListener::bind(format!("127.0.0.1:{port}"))?, u64::MAX))
 }
 
 fn fanout() -> anyhow::Result<Json<Sum>> {

@@ -203,18 +203,25 @@ fn echo(clients: u64, trips: u32) -> Result<u64> {
     let listener = TcpListener::bind("127.0.0.1:0")?;
     let address = listener.local_addr()?;
     scope(|outer| {
-        outer.fork(|| {
-            scope(|connections| {
-                for _ in 0..clients {
-                    let (stream, _) = listener.accept()?;
-                    connections.fork(|| echo_connection(stream));
-                }
-                connections.join().map(drop)
-            })
-        });
-        let matched = outer.fork(|| sum(clients, |_| echo_client(address, trips)));
+        outer.fork(|| echo_server(&listener, clients));
+        let matched = outer.fork(|| echo_clients(address, clients, trips));
         Ok(outer.join()?.take(matched))
     })
+}
+
+pub(crate) fn echo_server(listener: &TcpListener, clients: u64) -> Result<()> {
+    scope(|connections| {
+        for _ in 0..clients {
+            let (stream, _) = listener.accept()?;
+            connections.fork(|| echo_connection(stream));
+        }
+        connections.join().map(drop)
+    })
+}
+
+/// Counts the replies that equal their request.
+pub(crate) fn echo_clients(address: SocketAddr, clients: u64, trips: u32) -> Result<u64> {
+    sum(clients, |_| echo_client(address, trips))
 }
 
 fn echo_connection(mut stream: TcpStream) -> Result<()> {

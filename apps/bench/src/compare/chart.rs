@@ -3,7 +3,7 @@
 use super::{Contender, Row};
 
 const COLUMNS: usize = 3;
-const PANEL: (usize, usize) = (300, 140);
+const PANEL: (usize, usize) = (330, 140);
 const LONGEST_BAR: f64 = 160.0;
 
 pub(super) fn chart(rows: &[Row]) -> String {
@@ -39,10 +39,10 @@ fn panel(row: &Row) -> Option<String> {
             _ => "#b6bec9",
         };
         panel += &format!(
-            "<text y='{base}'>{}</text><rect x='60' y='{top}' width='{length:.0}' height='15' fill='{colour}'/>\
+            "<text y='{base}'>{}</text><rect x='90' y='{top}' width='{length:.0}' height='15' fill='{colour}'/>\
              <text x='{:.0}' y='{base}'>{speed:.2}</text>",
             who.label(),
-            length + 66.0,
+            length + 96.0,
             base = top + 12,
         );
     }

@@ -4,6 +4,7 @@ mod chart;
 mod load;
 mod orders;
 mod report;
+mod rows;
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -13,6 +14,7 @@ use clap::ValueEnum;
 use selvage_bench::process::{Server, output};
 use serde::Serialize;
 
+use self::rows::{Row, Task};
 use crate::workloads::{Measurement, Workload};
 
 #[derive(clap::Args)]
@@ -27,10 +29,10 @@ pub(crate) struct Options {
     #[arg(long, default_value = "target/bench")]
     out: PathBuf,
     /// Runs of each contender on each row.
-    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
+    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
     runs: u32,
     /// Seconds of load in each run of a server.
-    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..=600))]
+    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..=600))]
     seconds: u32,
     /// Only these rows.
     #[arg(long, value_delimiter = ',')]
@@ -56,12 +58,21 @@ enum Contender {
     Baseline,
     Go,
     Java,
+    /// With axum and, in the orders rows, sqlx.
     Tokio,
+    /// tokio and axum again, with tokio-postgres. It runs only the orders rows.
+    TokioPostgres,
     May,
 }
 
 impl Contender {
-    const PEERS: [Self; 4] = [Self::Go, Self::Java, Self::Tokio, Self::May];
+    const PEERS: [Self; 5] = [
+        Self::Go,
+        Self::Java,
+        Self::Tokio,
+        Self::TokioPostgres,
+        Self::May,
+    ];
 
     fn label(self) -> &'static str {
         [
@@ -72,6 +83,7 @@ impl Contender {
             "Go",
             "Java",
             "tokio",
+            "tokio-postgres",
             "may",
         ][self as usize]
     }
@@ -84,6 +96,7 @@ impl Contender {
                 return Ok(std::env::current_exe()?.with_file_name(name));
             }
             Self::Baseline => (&options.baseline, "--baseline", name),
+            Self::TokioPostgres => (&options.peers, "--peers", "tokio"),
             _ => (&options.peers, "--peers", peer.as_str()),
         };
         let missing = || format!("{} needs {flag}", self.label());
@@ -104,7 +117,7 @@ impl Contender {
             "io_uring"
         };
         command.env("SELVAGE_DRIVER", driver);
-        // With these set, every `anyhow` error would capture a backtrace, which no peer's error does.
+        // These make `anyhow` capture backtraces. Only one row is about that.
         command
             .env_remove("RUST_BACKTRACE")
             .env_remove("RUST_LIB_BACKTRACE");
@@ -112,126 +125,31 @@ impl Contender {
     }
 }
 
-#[derive(Clone, Copy)]
-enum Task {
-    Workload(Workload),
-    Http {
-        path: &'static str,
-        connections: u32,
-        body: &'static str,
-    },
-    Orders(orders::Shop),
-}
-
-/// One line of the comparison.
-#[derive(Serialize)]
-struct Row {
-    name: String,
-    #[serde(skip)]
-    task: Task,
-    /// The speed-up to reach over the best peer.
-    target: Option<f64>,
-    samples: Vec<(Contender, Vec<Sample>)>,
-}
-
-#[derive(Clone, Copy, Serialize)]
+#[derive(Clone, Copy, Default, Serialize)]
 struct Sample {
     /// Seconds for a workload; requests a second for a server.
     value: f64,
+    /// Requests for each second that the server spent on a processor.
+    per_cpu_second: Option<f64>,
+    p50_ms: Option<f64>,
     p99_ms: Option<f64>,
     peak_rss_kib: u64,
-}
-
-impl Row {
-    fn all() -> Vec<Self> {
-        use Workload::{ForkJoin, Mutex, Sleep1m, Sleep10k, StockCrates};
-        let row = |name: &str, task, target| Self {
-            name: name.to_owned(),
-            task,
-            target,
-            samples: Vec::new(),
-        };
-        let workloads = Workload::value_variants().iter().map(|&workload| {
-            let target = match workload {
-                ForkJoin => 2.0,
-                Mutex | Sleep10k | Sleep1m | StockCrates => 1.0,
-                _ => 1.25,
-            };
-            row(&workload.name(), Task::Workload(workload), Some(target))
-        });
-        let http = |path, connections, body| Task::Http {
-            path,
-            connections,
-            body,
-        };
-        let servers = [
-            row(
-                "plaintext",
-                http("/plaintext", 64, "Hello, World!"),
-                Some(1.25),
-            ),
-            row("fanout", http("/fanout", 1000, r#"{"sum":6}"#), Some(1.25)),
-            row("orders", Task::Orders(orders::Shop::Postgres), Some(1.5)),
-            row("orders-hot", Task::Orders(orders::Shop::HotSku), None),
-            row("orders-sqlite", Task::Orders(orders::Shop::Sqlite), None),
-        ];
-        workloads.chain(servers).collect()
-    }
-
-    fn admits(&self, contender: Contender) -> bool {
-        use Contender::{Baseline, Go, May, Selvage, SelvageEpoll, Tokio};
-        let ours = [Selvage, SelvageEpoll, Baseline].contains(&contender);
-        match self.task {
-            // may runs out of memory mappings at about 32,000 stacks.
-            Task::Workload(Workload::Sleep1m) => contender != May,
-            Task::Workload(Workload::StockCrates) => {
-                [Selvage, SelvageEpoll, Go, Tokio].contains(&contender)
-            }
-            Task::Orders(orders::Shop::Sqlite) => ours,
-            Task::Orders(_) => ours || contender == Tokio,
-            _ => true,
-        }
-    }
-
-    /// Whether the target is set against this peer. The sleep rows are about the cost of stacks.
-    fn is_rival(&self, peer: Contender) -> bool {
-        let sleeps = matches!(
-            self.task,
-            Task::Workload(Workload::Sleep10k | Workload::Sleep1m)
-        );
-        Contender::PEERS.contains(&peer) && !(sleeps && peer == Contender::Tokio)
-    }
-
-    fn program(&self) -> &'static str {
-        match self.task {
-            Task::Orders(_) => "orders",
-            _ => "selvage-bench",
-        }
-    }
-
-    fn is_timed(&self) -> bool {
-        matches!(self.task, Task::Workload(_))
-    }
 }
 
 impl Task {
     fn sample(self, contender: Contender, options: &Options) -> Result<Sample> {
         let mut command = contender.command(options, "selvage-bench")?;
         match self {
-            Self::Workload(workload) => {
-                let run: Measurement =
-                    serde_json::from_str(&output(command.arg(workload.name()))?)?;
-                ensure!(
-                    run.check == workload.expected(),
-                    "it counted {}, not {}",
-                    run.check,
-                    workload.expected()
-                );
-                Ok(Sample {
-                    value: run.seconds,
-                    p99_ms: None,
-                    peak_rss_kib: run.peak_rss_kib,
-                })
+            Self::Workload(workload) => time(workload, &mut command),
+            Self::Backtraces(workload) => time(workload, command.env("RUST_BACKTRACE", "1")),
+            Self::EchoServer => {
+                let server = Server::start(command, &["echo-server", "{port}"], Stdio::null())?;
+                let warm_up = if contender == Contender::Java {
+                    3000
+                } else {
+                    300
+                };
+                load::echo(&server, warm_up, 3000)
             }
             Self::Http {
                 path,
@@ -251,6 +169,17 @@ impl Task {
             Self::Orders(shop) => shop.sample(contender, options),
         }
     }
+}
+
+fn time(workload: Workload, command: &mut Command) -> Result<Sample> {
+    let run: Measurement = serde_json::from_str(&output(command.arg(workload.name()))?)?;
+    let (counted, expected) = (run.check, workload.expected());
+    ensure!(counted == expected, "it counted {counted}, not {expected}");
+    Ok(Sample {
+        value: run.seconds,
+        peak_rss_kib: run.peak_rss_kib,
+        ..Sample::default()
+    })
 }
 
 /// The rows to measure, each with its contenders. What they need is checked before any is run.
@@ -278,7 +207,7 @@ fn plan(options: &Options) -> Result<Vec<Row>> {
                 row.samples.push((contender, Vec::new()));
             }
         }
-        if matches!(row.task, Task::Orders(shop) if shop != orders::Shop::Sqlite) {
+        if matches!(row.task, Task::Orders(shop) if shop.engine == orders::Engine::Postgres) {
             orders::check_postgres().with_context(|| format!("cannot run {}", row.name))?;
         }
     }

@@ -2,6 +2,7 @@
 
 use clap::ValueEnum;
 
+use super::rows::{Measure, Target};
 use super::{Contender, Row, Sample};
 
 fn median(mut values: Vec<f64>) -> Option<f64> {
@@ -29,6 +30,14 @@ impl Row {
         })
     }
 
+    fn per_cpu_second(&self, contender: Contender) -> Option<f64> {
+        median(self.figures(contender, |sample| sample.per_cpu_second))
+    }
+
+    fn p50_ms(&self, contender: Contender) -> Option<f64> {
+        median(self.figures(contender, |sample| sample.p50_ms))
+    }
+
     fn p99_ms(&self, contender: Contender) -> Option<f64> {
         median(self.figures(contender, |sample| sample.p99_ms))
     }
@@ -42,25 +51,40 @@ impl Row {
         Some(self.speed(ours)? / self.speed(theirs)?)
     }
 
-    fn best_peer(&self) -> Option<Contender> {
-        let rivals = Contender::PEERS
-            .into_iter()
-            .filter(|&peer| self.is_rival(peer));
-        let speeds = rivals.filter_map(|peer| Some((peer, self.speed(peer)?)));
-        speeds
-            .max_by(|left, right| left.1.total_cmp(&right.1))
-            .map(|(peer, _)| peer)
+    /// The best of `rivals` by `measure`, and Selvage's speed-up over it.
+    fn over_best(&self, rivals: &[Contender], measure: Measure) -> Option<(Contender, f64)> {
+        let score = |who| match measure {
+            Measure::Speed | Measure::SpeedAndP99 => self.speed(who),
+            Measure::Efficiency => self.per_cpu_second(who),
+            Measure::MedianLatency => self.p50_ms(who).map(f64::recip),
+        };
+        let ours = score(Contender::Selvage)?;
+        let speed_ups = rivals
+            .iter()
+            .filter_map(|&rival| Some((rival, ours / score(rival)?)));
+        speed_ups.min_by(|left, right| left.1.total_cmp(&right.1))
     }
 
-    fn verdict(&self) -> Option<&'static str> {
-        let peer = self.best_peer()?;
-        Some(if self.speed_up(Contender::Selvage, peer)? < self.target? {
+    /// The cells of a line in the table of targets, if the target's contenders ran.
+    fn verdict(&self, target: &Target) -> Option<Vec<Option<String>>> {
+        let (rival, speed_up) = self.over_best(target.rivals, target.measure)?;
+        let p99_is_worse = self.p99_ms(Contender::Selvage) > self.p99_ms(rival);
+        let result = if speed_up < target.speed_up {
             "**short**"
-        } else if self.p99_ms(Contender::Selvage) > self.p99_ms(peer) {
+        } else if target.measure == Measure::SpeedAndP99 && p99_is_worse {
             "**short** on p99"
         } else {
             "met"
-        })
+        };
+        let measure = match target.measure {
+            Measure::Speed => "speed",
+            Measure::SpeedAndP99 => "speed, with no worse p99",
+            Measure::Efficiency => "requests per CPU second",
+            Measure::MedianLatency => "median latency",
+        };
+        let (reached, wanted) = (times(speed_up), times(target.speed_up));
+        let cells = [measure, rival.label(), &reached, &wanted, result];
+        Some(cells.map(|cell| Some(cell.to_owned())).into())
     }
 
     /// The median, and half the range as a share of it.
@@ -78,14 +102,27 @@ impl Row {
     }
 }
 
-/// Leaves out the rows and columns that are empty, and is `None` if all are.
+fn times(ratio: f64) -> String {
+    format!("{ratio:.2}×")
+}
+
+/// A table with one line for each row.
 fn table(
     title: &str,
     heads: &[&str],
     rows: &[Row],
     cells: impl Fn(&Row) -> Vec<Option<String>>,
 ) -> Option<String> {
-    let mut rows: Vec<_> = rows.iter().map(|row| (&row.name, cells(row))).collect();
+    let lines = rows.iter().map(|row| (&*row.name, cells(row)));
+    markdown(title, heads, lines.collect())
+}
+
+/// Leaves out the rows and columns that are empty, and is `None` if all are.
+fn markdown(
+    title: &str,
+    heads: &[&str],
+    mut rows: Vec<(&str, Vec<Option<String>>)>,
+) -> Option<String> {
     rows.retain(|(_, cells)| cells.iter().any(Option::is_some));
     let filled = |&column: &usize| rows.iter().any(|(_, cells)| cells[column].is_some());
     let columns: Vec<_> = (0..heads.len()).filter(filled).collect();
@@ -114,39 +151,52 @@ pub(super) fn tables(rows: &[Row]) -> String {
                 .collect()
         })
     };
-    let times = |ratio: Option<f64>| ratio.map(|ratio| format!("{ratio:.2}×"));
+    let verdicts = rows.iter().flat_map(|row| {
+        let targets = row.targets.iter();
+        targets.filter_map(|target| Some((&*row.name, row.verdict(target)?)))
+    });
+    let heads = ["Measure", "Over", "Speed-up", "Target", "Result"];
+    let targets = markdown("Targets", &heads, verdicts.collect());
     let heads = [
         "Best peer",
         "Speed-up",
-        "Target",
-        "Result",
         "On epoll, over tokio",
         "2 carriers over 1",
     ];
     let ratios = table("Ratios", &heads, rows, |row| {
-        let peer = row.best_peer();
+        let best = row.over_best(&Contender::PEERS, Measure::Speed);
         vec![
-            peer.map(|peer| peer.label().to_owned()),
-            times(peer.and_then(|peer| row.speed_up(Selvage, peer))),
-            times(peer.and(row.target)),
-            row.verdict().map(str::to_owned),
-            times(row.speed_up(SelvageEpoll, Tokio)),
-            times(row.speed_up(Selvage, SelvageOne)),
+            best.map(|(peer, _)| peer.label().to_owned()),
+            best.map(|(_, speed_up)| times(speed_up)),
+            row.speed_up(SelvageEpoll, Tokio).map(times),
+            row.speed_up(Selvage, SelvageOne).map(times),
         ]
     });
-    let heads = ["Speed", "99th percentile", "Peak memory"];
+    let heads = [
+        "Speed",
+        "99th percentile",
+        "Peak memory",
+        "Requests per CPU second",
+    ];
     let baseline = table("This build over the baseline", &heads, rows, |row| {
         let ratio = |figure: fn(&Row, Contender) -> Option<f64>| {
-            times(Some(figure(row, Selvage)? / figure(row, Baseline)?))
+            Some(times(figure(row, Selvage)? / figure(row, Baseline)?))
         };
-        [Row::speed, Row::p99_ms, Row::peak_mib].map(ratio).into()
+        [Row::speed, Row::p99_ms, Row::peak_mib, Row::per_cpu_second]
+            .map(ratio)
+            .into()
     });
+    let per_cpu = |row: &Row, who| row.per_cpu_second(who).map(|rate| format!("{rate:.0}"));
+    let p50 = |row: &Row, who| row.p50_ms(who).map(|ms| format!("{ms:.2}"));
     let p99 = |row: &Row, who| row.p99_ms(who).map(|ms| format!("{ms:.1}"));
     let memory = |row: &Row, who| row.peak_mib(who).map(|mib| format!("{mib:.0}"));
     let tables = [
+        targets,
         ratios,
         baseline,
         each("Medians", &Row::summary),
+        each("Requests per second of the server's CPU time", &per_cpu),
+        each("Median latency, ms", &p50),
         each("99th percentile, ms", &p99),
         each("Peak memory, MiB", &memory),
     ];
@@ -164,6 +214,7 @@ mod tests {
                 value,
                 p99_ms,
                 peak_rss_kib: 2048,
+                ..Sample::default()
             });
             row.samples.push((contender, samples.collect()));
         }
@@ -189,10 +240,51 @@ mod tests {
             row("fanout", &served),
         ]);
         for line in [
-            "| sleep-1m | Go | 1.50× | 1.00× | met |",
-            "| skynet | tokio | 0.50× | 1.25× | **short** |",
-            "| fanout | tokio | 2.00× | 1.25× | **short** on p99 |",
+            "| sleep-1m | speed | Go | 1.50× | 1.00× | met |",
+            "| skynet | speed | tokio | 0.50× | 1.25× | **short** |",
+            "| fanout | speed, with no worse p99 | tokio | 2.00× | 1.25× | **short** on p99 |",
             "| skynet | 2.000 s ±200% |",
+        ] {
+            assert!(text.contains(line), "{line} is missing from\n{text}");
+        }
+    }
+
+    #[test]
+    fn each_target_has_its_own_rivals_and_measure() {
+        use Contender::{Baseline, Go, Selvage, Tokio, TokioPostgres};
+        let served = |name, results: &[(Contender, f64, f64)]| {
+            let mut row = row(name, &[]);
+            for &(contender, value, other) in results {
+                let (per_cpu_second, p50_ms) = (Some(other), Some(other));
+                let sample = Sample {
+                    value,
+                    per_cpu_second,
+                    p50_ms,
+                    ..Sample::default()
+                };
+                row.samples.push((contender, vec![sample]));
+            }
+            row
+        };
+        let shops = [
+            (Selvage, 8.0),
+            (Tokio, 2.0),
+            (Go, 3.0),
+            (TokioPostgres, 4.0),
+        ];
+        let text = tables(&[
+            served("orders", &shops.map(|(who, rate)| (who, rate, 1.0))),
+            served(
+                "plaintext",
+                &[(Selvage, 1.0, 6.0), (Go, 9.0, 4.0), (Tokio, 2.0, 5.0)],
+            ),
+            served("orders-lone", &[(Selvage, 9.0, 2.0), (Baseline, 1.0, 1.0)]),
+        ]);
+        for line in [
+            "| orders | speed | tokio | 4.00× | 4.00× | met |",
+            "| orders | speed, with no worse p99 | tokio-postgres | 2.00× | 2.50× | **short** |",
+            "| plaintext | requests per CPU second | tokio | 1.20× | 1.15× | met |",
+            "| orders-lone | median latency | Baseline | 0.50× | 1.00× | **short** |",
         ] {
             assert!(text.contains(line), "{line} is missing from\n{text}");
         }
