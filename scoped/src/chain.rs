@@ -74,7 +74,7 @@ struct Restore(Chain);
 impl Drop for Restore {
     #[inline]
     fn drop(&mut self) {
-        // SAFETY: this chain was current when `push` began, so its nodes outlive that call (1).
+        // SAFETY: this chain was current when the guard's call began, so its nodes outlive that call (1).
         unsafe { raw::replace(self.0) };
     }
 }
@@ -103,6 +103,24 @@ pub(crate) fn push<T: ?Sized + Sync, R>(
     // SAFETY: the guard is dropped before the node and `value`, which upholds (1). The signature
     // upholds (2) and (3).
     let _restore = Restore(unsafe { raw::replace(Chain(node.cast_const().cast())) });
+    f()
+}
+
+/// Runs `f` with no scoped values bound. Use it for work that you do on behalf of other callers too.
+///
+/// ```
+/// # mod selvage { pub use selvage_scoped::{self as scoped, ScopedValue}; }
+/// static USER: selvage::ScopedValue<u32> = selvage::ScopedValue::new();
+///
+/// USER.bind(7, || {
+///     assert!(!selvage::scoped::unbound(|| USER.is_bound()));
+///     assert_eq!(USER.get(), 7);
+/// });
+/// ```
+#[inline]
+pub fn unbound<R>(f: impl FnOnce() -> R) -> R {
+    // SAFETY: an empty chain has no node to outlive.
+    let _restore = Restore(unsafe { raw::replace(Chain::EMPTY) });
     f()
 }
 

@@ -23,4 +23,5 @@ pub mod raw;
 mod value;
 
 pub use bindings::{BindingList, Bindings};
+pub use chain::unbound;
 pub use value::{ScopedValue, Unbound};

@@ -22,6 +22,8 @@
 //! Other crates work unchanged. Each virtual thread has its own thread-locals, and std's locks and
 //! sleeps park it. If it blocks in any other way, or computes, its carrier moves to another OS thread.
 
+#[forbid(unsafe_code)]
+pub mod batch;
 pub mod cancel;
 mod core;
 #[forbid(unsafe_code)]

@@ -38,12 +38,12 @@ pub use selvage_http as http;
 #[cfg(feature = "io")]
 pub use selvage_io::{fs, net, process, stdio, tls};
 pub use selvage_runtime::{
-    Cancelled, Runtime, block_on, cancel, lowlevel, offload, overload, run, runtime, sync, testing,
-    thread, time, wait,
+    Cancelled, Runtime, batch, block_on, cancel, lowlevel, offload, overload, run, runtime, sync,
+    testing, thread, time, wait,
 };
 /// Values that a thread binds for a while, and that its forks inherit.
 pub mod scoped {
-    pub use selvage_scoped::{BindingList, Bindings, ScopedValue, Unbound};
+    pub use selvage_scoped::{BindingList, Bindings, ScopedValue, Unbound, unbound};
 }
 pub use selvage_scoped::ScopedValue;
 #[cfg(feature = "service")]

@@ -5,7 +5,7 @@ use std::io;
 use std::time::Duration;
 
 use http::StatusCode;
-use selvage_runtime::overload::Shed;
+use selvage_runtime::{batch::BatchError, overload::Shed};
 use selvage_structured::{AdmitError, ScopeError};
 
 use super::Problem;
@@ -46,6 +46,9 @@ fn kind_and_wait(cause: &(dyn Error + 'static)) -> Option<(&'static str, Duratio
         .is_some_and(selvage_db::Error::is_transient)
     {
         return Some(("database-unavailable", Duration::ZERO));
+    }
+    if let Some(BatchError::Overloaded(_) | BatchError::TimedOut(_)) = cause.downcast_ref() {
+        return Some(("overloaded", Duration::ZERO));
     }
     match (cause.downcast_ref(), cause.downcast_ref()) {
         (Some(ScopeError::TimedOut), _) => Some(("timed-out", Duration::ZERO)),

@@ -27,11 +27,13 @@
 
 mod incomplete;
 mod token;
+mod watch;
 
 use std::time::{Duration, Instant};
 
 pub use incomplete::{complete, mark_incomplete, propagate_incomplete, take_incomplete, track};
 pub use token::Token;
+pub use watch::{Watch, watch};
 
 pub use crate::core::cancel::{Cancelled, Origin, Reason};
 use crate::core::clock::Nanos;

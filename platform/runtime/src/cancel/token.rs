@@ -43,9 +43,9 @@ struct State {
     vacant: Vec<usize>,
 }
 
-struct Region(*const Node);
+pub(super) struct Region(pub(super) *const Node);
 
-// SAFETY: cancelling a node is safe from any thread, and a region is listed only while it lives.
+// SAFETY: any thread may cancel or read a node, and a region is listed only while it lives.
 unsafe impl Send for Region {}
 
 impl Token {

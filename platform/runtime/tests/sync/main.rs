@@ -1,5 +1,6 @@
-//! Locks and channels, through their public API.
+//! Locks, channels and batches, through their public API.
 
+mod batch;
 mod channel;
 mod condvar;
 mod mutex;

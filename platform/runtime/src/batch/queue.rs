@@ -1,0 +1,149 @@
+//! Who waits for a batch, and how many batches are in flight.
+//!
+//! Each batch in flight has a *turn*. A caller queues only while every turn is taken, and a turn
+//! ends only when the queue is empty. Both are decided under one lock, so no caller is stranded.
+
+use std::iter;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::seat::{BatchError, Seat};
+use crate::overload::{self, Ticket};
+use crate::primitive::SpinLock;
+use crate::time;
+
+pub(super) struct Limits {
+    pub(super) max_batch: usize,
+    pub(super) concurrency: usize,
+    pub(super) max_waiters: usize,
+    pub(super) max_wait: Duration,
+}
+
+impl Limits {
+    pub(super) const DEFAULT: Self = Self {
+        max_batch: 256,
+        concurrency: 1,
+        max_waiters: 16_384,
+        max_wait: Duration::from_secs(5),
+    };
+}
+
+/// A snapshot from [`Batcher::stats`](super::Batcher::stats). Counters run from its creation.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize)]
+#[non_exhaustive]
+pub struct BatchStats {
+    /// Callers whose batch has not left.
+    pub waiting: usize,
+    /// Batches in flight.
+    pub running: usize,
+    /// Batches that have left, including those of one.
+    pub batches: u64,
+    /// The items in those batches.
+    pub items: u64,
+    /// Callers that were turned away, or that waited too long.
+    pub rejected: u64,
+}
+
+pub(super) struct Queue<T, R>(SpinLock<State<T, R>>);
+
+struct State<T, R> {
+    /// Their callers take their items back first, so no item is dropped under the lock.
+    waiting: overload::Queue<Arc<Seat<T, R>>>,
+    stats: BatchStats,
+}
+
+/// What became of a caller that came to the queue.
+pub(super) enum Entry {
+    /// It has a turn.
+    Start,
+    Queued(Ticket),
+    Refused,
+}
+
+impl<T, R> Queue<T, R> {
+    pub(super) fn new() -> Self {
+        Self(SpinLock::new(State {
+            waiting: overload::Queue::new(),
+            stats: BatchStats::default(),
+        }))
+    }
+
+    /// Takes a turn for a batch of one, if a turn is free.
+    pub(super) fn try_start(&self, limits: &Limits) -> bool {
+        self.0.lock().try_start(limits)
+    }
+
+    pub(super) fn enter(&self, seat: &Arc<Seat<T, R>>, limits: &Limits) -> Entry {
+        let now = time::now();
+        let mut state = self.0.lock();
+        if state.try_start(limits) {
+            return Entry::Start;
+        }
+        if state.waiting.len() >= limits.max_waiters {
+            state.stats.rejected += 1;
+            return Entry::Refused;
+        }
+        Entry::Queued(state.waiting.push(now, seat.clone()))
+    }
+
+    /// Takes out those who should be refused, because the queue is overloaded.
+    pub(super) fn shed(&self) -> Vec<Arc<Seat<T, R>>> {
+        let now = time::now();
+        let mut state = self.0.lock();
+        iter::from_fn(|| state.waiting.shed(now)).collect()
+    }
+
+    /// Forgets a caller that got no result, if it is still here.
+    pub(super) fn leave(&self, ticket: Ticket, why: &BatchError) {
+        let now = time::now();
+        let mut state = self.0.lock();
+        let rejected = matches!(why, BatchError::TimedOut(_) | BatchError::Overloaded(_));
+        state.stats.rejected += u64::from(rejected);
+        state.waiting.remove(now, ticket);
+    }
+
+    /// For the holder of a turn: ends it if no one waits, and says whether it did.
+    pub(super) fn try_end(&self) -> bool {
+        let mut state = self.0.lock();
+        let idle = state.waiting.is_empty();
+        state.stats.running -= usize::from(idle);
+        idle
+    }
+
+    /// For the holder of a turn: up to `limit` of those who are next.
+    pub(super) fn take(&self, limit: usize) -> Vec<Arc<Seat<T, R>>> {
+        let now = time::now();
+        let mut state = self.0.lock();
+        let next = iter::from_fn(|| state.waiting.pop(now));
+        next.take(limit).collect()
+    }
+
+    pub(super) fn count_batch(&self, items: usize) {
+        self.0.lock().count_batch(items);
+    }
+
+    pub(super) fn stats(&self) -> BatchStats {
+        let state = self.0.lock();
+        BatchStats {
+            waiting: state.waiting.len(),
+            ..state.stats
+        }
+    }
+}
+
+impl<T, R> State<T, R> {
+    fn try_start(&mut self, limits: &Limits) -> bool {
+        let free = self.stats.running < limits.concurrency;
+        if free {
+            self.stats.running += 1;
+            self.waiting.pass();
+            self.count_batch(1);
+        }
+        free
+    }
+
+    fn count_batch(&mut self, items: usize) {
+        self.stats.batches += 1;
+        self.stats.items += items as u64;
+    }
+}
