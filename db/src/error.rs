@@ -90,6 +90,8 @@ pub enum ErrorKind {
     SerializationFailure,
     /// The server broke a deadlock by failing this transaction (SQLSTATE 40P01).
     Deadlock,
+    /// A lock did not come free within `lock_timeout`, or at once for `NOWAIT` (SQLSTATE 55P03).
+    LockTimeout,
     /// The database refused the statement for another reason.
     Database,
     /// A row was required and there was none.
@@ -140,7 +142,8 @@ impl Error {
         // A refused value may only have seemed to be a stale statement's fault.
         let class = self.sqlstate().and_then(|code| code.get(..2));
         let data = matches!(class, Some("22" | "23"));
-        pool || network || matches!(self.kind(), Busy | Full) || self.calls_for_rerun() && !data
+        let database = matches!(self.kind(), Busy | LockTimeout | Full);
+        pool || network || database || self.calls_for_rerun() && !data
     }
 
     pub(crate) fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {

@@ -82,6 +82,7 @@ mod transaction;
 
 mod pool;
 
+mod group;
 mod migrate;
 
 pub use backend::Engine;
@@ -89,6 +90,7 @@ pub use batch::{Batch, Results, Ticket};
 pub use connection::Connection;
 pub use driver::{Arguments, Params, Record, Row};
 pub use error::{Error, ErrorKind, Result};
+pub use group::Group;
 pub use lending::PoolStats;
 pub use migrate::Migrations;
 pub use pool::{Pool, PoolBuilder};

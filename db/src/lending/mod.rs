@@ -107,6 +107,21 @@ enum Priority {
     First,
 }
 
+impl State {
+    fn refuse_nesting(&self) -> Result<()> {
+        let above =
+            |held: &&Loan| held.purpose != Purpose::Call && thread::descends_from(held.thread.id());
+        let Some(held) = self.loans.iter().find(above) else {
+            return Ok(());
+        };
+        let message = format!(
+            "waiting for a second connection can deadlock the pool: one is held by {held}. \
+             Use that connection, or opt in with acquire_nested"
+        );
+        Err(Error::new(ErrorKind::NestedAcquire, message))
+    }
+}
+
 impl Entry {
     pub(crate) fn clear_buffers(&mut self) {
         self.arguments.clear();
@@ -140,6 +155,11 @@ impl Shared {
         lowlevel::lock(&self.state)
     }
 
+    /// Fails if this thread, or one that forked it, holds a connection.
+    pub(crate) fn refuse_nesting(&self) -> Result<()> {
+        self.lock().refuse_nesting()
+    }
+
     pub(crate) fn acquire(
         self: &Arc<Self>,
         purpose: Purpose,
@@ -148,16 +168,8 @@ impl Shared {
         cancel::check()?;
         let loan = Loan::new(purpose, place);
         let state = self.lock();
-        if purpose != Purpose::HoldNested
-            && let Some(held) = state.loans.iter().find(|held| {
-                held.purpose != Purpose::Call && thread::descends_from(held.thread.id())
-            })
-        {
-            let message = format!(
-                "waiting for a second connection can deadlock the pool: one is held by {held}. \
-                 Use that connection, or opt in with acquire_nested"
-            );
-            return Err(Error::new(ErrorKind::NestedAcquire, message));
+        if purpose != Purpose::HoldNested {
+            state.refuse_nesting()?;
         }
         self.borrow(state, loan, Priority::InOrder)
     }

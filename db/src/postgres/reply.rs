@@ -37,6 +37,7 @@ pub(super) fn error(body: &ErrorResponseBody) -> Error {
         "25P02" => ErrorKind::Aborted,
         "40001" => ErrorKind::SerializationFailure,
         "40P01" => ErrorKind::Deadlock,
+        "55P03" => ErrorKind::LockTimeout,
         "53100" => ErrorKind::Full,
         _ => ErrorKind::Database,
     };

@@ -205,6 +205,11 @@ impl Session {
         }
     }
 
+    /// Whether the transaction has committed, or may have.
+    pub(crate) fn has_ended(&self) -> bool {
+        matches!(&self.transaction, Some(state) if state.is_over())
+    }
+
     /// Whether the transaction is certainly uncommitted and worth running again.
     pub(crate) fn should_rerun(&self) -> bool {
         matches!(&self.transaction, Some(state) if state.conflicted && !state.is_over())

@@ -6,6 +6,7 @@ mod support;
 mod cancellation;
 mod connecting;
 mod durability;
+mod groups;
 mod migrations;
 mod network;
 mod pinning;
