@@ -1,6 +1,6 @@
 //! What the shop does for its callers.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use anyhow::{Result, ensure};
 use selvage::{db::Pool, http::Client, service::Gauge};
@@ -38,7 +38,7 @@ impl Shop {
     /// Places an order. Any number of calls with one key, on any replicas, place it once.
     pub(crate) fn place(&self, key: &str, request: OrderRequest) -> Result<Attempt<Order>> {
         let caller = CALLER.get();
-        let basket = Basket::new(request)?;
+        let basket = Arc::new(Basket::new(request)?);
         let payments = self.payments.as_ref().zip(basket.payment_method());
         let refusal = match (&self.payments, basket.payment_method()) {
             (Some(_), None) => Some(Refusal::PaymentMethodMissing),
@@ -56,6 +56,7 @@ impl Shop {
         }
 
         // One transaction claims the key, takes the stock, and writes the order and its event.
+        // Orders that arrive together share it.
         let lease = payments.map_or(Duration::ZERO, |(payments, _)| payments.lease());
         let order = match self.store.place(&caller, key, &basket, lease)? {
             Attempt::First(order) => order,
@@ -103,6 +104,14 @@ impl Shop {
         jobs::sweep(Duration::from_secs(15), |_| {
             gauge.set(self.store.count_dead_letters()?.into());
             Ok(0)
+        })
+    }
+
+    /// A worker: finishes or clears away the imports whose commands have died.
+    pub(crate) fn tend_imports(&self) -> Result<()> {
+        jobs::sweep(Duration::from_secs(1), |limit| {
+            let more = self.store.tend_imports()?;
+            Ok(if more { limit as usize } else { 0 })
         })
     }
 

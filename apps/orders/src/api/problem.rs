@@ -39,6 +39,7 @@ fn from_refusal(refusal: &Refusal) -> Problem {
         CancelledUnpaid(_) => (StatusCode::CONFLICT, "order-cancelled"),
         PaymentDeclined(_) => (StatusCode::PAYMENT_REQUIRED, "payment-declined"),
         PaymentExpired(_) => (StatusCode::PAYMENT_REQUIRED, "payment-expired"),
+        Locked(_) => (StatusCode::SERVICE_UNAVAILABLE, "overloaded"),
         CheckUnavailable(_) => (StatusCode::SERVICE_UNAVAILABLE, "check-unavailable"),
     };
     let problem = Problem::new(status, kind).with_detail(refusal);
@@ -49,6 +50,7 @@ fn from_refusal(refusal: &Refusal) -> Problem {
         }
         NotApproved { check, .. } => problem.with("check", check),
         CheckUnavailable(check) => problem.with("check", check).with_retry_after(RETRY_AFTER),
+        Locked(_) => problem.with_retry_after(RETRY_AFTER),
         _ => problem,
     }
 }
@@ -56,7 +58,9 @@ fn from_refusal(refusal: &Refusal) -> Problem {
 fn from_database(error: &db::Error) -> Option<Problem> {
     use db::ErrorKind::*;
     let (kind, detail) = match error.kind() {
-        PoolTimeout | Overloaded | Busy => ("overloaded", "the shop is busy; try again"),
+        PoolTimeout | Overloaded | Busy | LockTimeout => {
+            ("overloaded", "the shop is busy; try again")
+        }
         CommitUnknown => (
             "outcome-unknown",
             "this may or may not have taken effect; repeat the same request to find out",

@@ -5,6 +5,7 @@ mod money;
 mod order;
 mod product;
 mod refusal;
+mod shelf;
 mod status;
 
 use jiff::Timestamp;
@@ -14,6 +15,7 @@ pub(crate) use money::Currency;
 pub(crate) use order::{Basket, Item, Line, Order, OrderFilter, OrderRequest};
 pub(crate) use product::{Adjustment, MAX_STOCK, Product, ProductRequest};
 pub(crate) use refusal::Refusal;
+pub(crate) use shelf::Shelf;
 pub(crate) use status::Status;
 
 /// The most characters in a SKU, a customer or a payment method.

@@ -22,6 +22,8 @@ pub(crate) enum Refusal {
     UnknownSkus(Vec<String>),
     #[error("not enough stock of {}", .0.join(", "))]
     ShortStock(Vec<String>),
+    #[error("too many requests are waiting for a lock on {}", .0.join(", "))]
+    Locked(Vec<String>),
     #[error("this idempotency key was already used for a different request")]
     KeyReused,
     #[error("there is no such {0}")]

@@ -1,15 +1,41 @@
-//! Loading a catalogue of any size in constant memory.
+//! Loading a catalogue of any size, in constant memory and short transactions.
 //!
-//! Rows stream into a temporary table. The database then finds duplicates and sorts, so products
-//! are locked in byte order of SKU, and only for the last step.
+//! | State | Means | Next |
+//! |---|---|---|
+//! | `loading` | Its rows are being stored and checked. No product has changed. | `merging` or `abandoned` |
+//! | `abandoned` | Its rows are being deleted. | |
+//! | `merging` | It is accepted. If its command dies, any replica or later import carries on. | `merged` |
+//! | `merged` | Only its counts are left, for its command to read. | |
 
-use anyhow::{Result, bail};
-use selvage::db::{Arguments, Connection, Engine};
+use std::time::Duration;
 
-use super::Store;
-use crate::{catalogue::Entry, domain::now};
+use anyhow::{Context, Result, bail, ensure};
+use selvage::{
+    cancel,
+    db::{Batch, Engine},
+    time,
+};
+use uuid::Uuid;
 
-const ROWS_PER_INSERT: usize = 100;
+use super::{Store, bulk::Bulk};
+use crate::{
+    catalogue::Entry,
+    domain::{ago, now},
+};
+
+/// How many rows one transaction handles. Orders for those products wait that long.
+pub(super) const STEP: u32 = 1000;
+/// A merge that its command has not touched for this long falls to the replicas.
+const STALLED: Duration = Duration::from_secs(3);
+/// Any other import that has not been touched for this long is cleared away.
+const FORGOTTEN: Duration = Duration::from_hours(24);
+const CLEAN_UP: Duration = Duration::from_secs(30);
+
+const INSERT_ROWS: Bulk = Bulk {
+    one: "INSERT INTO import_rows VALUES ($1, $2, $3, $4, $5, $6)",
+    many: "INSERT INTO import_rows SELECT * FROM unnest(
+               $1::uuid[], $2::bigint[], $3::text[], $4::text[], $5::bigint[], $6::bigint[])",
+};
 
 /// What the file's stock means for a product that the shop already has.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -23,6 +49,11 @@ pub(crate) struct Imported {
     pub(crate) updated: u64,
 }
 
+/// The context of an error that came after the import was accepted.
+#[derive(Debug, thiserror::Error)]
+#[error("the merge stopped")]
+pub(crate) struct Unfinished;
+
 impl Store {
     /// Loads every entry, or none.
     pub(crate) fn import(
@@ -30,127 +61,126 @@ impl Store {
         entries: impl Iterator<Item = Result<Entry>>,
         existing: ExistingStock,
     ) -> Result<Imported> {
-        let mut connection = self.pool.acquire()?;
-        if connection.engine() == Engine::Postgres {
-            // A pooler keeps one server connection, and so the table, only for a transaction.
-            let mut tx = connection.begin()?;
-            let rows = without_idle_limit(&mut tx, |tx| {
-                stage(tx, r#"COLLATE "C""#, "ON COMMIT DROP", entries)
-            })?;
-            let imported = merge(&mut tx, rows, existing)?;
-            tx.commit()?;
-            return Ok(imported);
-        }
-        // Staged outside the transaction, so that SQLite's one write lock stays free meanwhile.
-        let imported = stage(&mut connection, "", "", entries)
-            .and_then(|rows| connection.transaction(|tx| merge(tx, rows, existing)));
-        // If this fails the connection is broken, and the table goes with it.
-        let _ = connection.script("DROP TABLE staged");
-        imported
-    }
-}
-
-/// Lets the transaction wait for a slow file, which is harmless while it locks no product.
-fn without_idle_limit<T>(
-    tx: &mut Connection,
-    work: impl FnOnce(&mut Connection) -> Result<T>,
-) -> Result<T> {
-    const LIMIT: &str = "idle_in_transaction_session_timeout";
-    const SET: &str = "SELECT set_config($1, $2, true)";
-    let usual: String = tx.fetch_one("SELECT current_setting($1)", (LIMIT,))?;
-    tx.execute(SET, (LIMIT, "0"))?;
-    let result = work(tx)?;
-    tx.execute(SET, (LIMIT, usual))?;
-    Ok(result)
-}
-
-/// Makes and fills the table `staged`, and returns how many rows it has.
-fn stage(
-    connection: &mut Connection,
-    bytewise: &str,
-    lifetime: &str,
-    entries: impl Iterator<Item = Result<Entry>>,
-) -> Result<u64> {
-    connection.script(&format!(
-        "CREATE TEMPORARY TABLE staged (
-             line bigint, sku text {bytewise}, name text, price_cents bigint, stock bigint)
-         {lifetime}"
-    ))?;
-    let rows = insert(connection, entries)?;
-    refuse_duplicates(connection)?;
-    Ok(rows)
-}
-
-fn insert(
-    connection: &mut Connection,
-    mut entries: impl Iterator<Item = Result<Entry>>,
-) -> Result<u64> {
-    let full = insert_sql(ROWS_PER_INSERT);
-    let mut staged = 0;
-    loop {
-        let (mut arguments, mut rows) = (Arguments::new(), 0);
-        for entry in entries.by_ref().take(ROWS_PER_INSERT) {
-            let Entry { row, sku, product } = entry?;
-            arguments.push(row).push(sku).push(product.name);
-            arguments.push(product.price_cents).push(product.stock);
-            rows += 1;
-        }
-        match rows {
-            0 => return Ok(staged),
-            ROWS_PER_INSERT => staged += connection.execute(&full, &arguments)?,
-            _ => return Ok(staged + connection.execute(&insert_sql(rows), &arguments)?),
-        }
-    }
-}
-
-fn insert_sql(rows: usize) -> String {
-    let row = |row| {
-        let [a, b, c, d, e] = std::array::from_fn(|column| row * 5 + column + 1);
-        format!("(${a}, ${b}, ${c}, ${d}, ${e})")
-    };
-    let values: Vec<String> = (0..rows).map(row).collect();
-    format!("INSERT INTO staged VALUES {}", values.join(", "))
-}
-
-fn refuse_duplicates(connection: &mut Connection) -> Result<()> {
-    let duplicates: Vec<(String, i64, i64)> = connection.fetch_all(
-        "SELECT sku, min(line), max(line) FROM staged
-         GROUP BY sku HAVING count(*) > 1 ORDER BY 3 LIMIT 20",
-        (),
-    )?;
-    if duplicates.is_empty() {
-        return Ok(());
-    }
-    let fault = |(sku, first, last): &(String, i64, i64)| {
-        format!("row {last}, column sku: {sku:?} is a duplicate of row {first}")
-    };
-    bail!(duplicates.iter().map(fault).collect::<Vec<_>>().join("\n"))
-}
-
-fn merge(tx: &mut Connection, rows: u64, existing: ExistingStock) -> Result<Imported> {
-    let updated: u64 = tx.fetch_one("SELECT count(*) FROM staged JOIN products USING (sku)", ())?;
-    // SQLite needs the WHERE to tell this ON from a join's.
-    tx.execute(
-        "INSERT INTO products (sku, name, price_cents, opening_stock, available)
-         SELECT sku, name, price_cents, stock, stock FROM staged WHERE true ORDER BY sku
-         ON CONFLICT (sku) DO UPDATE SET name = excluded.name, price_cents = excluded.price_cents",
-        (),
-    )?;
-    if existing == ExistingStock::Overwrite {
-        tx.execute(
-            "INSERT INTO adjustments (sku, delta, caller, made_at)
-             SELECT sku, stock - available, '(import)', $1 FROM staged JOIN products USING (sku)
-             WHERE stock <> available",
-            (now(),),
+        let id = Uuid::now_v7();
+        self.pool.execute(
+            "INSERT INTO imports (id, state, set_stock, touched_at) VALUES ($1, 'loading', $2, $3)",
+            (id, existing == ExistingStock::Overwrite, now()),
         )?;
-        tx.execute(
-            "UPDATE products SET available = staged.stock FROM staged
-             WHERE products.sku = staged.sku AND products.available <> staged.stock",
-            (),
-        )?;
+        let loaded = (self.load(id, entries)).and_then(|()| self.refuse_duplicates(id));
+        if let Err(error) = loaded {
+            // If this fails too, a replica clears the rows away later.
+            let _ = cancel::shield(CLEAN_UP, || self.abandon(id));
+            return Err(error);
+        }
+        self.advance(id, "merging")?;
+        self.merge(id).context(Unfinished)
     }
-    Ok(Imported {
-        created: rows - updated,
-        updated,
-    })
+
+    fn load(&self, id: Uuid, mut entries: impl Iterator<Item = Result<Entry>>) -> Result<()> {
+        loop {
+            let row = |entry: Result<Entry>| {
+                let Entry { row, sku, product } = entry?;
+                let (price, stock) = (product.price_cents, product.stock);
+                Ok((id, row, sku, product.name, price, stock))
+            };
+            let step = entries.by_ref().take(STEP as usize);
+            let rows: Vec<_> = step.map(row).collect::<Result<_>>()?;
+            if rows.is_empty() {
+                return Ok(());
+            }
+            self.advance(id, "loading")?;
+            let mut batch = Batch::new();
+            INSERT_ROWS.execute(&mut batch, self.pool.engine(), rows);
+            self.pool.run(batch)?;
+            self.let_orders_in()?;
+        }
+    }
+
+    /// Touches an import that is loading, and gives it `state`.
+    fn advance(&self, id: Uuid, state: &str) -> Result<()> {
+        let moved = self.pool.execute(
+            "UPDATE imports SET state = $2, touched_at = $3 WHERE id = $1 AND state = 'loading'",
+            (id, state, now()),
+        )?;
+        ensure!(
+            moved == 1,
+            "no row came for a day, so the import was given up"
+        );
+        Ok(())
+    }
+
+    fn refuse_duplicates(&self, id: Uuid) -> Result<()> {
+        let duplicates: Vec<(String, i64, i64)> = self.pool.fetch_all(
+            "SELECT sku, min(line), max(line) FROM import_rows WHERE import_id = $1
+             GROUP BY sku HAVING count(*) > 1 ORDER BY 3 LIMIT 20",
+            (id,),
+        )?;
+        if duplicates.is_empty() {
+            return Ok(());
+        }
+        let fault = |(sku, first, last): &(String, i64, i64)| {
+            format!("row {last}, column sku: {sku:?} is a duplicate of row {first}")
+        };
+        bail!(duplicates.iter().map(fault).collect::<Vec<_>>().join("\n"))
+    }
+
+    /// Merges every import that is ahead of `id`, and then `id`.
+    fn merge(&self, id: Uuid) -> Result<Imported> {
+        let counts = "SELECT created, updated FROM imports WHERE id = $1 AND state = 'merged'";
+        loop {
+            let more = self.merge_step(Some(now()))?;
+            if let Some((created, updated)) = self.pool.fetch_optional(counts, (id,))? {
+                // It is merged whatever comes of this.
+                let _ = self.forget(id);
+                return Ok(Imported { created, updated });
+            }
+            ensure!(more, "the record of the import has gone");
+            self.let_orders_in()?;
+        }
+    }
+
+    /// Does one step for an import whose command has died. Returns whether there was any to do.
+    pub(crate) fn tend_imports(&self) -> Result<bool> {
+        let left: Option<(Uuid, String)> = self.pool.fetch_optional(
+            "SELECT id, state FROM imports
+             WHERE state IN ('merging', 'abandoned') AND touched_at < $1 OR touched_at < $2",
+            (ago(STALLED), ago(FORGOTTEN)),
+        )?;
+        let Some((id, state)) = left else {
+            return Ok(false);
+        };
+        match state.as_str() {
+            "merging" => self.merge_step(None).and_then(|_| self.let_orders_in())?,
+            "merged" => self.forget(id)?,
+            _ => self.abandon(id)?,
+        }
+        Ok(true)
+    }
+
+    fn abandon(&self, id: Uuid) -> Result<()> {
+        let sql = "UPDATE imports SET state = 'abandoned'
+                   WHERE id = $1 AND state IN ('loading', 'abandoned')";
+        if self.pool.execute(sql, (id,))? == 0 {
+            return Ok(());
+        }
+        let sql = "DELETE FROM import_rows WHERE import_id = $1 AND line <= (
+                       SELECT min(line) + $2 FROM import_rows WHERE import_id = $1)";
+        while self.pool.execute(sql, (id, 10 * STEP))? > 0 {
+            self.let_orders_in()?;
+        }
+        self.forget(id)
+    }
+
+    fn forget(&self, id: Uuid) -> Result<()> {
+        (self.pool).execute("DELETE FROM imports WHERE id = $1", (id,))?;
+        Ok(())
+    }
+
+    /// SQLite has one lock and no queue for it. A process that wants it looks every 2 ms.
+    fn let_orders_in(&self) -> Result<()> {
+        if self.pool.engine() == Engine::Sqlite {
+            time::sleep(Duration::from_millis(3))?;
+        }
+        Ok(())
+    }
 }

@@ -1,23 +1,28 @@
 //! All the SQL. Nearly every statement runs unchanged on PostgreSQL and SQLite.
 //!
 //! Every transaction takes its locks in the same sequence, so none can deadlock with another:
-//! an idempotency key or an order, then its payment, then products in byte order of SKU.
+//! idempotency keys, an import or an order, then its payment, then products in byte order of SKU.
 
 mod audit;
+mod bulk;
 mod import;
 mod listing;
+mod locks;
+mod merge;
 mod orders;
 mod outbox;
 mod payments;
+mod placing;
 mod products;
 
 use anyhow::{Result, ensure};
 use selvage::db::{Engine, Migrations, Pool};
 
+use self::{locks::Locks, outbox::Outbox, placing::Placing};
 use crate::domain::Currency;
 
 pub(crate) use audit::audit;
-pub(crate) use import::{ExistingStock, Imported};
+pub(crate) use import::{ExistingStock, Imported, Unfinished};
 pub(crate) use outbox::{DeadLetter, Delivery};
 pub(crate) use payments::{Outcome, Owed, Payment};
 pub(crate) use products::Saved;
@@ -34,6 +39,10 @@ const MIGRATIONS: Migrations = Migrations::new()
             "0002_filters.sql",
             include_str!("../../migrations/postgres/0002_filters.sql"),
         ),
+        (
+            "0003_imports.sql",
+            include_str!("../../migrations/postgres/0003_imports.sql"),
+        ),
     ])
     .sqlite(&[
         (
@@ -44,13 +53,18 @@ const MIGRATIONS: Migrations = Migrations::new()
             "0002_filters.sql",
             include_str!("../../migrations/sqlite/0002_filters.sql"),
         ),
+        (
+            "0003_imports.sql",
+            include_str!("../../migrations/sqlite/0003_imports.sql"),
+        ),
     ]);
 
 pub(crate) struct Store {
     pub(crate) pool: Pool,
     pub(crate) currency: Currency,
-    /// The webhooks that each new event is owed to.
-    destinations: Vec<String>,
+    outbox: Outbox,
+    placing: Placing,
+    locks: Locks,
 }
 
 impl Store {
@@ -66,10 +80,17 @@ impl Store {
             stored == currency.code(),
             "this database keeps its prices in {stored}, but the `currency` setting is {currency}"
         );
+        let engine = pool.engine();
+        let outbox = Outbox {
+            engine,
+            destinations,
+        };
         Ok(Self {
+            placing: placing::group(&pool, currency, outbox.clone()),
+            locks: Locks::new(&pool),
             pool,
             currency,
-            destinations,
+            outbox,
         })
     }
 

@@ -1,114 +1,18 @@
-//! Placing, reading and moving one order.
+//! Reading and moving one order.
 
-use std::time::Duration;
-
-use anyhow::{Context, Result, bail};
+use anyhow::Result;
 use jiff::Timestamp;
-use selvage::db::{Batch, Connection, Engine, Row};
+use selvage::db::{Batch, Connection, Engine, Row, Transaction};
 use uuid::Uuid;
 
 use super::{Store, payments};
-use crate::domain::{Attempt, Basket, Caller, Order, Refusal, Status, after, now};
+use crate::domain::{Caller, Order, Refusal, Status, now};
 
-const CLAIM_KEY: &str =
-    "INSERT INTO order_keys (key, caller, order_id) VALUES ($1, $2, $3) ON CONFLICT DO NOTHING";
-const TAKE_STOCK: &str = "UPDATE products SET available = available - $2
-     WHERE sku = $1 AND available >= $2 RETURNING price_cents";
-const PRICE: &str = "SELECT price_cents FROM products WHERE sku = $1";
 const RETURN_STOCK: &str = "UPDATE products SET available = available + $2 WHERE sku = $1";
 
 const COLUMNS: &str = "id, status, customer, items, total_cents, placed_at, owner, history";
 
-/// Why the placing transaction was rolled back. The details are read after its locks are gone.
-#[derive(Debug, thiserror::Error)]
-enum Rollback {
-    #[error("the key is taken")]
-    KeyTaken,
-    #[error("some stock could not be taken")]
-    Stock(Vec<Option<i64>>),
-}
-
 impl Store {
-    /// Places an order in two round trips, however many lines it has. A payment that it needs is
-    /// left to the caller for `lease`, and then falls to the workers.
-    pub(crate) fn place(
-        &self,
-        caller: &Caller,
-        key: &str,
-        basket: &Basket,
-        lease: Duration,
-    ) -> Result<Attempt<Order>> {
-        let placed = self.pool.transaction(|tx| {
-            let id = Uuid::now_v7();
-
-            // BEGIN, claim the key, take the stock. A duplicate waits here for the first to end.
-            let mut batch = Batch::new();
-            let claim = batch.execute(CLAIM_KEY, (key, caller.name(), id));
-            let takes: Vec<_> = (basket.items().iter())
-                .map(|item| batch.fetch_optional(TAKE_STOCK, (&item.sku, item.quantity)))
-                .collect();
-            let results = tx.run(batch)?;
-            if results.take(claim)? == 0 {
-                bail!(Rollback::KeyTaken);
-            }
-            let taken = takes.into_iter().map(|take| results.take(take));
-            let taken: Vec<Option<i64>> = taken.collect::<Result<_, _>>()?;
-            let Some(prices) = taken.iter().copied().collect::<Option<Vec<i64>>>() else {
-                bail!(Rollback::Stock(taken));
-            };
-
-            // Write the order and its event, COMMIT.
-            let order = basket.price(id, caller, &prices, self.currency)?;
-            let mut batch = Batch::new();
-            insert(&mut batch, &order)?;
-            self.publish(&mut batch, id, order.status, order.placed_at);
-            if let (Status::PendingPayment, Some(method)) = (order.status, basket.payment_method())
-            {
-                payments::insert(&mut batch, id, method, after(lease));
-            }
-            tx.commit_with(batch)?;
-            Ok(order)
-        });
-        match placed.map_err(anyhow::Error::downcast) {
-            Ok(order) => Ok(Attempt::First(order)),
-            Err(Ok(Rollback::KeyTaken)) => {
-                let first = self.order_by_key(caller, key)?;
-                Ok(Attempt::Replayed(first.context("a key has no order")?))
-            }
-            Err(Ok(Rollback::Stock(taken))) => bail!(self.why_not_taken(caller, basket, &taken)?),
-            Err(Err(error)) => Err(error),
-        }
-    }
-
-    /// Tells unknown SKUs from short ones. A fault in the request outranks a lack of stock.
-    fn why_not_taken(
-        &self,
-        caller: &Caller,
-        basket: &Basket,
-        taken: &[Option<i64>],
-    ) -> Result<Refusal> {
-        let mut batch = Batch::new();
-        let lookups: Vec<_> = (basket.items().iter())
-            .map(|item| batch.fetch_optional::<i64>(PRICE, (&item.sku,)))
-            .collect();
-        let results = self.pool.run(batch)?;
-        let (mut unknown, mut short, mut prices) = (Vec::new(), Vec::new(), Vec::new());
-        for ((item, taken), lookup) in basket.items().iter().zip(taken).zip(lookups) {
-            let price = results.take(lookup)?;
-            match (price, taken) {
-                (None, _) => unknown.push(item.sku.clone()),
-                (_, None) => short.push(item.sku.clone()),
-                _ => {}
-            }
-            prices.extend(price);
-        }
-        if !unknown.is_empty() {
-            return Ok(Refusal::UnknownSkus(unknown));
-        }
-        let priced = basket.price(Uuid::nil(), caller, &prices, self.currency);
-        Ok(priced.err().unwrap_or(Refusal::ShortStock(short)))
-    }
-
     pub(crate) fn order(&self, id: Uuid) -> Result<Option<Order>> {
         self.order_on(&mut self.pool.acquire()?, id)
     }
@@ -148,13 +52,26 @@ impl Store {
 
     /// Moves an order to `to` if its status allows that, and returns it as it then is.
     pub(crate) fn transition(&self, id: Uuid, to: Status) -> Result<Order> {
-        self.pool.transaction(|tx| {
+        self.moving(id, |tx| {
             if let Some(moved) = self.try_move(tx, id, to)? {
                 return Ok(moved);
             }
             let order = self.durable_order(tx, id)?;
             Ok(order.ok_or(Refusal::NotFound("order"))?)
         })
+    }
+
+    /// A transaction that may give back the stock of the order `id`.
+    pub(super) fn moving<T>(
+        &self,
+        id: Uuid,
+        body: impl FnMut(&mut Transaction<'_>) -> Result<T>,
+    ) -> Result<T> {
+        let skus = || {
+            let lines = self.order(id)?.into_iter().flat_map(|order| order.items);
+            Ok(lines.map(|line| line.sku).collect())
+        };
+        self.locks.transaction(skus, body)
     }
 
     /// Reads an order so that the commit of `tx` waits until what was read is durable.
@@ -182,7 +99,7 @@ impl Store {
             return Ok(None);
         };
         let mut batch = Batch::new();
-        self.publish(&mut batch, id, to, now());
+        self.outbox.publish(&mut batch, &[(id, to, now())]);
         if !to.holds_stock() {
             payments::refund_if_charged(&mut batch, id);
             for line in &order.items {
@@ -207,23 +124,6 @@ impl Store {
             history: statuses(row.get("history")?)?,
         })
     }
-}
-
-fn insert(batch: &mut Batch, order: &Order) -> Result<()> {
-    batch.execute(
-        "INSERT INTO orders (id, status, history, customer, items, total_cents, placed_at, owner)
-         VALUES ($1, $2, $2, $3, $4, $5, $6, $7)",
-        (
-            order.id,
-            order.status.as_str(),
-            &order.customer,
-            serde_json::to_string(&order.items)?,
-            order.total_cents,
-            order.placed_at,
-            order.owner.as_deref(),
-        ),
-    );
-    Ok(())
 }
 
 /// Reads a list of statuses that are separated by spaces.

@@ -2,12 +2,12 @@
 
 use anyhow::{Context, Result};
 use jiff::Timestamp;
-use selvage::db::{Batch, Row};
+use selvage::db::{Batch, Engine, Row};
 use serde::Serialize;
 use utoipa::ToSchema;
 use uuid::Uuid;
 
-use super::Store;
+use super::{Store, bulk::Bulk};
 use crate::domain::{Order, Status, now};
 
 /// One event owed to one destination, on which a worker holds the lease.
@@ -31,22 +31,37 @@ pub(crate) struct DeadLetter {
     last_error: String,
 }
 
-impl Store {
-    /// Adds an event, and a delivery of it to each destination.
-    pub(super) fn publish(&self, batch: &mut Batch, order: Uuid, status: Status, at: Timestamp) {
-        batch.execute(
-            "INSERT INTO events (order_id, status, happened_at) VALUES ($1, $2, $3)",
-            (order, status.as_str(), at),
-        );
-        for destination in &self.destinations {
-            batch.execute(
-                "INSERT INTO deliveries (id, order_id, status, destination, due_at)
-                 VALUES ($1, $2, $3, $4, $5)",
-                (Uuid::now_v7(), order, status.as_str(), destination, at),
-            );
-        }
-    }
+/// Writes events for the webhooks that this replica knows of.
+#[derive(Clone)]
+pub(super) struct Outbox {
+    pub(super) engine: Engine,
+    pub(super) destinations: Vec<String>,
+}
 
+impl Outbox {
+    /// Adds an event for each order that reached a status, and a delivery of it to each destination.
+    pub(super) fn publish(&self, batch: &mut Batch, changes: &[(Uuid, Status, Timestamp)]) {
+        const EVENTS: Bulk = Bulk {
+            one: "INSERT INTO events (order_id, status, happened_at) VALUES ($1, $2, $3)",
+            many: "INSERT INTO events (order_id, status, happened_at)
+                   SELECT * FROM unnest($1::uuid[], $2::text[], $3::timestamptz[])",
+        };
+        const DELIVERIES: Bulk = Bulk {
+            one: "INSERT INTO deliveries (id, order_id, status, destination, due_at)
+                  VALUES ($1, $2, $3, $4, $5)",
+            many: "INSERT INTO deliveries (id, order_id, status, destination, due_at) SELECT *
+                   FROM unnest($1::uuid[], $2::uuid[], $3::text[], $4::text[], $5::timestamptz[])",
+        };
+        let events = (changes.iter()).map(|&(order, status, at)| (order, status.as_str(), at));
+        let deliveries = events.clone().flat_map(|(order, status, at)| {
+            (self.destinations.iter()).map(move |to| (Uuid::now_v7(), order, status, to, at))
+        });
+        EVENTS.execute(batch, self.engine, events.collect());
+        DELIVERIES.execute(batch, self.engine, deliveries.collect());
+    }
+}
+
+impl Store {
     /// Leases deliveries that are due. If this process dies, they fall due again at `until`.
     pub(crate) fn claim_deliveries(
         &self,

@@ -11,10 +11,10 @@
 
 use anyhow::{Context, Result};
 use jiff::Timestamp;
-use selvage::db::Batch;
+use selvage::db::{Batch, Engine};
 use uuid::Uuid;
 
-use super::Store;
+use super::{Store, bulk::Bulk};
 use crate::domain::{Order, Status, now};
 
 /// A provider's final word on a charge.
@@ -38,11 +38,14 @@ pub(crate) enum Owed {
     Refund { charge_id: String },
 }
 
-pub(super) fn insert(batch: &mut Batch, order_id: Uuid, method: &str, due_at: Timestamp) {
-    batch.execute(
-        "INSERT INTO payments (order_id, method, state, due_at) VALUES ($1, $2, 'charging', $3)",
-        (order_id, method, due_at),
-    );
+/// Owes a charge for each order, by its method. The workers take it over at the time given.
+pub(super) fn insert(batch: &mut Batch, engine: Engine, charges: Vec<(Uuid, &str, Timestamp)>) {
+    const INSERT: Bulk = Bulk {
+        one: "INSERT INTO payments (order_id, method, due_at, state) VALUES ($1, $2, $3, 'charging')",
+        many: "INSERT INTO payments (order_id, method, due_at, state)
+               SELECT *, 'charging' FROM unnest($1::uuid[], $2::text[], $3::timestamptz[])",
+    };
+    INSERT.execute(batch, engine, charges);
 }
 
 pub(super) fn refund_if_charged(batch: &mut Batch, order_id: Uuid) {
@@ -60,7 +63,7 @@ impl Store {
             Outcome::Charged(charge_id) => (Status::Confirmed, Some(charge_id.as_str())),
             Outcome::Declined => (Status::PaymentFailed, None),
         };
-        self.pool.transaction(|tx| {
+        self.moving(id, |tx| {
             let moved = self.try_move(tx, id, to)?;
             let (state, due_at) = match (charge_id, &moved) {
                 (None, _) => ("declined", None),

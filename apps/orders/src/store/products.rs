@@ -28,7 +28,7 @@ const BY_SKU: &str = "SELECT sku, name, price_cents, available FROM products WHE
 
 impl Store {
     pub(crate) fn save_product(&self, sku: &str, new: &ProductRequest) -> Result<Saved> {
-        self.pool.transaction(|tx| {
+        self.locks.transaction(only(sku), |tx| {
             let created = tx.fetch_optional(
                 "INSERT INTO products (sku, name, price_cents, opening_stock, available)
                  VALUES ($1, $2, $3, $4, $4) ON CONFLICT DO NOTHING
@@ -68,7 +68,7 @@ impl Store {
         sku: &str,
         delta: i64,
     ) -> Result<Attempt<Product>> {
-        self.pool.transaction(|tx| {
+        self.locks.transaction(only(sku), |tx| {
             let entry: Option<i64> = tx.fetch_optional(
                 "INSERT INTO adjustments (key, caller, sku, delta, made_at)
                  VALUES ($1, $2, $3, $4, $5) ON CONFLICT DO NOTHING RETURNING id",
@@ -115,6 +115,10 @@ impl Store {
         };
         Ok(rows.into_iter().map(adjustment).collect())
     }
+}
+
+fn only(sku: &str) -> impl Fn() -> Result<Vec<String>> {
+    move || Ok(vec![sku.to_owned()])
 }
 
 fn change_stock(tx: &mut Connection, sku: &str, delta: i64) -> Result<Product> {

@@ -19,6 +19,8 @@ mod chaos;
 mod commands;
 mod contract;
 mod durability;
+mod locks;
+mod merging;
 mod mocks;
 mod openapi;
 mod output;

@@ -7,6 +7,8 @@ use crate::site::{Site, at_once, mug, order};
 on_both_engines!(
     two_processes_do_not_oversell,
     duplicates_and_transitions_have_one_winner,
+    no_order_is_refused_while_there_is_stock_for_it,
+    an_order_that_the_database_rejects_fails_alone,
 );
 
 fn two_processes_do_not_oversell(site: Site) {
@@ -23,6 +25,48 @@ fn two_processes_do_not_oversell(site: Site) {
     let count = |status| answers.iter().filter(|&&answer| answer == status).count();
     assert_eq!((count(201), count(409)), (10, 190));
     assert!(site.audit().contains(" 0 units available, 10 orders"));
+}
+
+fn no_order_is_refused_while_there_is_stock_for_it(site: Site) {
+    const SKUS: [&str; 4] = ["A", "B", "C", "D"];
+    let replicas = [site.serve(), site.serve()];
+    (SKUS.iter()).for_each(|sku| replicas[0].stock(sku, 100, 300));
+    let answers = at_once(150, |n| {
+        let mut random = fastrand::Rng::with_seed(n as u64);
+        let mut lines = SKUS.map(|sku| (sku, [1, 1, 2, 7, 40][random.usize(..5)]));
+        random.shuffle(&mut lines);
+        let lines = lines[..random.usize(1..=3)].to_vec();
+        let answer = replicas[n % 2].insist(&n.to_string(), &order("ada", &lines));
+        (lines, answer)
+    });
+    // Stock only fell, so what is left was there throughout.
+    let left = SKUS.map(|sku| (sku, replicas[0].available(sku)));
+    let is_short = |&(sku, units): &(&str, i64)| left.iter().any(|l| l.0 == sku && l.1 < units);
+    let refused = answers.iter().filter(|(_, answer)| answer.status != 201);
+    for (lines, answer) in refused.clone() {
+        answer.is_problem(409, "insufficient-stock");
+        assert!(lines.iter().any(is_short), "{lines:?} of {left:?}");
+    }
+    let placed = 150 - refused.count() as i64;
+    assert!(placed > 0 && placed < 150);
+    assert_eq!(
+        [site.count("orders"), site.count("order_keys")],
+        [placed; 2]
+    );
+    site.audit();
+}
+
+fn an_order_that_the_database_rejects_fails_alone(site: Site) {
+    let api = site.serve_mugs(1000);
+    site.sql("CREATE UNIQUE INDEX one_each ON orders (customer)");
+    let answers = at_once(100, |n| {
+        let customer = if n < 10 { 0 } else { n }.to_string();
+        (api.insist(&n.to_string(), &order(&customer, &[("MUG", 1)]))).status
+    });
+    assert_eq!(answers[..10].iter().filter(|&&a| a == 500).count(), 9);
+    assert_eq!(answers[10..], [201; 90]);
+    assert_eq!(api.available("MUG"), 909);
+    site.audit();
 }
 
 fn duplicates_and_transitions_have_one_winner(site: Site) {
@@ -109,28 +153,32 @@ fn serialization_failures_are_retried_a_bounded_number_of_times() {
 #[test]
 fn overload_and_an_unanswered_commit_are_503s_that_a_retry_settles() {
     let site = Site::postgres();
-    site.serve().stock("MUG", 250, 100);
+    let skus = ["MUG", "TEA", "JAM"];
+    skus.iter()
+        .for_each(|sku| site.serve().stock(sku, 250, 100));
     let hang = "IF NEW.customer = 'stuck' THEN PERFORM pg_sleep(600); END IF";
     site.on_commit("orders", hang);
     let api = site.serve_with("ORDERS_POOL_WAIT", "2s");
+    let place = |sku, customer| api.place(sku, &order(customer, &[(sku, 1)]));
     thread::scope(|scope| {
-        // One order hangs in its commit, and three behind it take the rest of the pool.
-        let stuck = scope.spawn(|| api.place("stuck", &order("stuck", &[("MUG", 1)])));
-        site.until_sessions(1, "wait_event = 'PgSleep'");
-        let queued = scope.spawn(|| at_once(3, |n| api.insist(&n.to_string(), &mug()).is(201)));
-        site.until_sessions(3, "wait_event_type = 'Lock'");
-
-        let shed = api.place("shed", &mug());
+        // Both of the batches that may be in flight hang in their commits.
+        let stuck = [("MUG", 1), ("TEA", 2)].map(|(sku, hanging)| {
+            let stuck = scope.spawn(move || place(sku, "stuck"));
+            site.until_sessions(hanging, "wait_event = 'PgSleep'");
+            stuck
+        });
+        let shed = place("JAM", "ada");
         site.sql(
             "SELECT pg_terminate_backend(pid) FROM pg_stat_activity
              WHERE datname = current_database() AND wait_event = 'PgSleep'",
         );
         shed.is_problem(503, "overloaded");
-        stuck.join().unwrap().is_problem(503, "outcome-unknown");
-        queued.join().unwrap();
+        for stuck in stuck {
+            stuck.join().unwrap().is_problem(503, "outcome-unknown");
+        }
     });
-    for key in ["shed", "stuck"] {
-        assert!(!api.insist(key, &mug()).replayed());
+    for sku in skus {
+        assert!(!api.insist(sku, &order("ada", &[(sku, 1)])).replayed());
+        assert_eq!(api.available(sku), 99);
     }
-    assert_eq!(api.available("MUG"), 95);
 }

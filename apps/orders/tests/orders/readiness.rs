@@ -8,6 +8,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use selvage::db::Engine;
 use selvage_testkit::Cluster;
 
 use crate::{
@@ -17,27 +18,35 @@ use crate::{
 
 on_both_engines!(a_busy_pool_stays_ready);
 
-/// Runs `check` while more buyers than the pool has connections wait for a lock. They all succeed.
-fn while_buyers_wait(site: &Site, replica: &Replica, check: impl FnOnce()) {
+/// Runs `check` while more requests than the pool has connections wait for a lock. They all succeed.
+fn while_requests_wait(site: &Site, replica: &Replica, check: impl FnOnce()) {
     replica.stock("MUG", 250, 100);
     let pool = site.pool();
     thread::scope(|scope| {
         let mut holder = pool.acquire().unwrap();
         let mut lock = holder.begin().unwrap();
-        lock.execute("UPDATE products SET name = name", ()).unwrap();
-        scope.spawn(|| at_once(8, |n| replica.insist(&n.to_string(), &mug()).is(201)));
-        eventually("the buyers wait", || {
-            replica.metric("http_server_requests_in_flight") == 8.0
+        let sql = match lock.engine() {
+            Engine::Postgres => "LOCK TABLE products",
+            _ => "UPDATE products SET name = name",
+        };
+        lock.execute(sql, ()).unwrap();
+        scope.spawn(|| at_once(4, |n| replica.insist(&n.to_string(), &mug()).is(201)));
+        scope.spawn(|| at_once(4, |n| replica.adjust("MUG", &n.to_string(), 1).is(200)));
+        if lock.engine() == Engine::Postgres {
+            scope.spawn(|| at_once(4, |_| replica.available("MUG")));
+        }
+        eventually("the requests wait", || {
+            replica.metric("http_server_requests_in_flight") >= 8.0
         });
         check();
         drop(lock.rollback());
     });
-    assert!(site.audit().contains(" 8 orders"));
+    assert!(site.audit().contains(" 4 orders"));
 }
 
 fn a_busy_pool_stays_ready(site: Site) {
     let replica = site.serve();
-    while_buyers_wait(&site, &replica, || {
+    while_requests_wait(&site, &replica, || {
         // Longer than a check's interval and deadline together.
         let start = Instant::now();
         while start.elapsed() < Duration::from_secs(5) {
@@ -53,7 +62,7 @@ fn a_frozen_database_is_noticed_while_every_connection_is_in_use() {
     let (site, relay) = (Site::at(&cluster.url()), Relay::start(cluster.port()));
     let url = format!("postgres://postgres@127.0.0.1:{}/postgres", relay.port);
     let replica = site.serve_with("ORDERS_DATABASE_URL", &url);
-    while_buyers_wait(&site, &replica, || {
+    while_requests_wait(&site, &replica, || {
         site.until_sessions(4, "wait_event_type = 'Lock'");
         relay.freeze(true);
         let start = Instant::now();

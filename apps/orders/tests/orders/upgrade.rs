@@ -25,7 +25,7 @@ fn opens_whole(site: &Site) {
     site.add_key("till", SECRET, "client");
     let replica = site.serve();
     let api = replica.with_bearer(SECRET);
-    assert_eq!(site.count("_sqlx_migrations"), 2);
+    assert_eq!(site.count("_sqlx_migrations"), 3);
     assert!(site.audit().contains(totals));
 
     for (query, count) in [
