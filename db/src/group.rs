@@ -162,6 +162,7 @@ impl<T: Send + 'static, R: Send + 'static> Group<T, R> {
     }
 
     /// How many batches may be in flight at once, each on a connection of its own. The default is 1.
+    /// A further one leaves only when a caller has waited for 10 ms.
     #[must_use]
     pub fn concurrency(mut self, batches: usize) -> Self {
         self.batcher = self.batcher.concurrency(batches);

@@ -7,9 +7,9 @@ use uuid::Uuid;
 use super::{Basket, Caller, Currency, Order, Refusal};
 
 /// Products as they were last read, less what has been sold from them since.
-pub(crate) struct Shelf {
+pub(crate) struct Shelf<'a> {
     currency: Currency,
-    products: HashMap<String, Stock>,
+    products: HashMap<&'a str, Stock>,
 }
 
 struct Stock {
@@ -18,11 +18,11 @@ struct Stock {
     sold: i64,
 }
 
-impl Shelf {
+impl<'a> Shelf<'a> {
     /// Takes each product's SKU, price and available stock.
     pub(crate) fn new(
         currency: Currency,
-        products: impl IntoIterator<Item = (String, i64, i64)>,
+        products: impl IntoIterator<Item = (&'a str, i64, i64)>,
     ) -> Self {
         let product = |(sku, price_cents, available)| {
             let stock = Stock {
@@ -40,7 +40,7 @@ impl Shelf {
     pub(crate) fn sell(&mut self, caller: &Caller, basket: &Basket) -> Result<Order, Refusal> {
         let (mut unknown, mut short, mut prices) = (Vec::new(), Vec::new(), Vec::new());
         for item in basket.items() {
-            let Some(stock) = self.products.get(&item.sku) else {
+            let Some(stock) = self.products.get(item.sku.as_str()) else {
                 unknown.push(item.sku.clone());
                 continue;
             };
@@ -57,20 +57,18 @@ impl Shelf {
             return Err(Refusal::ShortStock(short));
         }
         for item in basket.items() {
-            if let Some(stock) = self.products.get_mut(&item.sku) {
+            if let Some(stock) = self.products.get_mut(item.sku.as_str()) {
                 stock.sold += item.quantity;
             }
         }
         Ok(order)
     }
 
-    /// The units sold of each product, in byte order of SKU.
-    pub(crate) fn sold(&self) -> Vec<(&str, i64)> {
-        let all = self
-            .products
-            .iter()
-            .map(|(sku, stock)| (&**sku, stock.sold));
-        let mut sold: Vec<_> = all.filter(|&(_, units)| units > 0).collect();
+    /// The SKU, units and price of each product that has sold, in byte order of SKU.
+    pub(crate) fn sold(&self) -> Vec<(&'a str, i64, i64)> {
+        let selling = self.products.iter().filter(|(_, stock)| stock.sold > 0);
+        let line = |(&sku, stock): (&&'a str, &Stock)| (sku, stock.sold, stock.price_cents);
+        let mut sold: Vec<_> = selling.map(line).collect();
         sold.sort_unstable();
         sold
     }

@@ -13,7 +13,9 @@ mod orders;
 mod outbox;
 mod payments;
 mod placing;
+mod prices;
 mod products;
+mod stock;
 
 use anyhow::{Result, ensure};
 use selvage::db::{Engine, Migrations, Pool};

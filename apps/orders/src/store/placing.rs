@@ -1,24 +1,23 @@
-//! Placing orders. Those that arrive together share one transaction of two round trips.
+//! Placing orders. Those that arrive together share one transaction.
 //!
-//! The first reads stock and keys, and locks nothing. The second writes and commits. Its update of
-//! stock is conditional, and its keys are unique, so it fails whole if another transaction has got
-//! there first. The orders then start again from a fresh read.
+//! A batch decides which of its orders to place, then writes them and commits in one round trip.
+//! The update of stock is conditional and keys are unique, so the write fails whole if the decision
+//! no longer holds. The orders then start again.
+//!
+//! To decide, it reads prices, stock and keys. While orders are going through, it guesses instead:
+//! that prices are as it last read them, that there is stock, and that the keys are new. No order
+//! is refused on a guess.
 
-use std::{collections::HashSet, sync::Arc, time::Duration};
+use std::{collections::HashSet, mem, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, bail};
 use selvage::db::{self, Batch, Engine, ErrorKind, Group, Pool, Transaction};
 
-use super::{Store, bulk::Bulk, locks, outbox::Outbox, payments};
-use crate::domain::{Attempt, Basket, Caller, Currency, Order, Refusal, Shelf, Status, after};
-
-const STOCK: Bulk = Bulk {
-    one: "SELECT sku, price_cents, available FROM products WHERE sku = $1",
-    // `LIMIT` makes it a lookup for each SKU, where a join might read the whole table.
-    many: "SELECT found.* FROM unnest($1::text[]) AS wanted (sku), LATERAL (
-               SELECT sku, price_cents, available FROM products WHERE sku = wanted.sku LIMIT 1
-           ) AS found",
+use super::{Store, bulk::Bulk, locks, outbox::Outbox, payments, prices::Prices, stock};
+use crate::domain::{
+    Attempt, Basket, Caller, Currency, MAX_STOCK, Order, Refusal, Shelf, Status, after,
 };
+
 const USED_KEYS: Bulk = Bulk {
     one: "SELECT key, caller FROM order_keys WHERE key = $1 AND caller = $2",
     many: "SELECT new.* FROM unnest($1::text[], $2::text[]) AS new (key, caller), LATERAL (
@@ -38,15 +37,6 @@ const INSERT_ORDERS: Bulk = Bulk {
                $1::uuid[], $2::text[], $3::text[], $4::text[], $5::bigint[], $6::timestamptz[],
                $7::text[]) AS new (id, status)",
 };
-/// With too little stock this sets a null, which the column refuses. A `WHERE` would only skip the
-/// row, and the `COMMIT` that travels with it would go through.
-const TAKE_STOCK: Bulk = Bulk {
-    one: "UPDATE products SET available = CASE WHEN available >= $2 THEN available - $2 END
-          WHERE sku = $1",
-    many: "UPDATE products SET available = CASE WHEN available >= units THEN available - units END
-           FROM unnest($1::text[], $2::bigint[]) AS sold (sku, units)
-           WHERE products.sku = ANY (ARRAY[sold.sku])",
-};
 
 pub(super) type Placing = Group<Placement, Placed>;
 
@@ -55,6 +45,8 @@ pub(super) struct Placement {
     key: String,
     basket: Arc<Basket>,
     lease: Duration,
+    /// An earlier try was stale, so this one must not rest on a guess.
+    again: bool,
 }
 
 pub(super) enum Placed {
@@ -62,6 +54,11 @@ pub(super) enum Placed {
     KeyUsed,
     Refused(Refusal),
 }
+
+/// The context of an error that a fresh read may avoid.
+#[derive(Debug, thiserror::Error)]
+#[error("stock, a price or a key was not as expected")]
+struct Stale;
 
 impl Store {
     /// Places an order. A payment that it needs is left to the caller for `lease`, and then falls to
@@ -74,15 +71,17 @@ impl Store {
         lease: Duration,
     ) -> Result<Attempt<Order>> {
         let skus = basket.items().iter().map(|item| item.sku.as_str());
-        let placement = || Placement {
+        let placement = |again| Placement {
             caller: caller.clone(),
             key: key.to_owned(),
             basket: basket.clone(),
             lease,
+            again,
         };
+        let mut again = false;
         let placed = loop {
-            match (self.locks).around(skus.clone(), || self.placing.call(placement())) {
-                Err(error) if error.downcast_ref().is_some_and(lost_a_race) => {}
+            match (self.locks).around(skus.clone(), || self.placing.call(placement(again))) {
+                Err(error) if error.is::<Stale>() => again = true,
                 placed => break placed,
             }
         };
@@ -97,114 +96,178 @@ impl Store {
     }
 }
 
-/// Whether another transaction took the key or the stock between the read and the write.
-fn lost_a_race(error: &db::Error) -> bool {
-    match error.kind() {
-        ErrorKind::UniqueViolation => error.constraint() == Some("order_keys_pkey"),
-        ErrorKind::NotNullViolation => error.to_string().contains("available"),
-        _ => false,
-    }
-}
-
 pub(super) fn group(pool: &Pool, currency: Currency, outbox: Outbox) -> Placing {
-    let group = Group::transaction(pool, "orders", move |tx, placements: &[Placement]| {
-        let (mut shelf, used) = read(tx, placements, currency)?;
-        let placed = decide(placements, &mut shelf, &used);
-        write(tx, placements, &placed, &shelf, &outbox)?;
-        Ok(placed)
-    });
-    // One batch works while the other waits for the disk. SQLite has only one writer.
+    let till = Till {
+        currency,
+        outbox,
+        prices: Prices::default(),
+    };
+    // A batch that is slow or stuck may be overtaken. SQLite has only one writer.
     let in_flight = match pool.engine() {
         Engine::Postgres => 2,
         _ => 1,
     };
-    group
+    Group::transaction(pool, "orders", move |tx, new| till.place(tx, new))
         .concurrency(in_flight)
         .fail_together(ErrorKind::LockTimeout)
 }
 
-/// The products that the orders ask for, and those of their keys that already have an order.
-fn read(
-    tx: &mut Transaction,
-    placements: &[Placement],
+/// What every batch needs.
+struct Till {
     currency: Currency,
-) -> Result<(Shelf, Vec<(String, String)>)> {
-    let items = placements.iter().flat_map(|new| new.basket.items());
-    let mut skus: Vec<_> = items.map(|item| (item.sku.as_str(),)).collect();
-    skus.sort_unstable();
-    skus.dedup();
-    let keys = placements.iter().map(Placement::key).collect();
-
-    let (mut batch, engine) = (Batch::new(), tx.engine());
-    locks::limit_waits(&mut batch, engine);
-    if placements.len() > 1 || skus.len() > 1 {
-        locks::use_indexes(&mut batch, engine);
-    }
-    // Stock first. If an order's twin has taken the last unit, the later read finds the twin's key.
-    let stock = STOCK.fetch(&mut batch, engine, skus);
-    let used = USED_KEYS.fetch(&mut batch, engine, keys);
-    let results = tx.run(batch)?;
-    Ok((
-        Shelf::new(currency, stock.take(&results)?),
-        used.take(&results)?,
-    ))
+    outbox: Outbox,
+    prices: Prices,
 }
 
-fn decide(placements: &[Placement], shelf: &mut Shelf, used: &[(String, String)]) -> Vec<Placed> {
-    let mut used: HashSet<_> = used.iter().map(|(key, by)| (&**key, &**by)).collect();
-    let mut placed = Vec::with_capacity(placements.len());
-    for new in placements {
-        placed.push(match used.contains(&new.key()) {
-            true => Placed::KeyUsed,
-            false => match shelf.sell(&new.caller, &new.basket) {
-                Ok(order) => {
-                    used.insert(new.key());
-                    Placed::New(order)
-                }
-                Err(refusal) => Placed::Refused(refusal),
-            },
-        });
-    }
-    placed
-}
+/// What becomes of each order in a batch, and the stock that they take.
+type Decision<'a> = (Vec<Placed>, Shelf<'a>);
 
-fn write(
-    tx: &mut Transaction,
-    placements: &[Placement],
-    placed: &[Placed],
-    shelf: &Shelf,
-    outbox: &Outbox,
-) -> Result<()> {
-    let (mut keys, mut orders, mut events, mut charges) = (vec![], vec![], vec![], vec![]);
-    for (new, placed) in placements.iter().zip(placed) {
-        let Placed::New(order) = placed else { continue };
-        keys.push((&*new.key, new.caller.name(), order.id));
-        orders.push((
-            order.id,
-            order.status.as_str(),
-            &order.customer,
-            serde_json::to_string(&order.items)?,
-            order.total_cents,
-            order.placed_at,
-            order.owner.as_deref(),
-        ));
-        events.push((order.id, order.status, order.placed_at));
-        if let (Status::PendingPayment, Some(method)) = (order.status, new.basket.payment_method())
-        {
-            charges.push((order.id, method, after(new.lease)));
+impl Till {
+    fn place(&self, tx: &mut Transaction, placements: &[Placement]) -> Result<Vec<Placed>> {
+        let items = placements.iter().flat_map(|new| new.basket.items());
+        let skus: HashSet<_> = items.map(|item| item.sku.as_str()).collect();
+        let mut skus = Vec::from_iter(skus);
+        skus.sort_unstable();
+
+        let mut batch = Batch::new();
+        locks::limit_waits(&mut batch, tx.engine());
+        if placements.len() > 1 || skus.len() > 1 {
+            locks::use_indexes(&mut batch, tx.engine());
+        }
+        let guess = self.guess(placements, &skus);
+        let guessed = guess.is_some();
+        let (placed, shelf) = match guess {
+            Some(decision) => decision,
+            None => self.read(tx, mem::take(&mut batch), placements, &skus)?,
+        };
+        self.write(&mut batch, tx.engine(), placements, &placed, &shelf)?;
+        match tx.commit_with(batch) {
+            Ok(_) => Ok(placed),
+            Err(error) if is_stale(&error, guessed) => {
+                self.prices.doubt();
+                Err(error).context(Stale)
+            }
+            Err(error) => Err(error.into()),
         }
     }
-    keys.sort_unstable();
 
-    let (mut batch, engine) = (Batch::new(), tx.engine());
-    CLAIM_KEYS.execute(&mut batch, engine, keys);
-    INSERT_ORDERS.execute(&mut batch, engine, orders);
-    outbox.publish(&mut batch, &events);
-    payments::insert(&mut batch, engine, charges);
-    // Last, so that products are locked only for as long as the commit takes.
-    TAKE_STOCK.execute(&mut batch, engine, shelf.sold());
-    tx.commit_with(batch)?;
-    Ok(())
+    fn guess<'a>(&self, placements: &[Placement], skus: &[&'a str]) -> Option<Decision<'a>> {
+        if placements.iter().any(|new| new.again) {
+            return None;
+        }
+        let prices = skus.iter().zip(self.prices.guess(skus)?);
+        let plenty = prices.map(|(&sku, price)| (sku, price, MAX_STOCK));
+        let decision = decide(placements, Shelf::new(self.currency, plenty), &[]);
+        decision.0.iter().all(Placed::is_new).then_some(decision)
+    }
+
+    fn read<'a>(
+        &self,
+        tx: &mut Transaction,
+        mut batch: Batch,
+        placements: &[Placement],
+        skus: &[&'a str],
+    ) -> Result<Decision<'a>> {
+        // Stock first. If an order's twin has taken the last unit, the later read finds its key.
+        let found = stock::read(&mut batch, tx.engine(), skus);
+        let keys = placements.iter().map(Placement::key).collect();
+        let used = USED_KEYS.fetch(&mut batch, tx.engine(), keys);
+        let results = tx.run(batch)?;
+
+        let asked = |(sku, price, available): (String, _, _)| {
+            Some((skus[skus.binary_search(&&*sku).ok()?], price, available))
+        };
+        let found: Vec<_> = found
+            .take(&results)?
+            .into_iter()
+            .filter_map(asked)
+            .collect();
+        (self.prices).remember(found.iter().map(|&(sku, price, _)| (sku, price)));
+        let shelf = Shelf::new(self.currency, found);
+        let decision = decide(placements, shelf, &used.take(&results)?);
+        if !decision.0.iter().all(Placed::is_new) {
+            self.prices.doubt();
+        }
+        Ok(decision)
+    }
+
+    fn write(
+        &self,
+        batch: &mut Batch,
+        engine: Engine,
+        placements: &[Placement],
+        placed: &[Placed],
+        shelf: &Shelf,
+    ) -> Result<()> {
+        let (mut keys, mut orders, mut events, mut charges) = (vec![], vec![], vec![], vec![]);
+        for (new, placed) in placements.iter().zip(placed) {
+            let Placed::New(order) = placed else { continue };
+            keys.push((&*new.key, new.caller.name(), order.id));
+            orders.push((
+                order.id,
+                order.status.as_str(),
+                &order.customer,
+                serde_json::to_string(&order.items)?,
+                order.total_cents,
+                order.placed_at,
+                order.owner.as_deref(),
+            ));
+            events.push((order.id, order.status, order.placed_at));
+            if let (Status::PendingPayment, Some(method)) =
+                (order.status, new.basket.payment_method())
+            {
+                charges.push((order.id, method, after(new.lease)));
+            }
+        }
+        keys.sort_unstable();
+
+        CLAIM_KEYS.execute(batch, engine, keys);
+        INSERT_ORDERS.execute(batch, engine, orders);
+        self.outbox.publish(batch, &events);
+        payments::insert(batch, engine, charges);
+        // Last, so that products are locked only for as long as the commit takes.
+        stock::take(batch, engine, shelf.sold());
+        Ok(())
+    }
+}
+
+/// Goes through the orders in turn. `used` has the keys that already have an order.
+fn decide<'a>(
+    placements: &[Placement],
+    mut shelf: Shelf<'a>,
+    used: &[(String, String)],
+) -> Decision<'a> {
+    let mut used: HashSet<_> = used.iter().map(|(key, by)| (&**key, &**by)).collect();
+    used.reserve(placements.len());
+    let mut placed = Vec::with_capacity(placements.len());
+    for new in placements {
+        if !used.insert(new.key()) {
+            placed.push(Placed::KeyUsed);
+            continue;
+        }
+        placed.push(match shelf.sell(&new.caller, &new.basket) {
+            Ok(order) => Placed::New(order),
+            Err(refusal) => {
+                used.remove(&new.key());
+                Placed::Refused(refusal)
+            }
+        });
+    }
+    (placed, shelf)
+}
+
+/// Whether a write may have failed only because its decision no longer held.
+fn is_stale(error: &db::Error, guessed: bool) -> bool {
+    match guessed {
+        true => error.cancelled().is_none() && !error.is_transient(),
+        false => stock::was_missed(error) || error.constraint() == Some("order_keys_pkey"),
+    }
+}
+
+impl Placed {
+    fn is_new(&self) -> bool {
+        matches!(self, Self::New(_))
+    }
 }
 
 impl Placement {

@@ -9,6 +9,7 @@ on_both_engines!(
     duplicates_and_transitions_have_one_winner,
     no_order_is_refused_while_there_is_stock_for_it,
     an_order_that_the_database_rejects_fails_alone,
+    a_replica_never_sells_on_what_it_remembers,
 );
 
 fn two_processes_do_not_oversell(site: Site) {
@@ -54,6 +55,30 @@ fn no_order_is_refused_while_there_is_stock_for_it(site: Site) {
         [placed; 2]
     );
     site.audit();
+}
+
+fn a_replica_never_sells_on_what_it_remembers(site: Site) {
+    let both = order("ada", &[("MUG", 1), ("TEA", 1)]);
+    let changes = [
+        ("UPDATE products SET price_cents = 300", 201),
+        ("UPDATE products SET available = 0", 409),
+        ("DELETE FROM products", 422),
+    ];
+    for (basket, others) in [(&mug(), 0), (&both, 100)] {
+        for (change, status) in changes {
+            let api = site.serve();
+            site.sql("DELETE FROM products; DELETE FROM order_keys");
+            api.stock("MUG", 250, 10);
+            api.stock("TEA", 100, 10);
+            api.place("first", basket).is(201);
+            site.sql(&format!("{change} WHERE sku = 'MUG'"));
+            let answer = api.place("second", basket).is(status);
+            if status == 201 {
+                assert_eq!(answer["total_cents"], 300 + others);
+            }
+            assert_eq!(site.count("order_keys"), 1 + i64::from(status == 201));
+        }
+    }
 }
 
 fn an_order_that_the_database_rejects_fails_alone(site: Site) {

@@ -42,7 +42,11 @@ use self::runner::{Shared, Turn};
 pub use self::seat::BatchError;
 use self::seat::Seat;
 use crate::overload::Ticket;
+use crate::wait::On;
 use crate::{cancel, time};
+
+/// A caller that has waited for this long may start a batch beside those in flight.
+const LATE: Duration = Duration::from_millis(10);
 
 /// Runs the items of many callers through one function, and gives each caller its own result.
 ///
@@ -85,6 +89,9 @@ impl<T: Send + 'static, R: Send + 'static> Batcher<T, R> {
     }
 
     /// How many batches may be in flight at once, at least 1. The default is 1.
+    ///
+    /// Large batches are cheaper than many, so a further one leaves only when a caller has waited
+    /// for 10 ms. A batch that is slow or stuck then holds up nobody else for longer than that.
     #[must_use]
     pub fn concurrency(mut self, batches: usize) -> Self {
         self.limits.concurrency = batches.max(1);
@@ -119,7 +126,7 @@ impl<T: Send + 'static, R: Send + 'static> Batcher<T, R> {
     pub fn call(&self, item: T) -> Result<R, BatchError> {
         cancel::check()?;
         let queue = &self.shared.queue;
-        if queue.try_start(&self.limits) {
+        if queue.try_start() {
             return Ok(self.turn().run_alone(item));
         }
         cancel::watch(|watch| {
@@ -139,11 +146,24 @@ impl<T: Send + 'static, R: Send + 'static> Batcher<T, R> {
     fn wait(&self, seat: &Seat<T, R>, ticket: Ticket) -> Result<R, BatchError> {
         self.shared.shed();
         let Shared { name, runner, .. } = &*self.shared;
-        let answer = seat.wait(name, runner, time::after(self.limits.max_wait));
+        let (on, give_up) = (
+            On::new("batch").held_by(runner),
+            time::after(self.limits.max_wait),
+        );
+        if self.limits.concurrency > 1 && seat.is_queued_at(on, time::after(LATE).min(give_up)) {
+            self.overtake();
+        }
+        let answer = seat.wait(on, name, give_up);
         if let Err(error) = &answer {
             self.shared.queue.leave(ticket, error);
         }
         answer
+    }
+
+    fn overtake(&self) {
+        if self.shared.queue.try_overtake(&self.limits) {
+            self.turn().hand_on();
+        }
     }
 
     /// Its state and counters. Never parks.

@@ -92,12 +92,16 @@ fn loom_a_batch_is_cancelled_once_all_of_its_callers_are() {
 }
 
 #[test]
-fn loom_two_turns_strand_no_one() {
+fn loom_a_further_turn_strands_no_one() {
     model(2, || {
         let batcher = Arc::new(Batcher::new("echo", |items: Vec<u32>| items).concurrency(2));
-        let others = [2, 3].map(|item| call(&batcher, item).1);
+        let other = call(&batcher, 2).1;
+        let shared = batcher.clone();
+        // loom has no clock, so this stands for a caller that is late at any moment.
+        let late = spawn(move || shared.overtake());
         assert_eq!(batcher.call(1), Ok(1));
-        assert_eq!(others.map(|other| other.join().unwrap()), [Ok(2), Ok(3)]);
-        assert_eq!(batcher.stats().items, 3);
+        assert_eq!(other.join().unwrap(), Ok(2));
+        late.join().unwrap();
+        assert_eq!(batcher.stats().items, 2);
     });
 }

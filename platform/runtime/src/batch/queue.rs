@@ -1,7 +1,10 @@
 //! Who waits for a batch, and how many batches are in flight.
 //!
-//! Each batch in flight has a *turn*. A caller queues only while every turn is taken, and a turn
+//! Each batch in flight has a *turn*. A caller queues only while a turn is taken, and the last turn
 //! ends only when the queue is empty. Both are decided under one lock, so no caller is stranded.
+//!
+//! A caller that is late starts a further turn, if the limit allows. No turn ends while a late
+//! caller may be waiting, since the other turns may be stuck.
 
 use std::iter;
 use std::sync::Arc;
@@ -49,6 +52,8 @@ pub(super) struct Queue<T, R>(SpinLock<State<T, R>>);
 struct State<T, R> {
     /// Their callers take their items back first, so no item is dropped under the lock.
     waiting: overload::Queue<Arc<Seat<T, R>>>,
+    /// A caller has been late since the queue was last empty.
+    late: bool,
     stats: BatchStats,
 }
 
@@ -64,19 +69,20 @@ impl<T, R> Queue<T, R> {
     pub(super) fn new() -> Self {
         Self(SpinLock::new(State {
             waiting: overload::Queue::new(),
+            late: false,
             stats: BatchStats::default(),
         }))
     }
 
-    /// Takes a turn for a batch of one, if a turn is free.
-    pub(super) fn try_start(&self, limits: &Limits) -> bool {
-        self.0.lock().try_start(limits)
+    /// Takes a turn for a batch of one, if none is in flight.
+    pub(super) fn try_start(&self) -> bool {
+        self.0.lock().try_start()
     }
 
     pub(super) fn enter(&self, seat: &Arc<Seat<T, R>>, limits: &Limits) -> Entry {
         let now = time::now();
         let mut state = self.0.lock();
-        if state.try_start(limits) {
+        if state.try_start() {
             return Entry::Start;
         }
         if state.waiting.len() >= limits.max_waiters {
@@ -102,12 +108,22 @@ impl<T, R> Queue<T, R> {
         state.waiting.remove(now, ticket);
     }
 
-    /// For the holder of a turn: ends it if no one waits, and says whether it did.
+    /// For a caller that is late: takes a further turn, if there is one.
+    pub(super) fn try_overtake(&self, limits: &Limits) -> bool {
+        let mut state = self.0.lock();
+        state.late = !state.waiting.is_empty();
+        let free = state.late && state.stats.running < limits.concurrency;
+        state.stats.running += usize::from(free);
+        free
+    }
+
+    /// For the holder of a turn: ends it unless it is needed, and says whether it did.
     pub(super) fn try_end(&self) -> bool {
         let mut state = self.0.lock();
-        let idle = state.waiting.is_empty();
-        state.stats.running -= usize::from(idle);
-        idle
+        state.late &= !state.waiting.is_empty();
+        let spare = state.waiting.is_empty() || state.stats.running > 1 && !state.late;
+        state.stats.running -= usize::from(spare);
+        spare
     }
 
     /// For the holder of a turn: up to `limit` of those who are next.
@@ -115,7 +131,9 @@ impl<T, R> Queue<T, R> {
         let now = time::now();
         let mut state = self.0.lock();
         let next = iter::from_fn(|| state.waiting.pop(now));
-        next.take(limit).collect()
+        let next = next.take(limit).collect();
+        state.late &= !state.waiting.is_empty();
+        next
     }
 
     pub(super) fn count_batch(&self, items: usize) {
@@ -132,8 +150,8 @@ impl<T, R> Queue<T, R> {
 }
 
 impl<T, R> State<T, R> {
-    fn try_start(&mut self, limits: &Limits) -> bool {
-        let free = self.stats.running < limits.concurrency;
+    fn try_start(&mut self) -> bool {
+        let free = self.stats.running == 0;
         if free {
             self.stats.running += 1;
             self.waiting.pass();

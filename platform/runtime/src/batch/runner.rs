@@ -60,7 +60,7 @@ impl<T, R> Shared<T, R> {
     }
 }
 
-/// The right to have one batch in flight, and the duty to serve the queue until it is empty.
+/// The right to have one batch in flight, and the duty to serve the queue for as long as it is needed.
 pub(super) struct Turn<T, R> {
     shared: Arc<Shared<T, R>>,
     max_batch: usize,
@@ -85,14 +85,19 @@ impl<T, R> Turn<T, R> {
 
 impl<T: Send + 'static, R: Send + 'static> Turn<T, R> {
     /// Runs the caller's own item, and leaves those who arrived meanwhile to another thread.
-    pub(super) fn run_alone(mut self, item: T) -> R {
+    pub(super) fn run_alone(self, item: T) -> R {
         // Work that could read them here would fail only under load.
         let results = selvage_scoped::unbound(|| self.shared.run(vec![item]));
+        self.hand_on();
+        let mut results = results.unwrap_or_else(|panic| resume_unwind(panic));
+        results.swap_remove(0)
+    }
+
+    /// Ends the turn, or gives it to a thread of its own.
+    pub(super) fn hand_on(mut self) {
         if !self.try_end() {
             spawn(format!("batch {}", self.shared.name), || self.serve());
         }
-        let mut results = results.unwrap_or_else(|panic| resume_unwind(panic));
-        results.swap_remove(0)
     }
 
     fn serve(mut self) {

@@ -10,7 +10,6 @@
 
 use std::mem;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::time::Instant;
 
 use tracing::Span;
@@ -98,14 +97,25 @@ impl<T, R> Seat<T, R> {
         }
     }
 
+    /// For the caller: parks until `then` at most, and says whether its batch has still not left.
+    pub(super) fn is_queued_at(&self, on: On<'_>, then: Instant) -> bool {
+        let mut woken = Ok(());
+        while matches!(*self.state.lock(), State::Queued(_)) {
+            if woken.is_err() {
+                return woken == Err(WaitError::TimedOut);
+            }
+            woken = wait::park(on, Some(then));
+        }
+        false
+    }
+
     /// For the caller: parks until it is answered, or has withdrawn.
     pub(super) fn wait(
         &self,
+        on: On<'_>,
         name: &Arc<str>,
-        runner: &AtomicU64,
         give_up: Instant,
     ) -> Result<R, BatchError> {
-        let on = || On::new("batch").held_by(runner);
         let (mut limit, mut cancellable, mut woken) = (Some(give_up), true, Ok(()));
         loop {
             let mut state = self.state.lock();
@@ -113,8 +123,8 @@ impl<T, R> Seat<T, R> {
                 (State::Queued(_) | State::Running(_), Ok(())) => {
                     drop(state);
                     woken = match cancellable {
-                        true => wait::park(on(), limit),
-                        false => wait::park_uncancellable(on(), None),
+                        true => wait::park(on, limit),
+                        false => wait::park_uncancellable(on, None),
                     };
                 }
                 (State::Running(_), Err(WaitError::TimedOut)) => (limit, woken) = (None, Ok(())),

@@ -63,12 +63,28 @@ fn a_batch_is_whatever_arrived_during_the_last_and_waits_for_no_timer() {
 }
 
 #[test]
-fn batches_keep_to_their_size_and_number() {
+fn batches_keep_to_their_size() {
     simulate(|| {
         let (batcher, batches) = doubler();
-        let batcher = batcher.max_batch(2).concurrency(2);
-        at(&[1, 2, 3, 4, 5], |n| batcher.call(n).unwrap());
-        assert_ran(&batches, &[&[1], &[2], &[3, 4], &[5]]);
+        let batcher = batcher.max_batch(2);
+        at(&[1, 2, 3, 4], |n| batcher.call(n).unwrap());
+        assert_ran(&batches, &[&[1], &[2, 3], &[4]]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_late_caller_overtakes_a_stuck_batch_within_the_limit() {
+    simulate(|| {
+        let start = time::now();
+        let batcher = Batcher::new("slow", move |items: Vec<u64>| {
+            let left = (time::now() - start).as_millis();
+            sleep(if items == [1] { 1000 } else { 30 });
+            vec![left; items.len()]
+        });
+        let batcher = batcher.concurrency(2).max_batch(2);
+        let left = at(&[1, 2, 3, 4, 20, 21, 200], |n| batcher.call(n).unwrap());
+        assert_eq!(left, [1, 12, 12, 42, 42, 72, 210]);
         Ok(())
     });
 }
