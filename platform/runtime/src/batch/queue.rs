@@ -126,6 +126,14 @@ impl<T, R> Queue<T, R> {
         spare
     }
 
+    /// For the holder of a turn that cannot be used: ends it unless it is the last.
+    pub(super) fn try_give_up(&self) -> bool {
+        let mut state = self.0.lock();
+        let spare = state.waiting.is_empty() || state.stats.running > 1;
+        state.stats.running -= usize::from(spare);
+        spare
+    }
+
     /// For the holder of a turn: up to `limit` of those who are next.
     pub(super) fn take(&self, limit: usize) -> Vec<Arc<Seat<T, R>>> {
         let now = time::now();

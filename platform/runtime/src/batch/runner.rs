@@ -78,7 +78,7 @@ impl<T, R> Turn<T, R> {
     }
 
     fn try_end(&mut self) -> bool {
-        self.ended = self.ended || self.shared.queue.try_end();
+        self.ended = self.shared.queue.try_end();
         self.ended
     }
 }
@@ -143,10 +143,10 @@ impl<T: Send + 'static, R: Send + 'static> Turn<T, R> {
     }
 }
 
-/// A turn for which no thread could be had turns its queue away.
+/// If no thread could be had for the last turn, its queue is turned away.
 impl<T, R> Drop for Turn<T, R> {
     fn drop(&mut self) {
-        while !self.try_end() {
+        while !self.ended && !self.shared.queue.try_give_up() {
             self.shared.refuse(self.shared.queue.take(usize::MAX));
         }
     }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::Cancelled;
 use super::token::Region;
+use crate::core::clock::Nanos;
 use crate::core::task;
 use crate::primitive::SpinLock;
 
@@ -26,6 +27,7 @@ use crate::primitive::SpinLock;
 /// });
 /// assert_eq!(watch.cancelled(), None);
 /// ```
+#[track_caller]
 pub fn watch<T>(f: impl FnOnce(Watch) -> T) -> T {
     struct Ends(Watch);
     impl Drop for Ends {
@@ -33,9 +35,10 @@ pub fn watch<T>(f: impl FnOnce(Watch) -> T) -> T {
             *self.0.0.lock() = None;
         }
     }
-    let region = Region(task::current().node());
-    let ends = Ends(Watch(Arc::new(SpinLock::new(Some(region)))));
-    f(ends.0.clone())
+    // The innermost node may be a joined scope's, which remembers only how that scope ended.
+    let node = task::current().node().nested(Nanos::NEVER);
+    let ends = Ends(Watch(Arc::new(SpinLock::new(Some(Region(&node))))));
+    node.run(|| f(ends.0.clone()))
 }
 
 /// Tells any thread whether the caller of [`watch`] is cancelled.
@@ -47,7 +50,7 @@ impl Watch {
     /// Never parks.
     pub fn cancelled(&self) -> Option<Cancelled> {
         let region = self.0.lock();
-        // SAFETY: the node encloses the call to `watch`, which clears the region under this lock.
+        // SAFETY: `watch` clears the region, under this lock, before its node goes.
         unsafe { &*region.as_ref()?.0 }.cancelled()
     }
 }

@@ -146,6 +146,31 @@ fn a_caller_that_has_not_yet_woken_to_its_cancellation_is_withdrawn() {
 }
 
 #[test]
+fn a_scope_that_the_caller_has_joined_neither_cancels_nor_shields_it() {
+    simulate(|| {
+        let (batcher, _) = doubler();
+        let answers = at(&[1, 2], |n| {
+            thread::scope(|scope| {
+                scope.cancel(Reason::Explicit);
+                scope.join().unwrap();
+                batcher.call(n)
+            })
+        });
+        assert_eq!(answers, [Ok(Ok(2)), Ok(Ok(4))]);
+
+        let token = Token::new();
+        let seen = token.run(|| {
+            thread::scope(|scope| {
+                scope.join().unwrap();
+                cancel::watch(|watch| (token.cancel(Reason::Shutdown), watch.cancelled()).1)
+            })
+        });
+        assert_eq!(seen, Some(Cancelled::new(Reason::Shutdown)));
+        Ok(())
+    });
+}
+
+#[test]
 fn a_batch_has_the_latest_deadline_and_ends_with_its_last_caller() {
     simulate(|| {
         let start = time::now();
