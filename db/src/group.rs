@@ -14,7 +14,7 @@ use crate::{Connection, Error, ErrorKind, Pool, Transaction, TransactionOptions}
 /// Lets many threads each make one blocking call, and share one transaction or one query.
 ///
 /// A caller that finds the group idle runs at once. Those who arrive meanwhile form the next batch.
-/// Your closure gets the batch's items in order of arrival, and returns one result for each.
+/// Your closure gets the batch's items, and returns one result for each, in the same order.
 ///
 /// ```
 /// # mod selvage { pub use selvage_db as db; }
@@ -189,7 +189,8 @@ impl<T: Send + 'static, R: Send + 'static> Group<T, R> {
     pub fn call(&self, item: T) -> Result<R> {
         self.pool.shared().refuse_nesting()?;
         let outcome = self.batcher.call(item).map_err(not_run)?;
-        if self.writes {
+        let undone = |error| kind(error) != Some(ErrorKind::CommitUnknown);
+        if self.writes && !matches!(&outcome, Err(Failure::Error(error)) if undone(error)) {
             overload::protect();
         }
         match outcome {
@@ -228,7 +229,10 @@ fn isolate<T, R>(
         Failure::Error(error) => cause(error),
         Failure::Panic(_) => None,
     };
-    let shared = shared.filter(|error| lowlevel::lock(shared_kinds).contains(&error.kind()));
+    // These classes say that the server is short of something, or has a fault of its own.
+    let class =
+        |error: &Error| matches!(error.sqlstate().and_then(|c| c.get(..2)), Some("53" | "58"));
+    let shared = shared.filter(|e| class(e) || lowlevel::lock(shared_kinds).contains(&e.kind()));
     if let Some(error) = shared.cloned().or(cancel::check().err().map(Error::from)) {
         let copy = |_| Err(Failure::Error(error.clone().into()));
         return outcomes.extend(items.iter().map(copy));

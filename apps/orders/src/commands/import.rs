@@ -10,7 +10,7 @@ use super::{Database, decode, output::say, progress_bar, run_with};
 use crate::{
     catalogue::{Catalogue, DecimalMark},
     settings::App,
-    store::{ExistingStock, Imported, Store, Unfinished},
+    store::{ExistingStock, Imported, Rejected, Store, Unfinished},
 };
 
 #[derive(clap::Args)]
@@ -39,6 +39,9 @@ impl Import {
         run_with(self.database.apply(loader), |app| {
             self.import(app).map_err(|error| {
                 let verdict = match error.downcast_ref().map(db::Error::kind) {
+                    _ if error.is::<Rejected>() => {
+                        "is partly loaded; correct it and import it again"
+                    }
                     _ if error.is::<Unfinished>() => {
                         "is partly loaded; `orders serve` or the next import loads the rest"
                     }

@@ -4,7 +4,7 @@
 //! |---|---|---|
 //! | `loading` | Its rows are being stored and checked. No product has changed. | `merging` or `abandoned` |
 //! | `abandoned` | Its rows are being deleted. | |
-//! | `merging` | It is accepted. If its command dies, any replica or later import carries on. | `merged` |
+//! | `merging` | It is accepted. If its command dies, any replica or later import carries on. | `merged`, or `abandoned` if the database rejects a row |
 //! | `merged` | Only its counts are left, for its command to read. | |
 
 use std::time::Duration;
@@ -17,14 +17,16 @@ use selvage::{
 };
 use uuid::Uuid;
 
-use super::{Store, bulk::Bulk};
+use super::{
+    Store,
+    bulk::Bulk,
+    merge::{Rejected, STEP},
+};
 use crate::{
     catalogue::Entry,
     domain::{ago, now},
 };
 
-/// How many rows one transaction handles. Orders for those products wait that long.
-pub(super) const STEP: u32 = 1000;
 /// A merge that its command has not touched for this long falls to the replicas.
 const STALLED: Duration = Duration::from_secs(3);
 /// Any other import that has not been touched for this long is cleared away.
@@ -127,14 +129,21 @@ impl Store {
     /// Merges every import that is ahead of `id`, and then `id`.
     fn merge(&self, id: Uuid) -> Result<Imported> {
         let counts = "SELECT created, updated FROM imports WHERE id = $1 AND state = 'merged'";
+        let is_anothers = |rejected: &Rejected| rejected.0 != id;
         loop {
-            let more = self.merge_step(Some(now()))?;
+            let more = match self.merge_step(Some(now())) {
+                Err(error) if error.downcast_ref().is_some_and(is_anothers) => {
+                    tracing::error!("an earlier import was given up: {error:#}");
+                    true
+                }
+                more => more?,
+            };
             if let Some((created, updated)) = self.pool.fetch_optional(counts, (id,))? {
                 // It is merged whatever comes of this.
                 let _ = self.forget(id);
                 return Ok(Imported { created, updated });
             }
-            ensure!(more, "the record of the import has gone");
+            ensure!(more, Rejected(id));
             self.let_orders_in()?;
         }
     }

@@ -19,6 +19,8 @@ use crate::domain::Refusal;
 
 const PAUSE: Backoff =
     Backoff::new(Duration::from_millis(4), Duration::from_millis(250)).jitter(0.5);
+const STAY_AWAY: Backoff =
+    Backoff::new(Duration::from_millis(100), Duration::from_secs(2)).jitter(0.5);
 /// Orders that wait for a lock must leave the server room for the others.
 const MAX_WAITING: usize = 2000;
 
@@ -57,7 +59,10 @@ impl Locks {
     pub(super) fn new(pool: &Pool) -> Self {
         let holders = Group::query(pool, "lock holders", |connection, asked: &[Vec<String>]| {
             let all: Vec<_> = asked.iter().flatten().collect();
-            let found = Holders::from_iter(connection.fetch_all(HOLDERS, (all,))?);
+            // Asking locks the products that are free. A commit would keep them until it was durable.
+            let mut tx = connection.begin()?;
+            let found = Holders::from_iter(tx.fetch_all(HOLDERS, (all,))?);
+            tx.rollback()?;
             let holder = |sku: &String| Some((sku.clone(), found.get(sku)?.clone()));
             let answer = |skus: &Vec<String>| skus.iter().filter_map(holder).collect();
             Ok(asked.iter().map(answer).collect())
@@ -76,24 +81,29 @@ impl Locks {
         skus: impl Iterator<Item = &'a str> + Clone,
         mut attempt: impl FnMut() -> Result<T>,
     ) -> Result<T> {
+        let mut timeouts = 0;
         loop {
             self.wait_for(skus.clone())?;
             match attempt() {
-                Err(error) if is_lock_timeout(&error) => {
-                    self.note(skus.clone().map(str::to_owned).collect())?;
-                }
+                Err(error) if is_lock_timeout(&error) => timeouts += 1,
                 result => return result,
             }
+            self.note(skus.clone().map(str::to_owned).collect(), timeouts)?;
         }
     }
 
-    /// Runs a transaction that changes products. `skus` lists them, if a lock gets in the way.
+    /// Runs a transaction that changes products. `skus` lists them, and is called only when some
+    /// product is locked.
     pub(super) fn transaction<T>(
         &self,
         skus: impl Fn() -> Result<Vec<String>>,
         mut body: impl FnMut(&mut Transaction<'_>) -> Result<T>,
     ) -> Result<T> {
+        let mut timeouts = 0;
         loop {
+            if !self.noted.read().is_empty() {
+                self.wait_for(skus()?.iter().map(String::as_str))?;
+            }
             let attempt = self.pool.transaction(|tx| {
                 let mut batch = Batch::new();
                 limit_waits(&mut batch, tx.engine());
@@ -101,18 +111,20 @@ impl Locks {
                 body(tx)
             });
             match attempt {
-                Err(error) if is_lock_timeout(&error) => {
-                    let skus = skus()?;
-                    self.note(skus.clone())?;
-                    self.wait_for(skus.iter().map(String::as_str))?;
-                }
+                Err(error) if is_lock_timeout(&error) => timeouts += 1,
                 result => return result,
             }
+            self.note(skus()?, timeouts)?;
         }
     }
 
-    fn note(&self, skus: Vec<String>) -> Result<()> {
+    /// Notes which of the products are locked. If none is, the wait may have been for a key or an
+    /// order, and a caller that keeps meeting it stays away for longer each time.
+    fn note(&self, skus: Vec<String>, timeouts: u32) -> Result<()> {
         let holders = self.holders.call(skus)?;
+        if holders.is_empty() && timeouts > 1 {
+            time::sleep(STAY_AWAY.delay(timeouts - 1))?;
+        }
         self.noted.write().extend(holders);
         Ok(())
     }
@@ -129,9 +141,6 @@ impl Locks {
             if held.is_empty() {
                 break;
             }
-            place = place.or_else(|| self.waiting.try_acquire());
-            ensure!(place.is_some(), Refusal::Locked(held));
-
             let now = self.holders.call(held.clone())?;
             let mut noted = self.noted.write();
             let moved = |sku: &&String| noted.get(*sku) != now.get(*sku);
@@ -139,6 +148,8 @@ impl Locks {
             moved.iter().for_each(|&sku| drop(noted.remove(sku)));
             drop(noted);
             if moved.len() < held.len() {
+                place = place.or_else(|| self.waiting.try_acquire());
+                ensure!(place.is_some(), Refusal::Locked(held));
                 time::sleep(PAUSE.delay(round))?;
             }
         }

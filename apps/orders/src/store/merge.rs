@@ -4,11 +4,14 @@ use std::cell::Cell;
 
 use anyhow::Result;
 use jiff::Timestamp;
-use selvage::db::{Batch, Engine, Transaction};
+use selvage::db::{self, Batch, Engine, Transaction};
 use uuid::Uuid;
 
-use super::{Store, import::STEP, locks};
+use super::{Store, locks};
 use crate::domain::now;
+
+/// How many rows one transaction handles. Orders for those products wait that long.
+pub(super) const STEP: u32 = 1000;
 
 /// The rows of one step: those of import `$1` after line `$2`, up to line `$3`.
 macro_rules! step {
@@ -19,13 +22,18 @@ macro_rules! step {
 
 type Step = (Uuid, i64, i64);
 
+/// The context of an error that ended an import part of the way through.
+#[derive(Debug, thiserror::Error)]
+#[error("the database rejected a product, so the rest of the file was dropped")]
+pub(crate) struct Rejected(pub(super) Uuid);
+
 impl Store {
     /// Merges the next rows of the import whose turn it is, and returns whether there was one. A
     /// command passes the time, to show the replicas that it is alive.
     pub(super) fn merge_step(&self, touched_at: Option<Timestamp>) -> Result<bool> {
         let tried = Cell::new(Step::default());
         let skus = || Ok((self.pool).fetch_all(concat!("SELECT sku FROM ", step!()), tried.get())?);
-        self.locks.transaction(skus, |tx| {
+        let merged = self.locks.transaction(skus, |tx| {
             let Some((id, from, set_stock)) = next_import(tx)? else {
                 return Ok(false);
             };
@@ -42,7 +50,19 @@ impl Store {
             tried.set((id, from, to));
             merge(tx, tried.get(), set_stock, touched_at)?;
             Ok(true)
-        })
+        });
+        let is_final = |error: &db::Error| !error.is_transient() && error.cancelled().is_none();
+        match (merged, tried.get()) {
+            // It would fail for ever, and hold up the import that corrects it.
+            (Err(error), (import, ..))
+                if !import.is_nil() && error.downcast_ref().is_some_and(is_final) =>
+            {
+                let sql = "UPDATE imports SET state = 'abandoned' WHERE id = $1";
+                self.pool.execute(sql, (import,))?;
+                Err(error.context(Rejected(import)))
+            }
+            (merged, _) => merged,
+        }
     }
 }
 

@@ -25,6 +25,7 @@ use crate::domain::Currency;
 
 pub(crate) use audit::audit;
 pub(crate) use import::{ExistingStock, Imported, Unfinished};
+pub(crate) use merge::Rejected;
 pub(crate) use outbox::{DeadLetter, Delivery};
 pub(crate) use payments::{Outcome, Owed, Payment};
 pub(crate) use products::Saved;

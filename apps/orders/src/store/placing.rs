@@ -38,6 +38,10 @@ const INSERT_ORDERS: Bulk = Bulk {
                $7::text[]) AS new (id, status)",
 };
 
+/// An order that loses a race for stock is then placed or refused, unless more has come meanwhile.
+/// So many losses mean a fault, such as a trigger that undoes the update.
+const MAX_TRIES: u32 = 30;
+
 pub(super) type Placing = Group<Placement, Placed>;
 
 pub(super) struct Placement {
@@ -78,10 +82,10 @@ impl Store {
             lease,
             again,
         };
-        let mut again = false;
+        let mut tries = 1;
         let placed = loop {
-            match (self.locks).around(skus.clone(), || self.placing.call(placement(again))) {
-                Err(error) if error.is::<Stale>() => again = true,
+            match (self.locks).around(skus.clone(), || self.placing.call(placement(tries > 1))) {
+                Err(error) if error.is::<Stale>() && tries < MAX_TRIES => tries += 1,
                 placed => break placed,
             }
         };

@@ -1,17 +1,18 @@
 //! A product that something outside the shop has locked, on PostgreSQL.
 
-use std::thread;
+use std::{thread, time::Duration};
 
 use crate::site::{Site, at_once, eventually, order};
 
 #[test]
 fn a_locked_product_holds_up_only_its_own_orders() {
-    let site = Site::postgres();
+    let cluster = selvage_testkit::Cluster::start();
+    let site = Site::at(&cluster.url());
     let api = site.serve();
     (["JAM", "MUG", "TEA"].iter()).for_each(|sku| api.stock(sku, 250, 1000));
     // JAM is locked before MUG, so whatever waits for MUG could hold JAM.
     let both = order("ada", &[("JAM", 1), ("MUG", 1)]);
-    let earlier = at_once(6, |n| api.place(&format!("earlier {n}"), &both).is(201));
+    let earlier = at_once(7, |n| api.place(&format!("earlier {n}"), &both).is(201));
     site.write_catalogue("in.csv", ["JAM,Jam,2.50,0".into(), "MUG,Mug,2.50,0".into()]);
 
     let pool = site.pool();
@@ -36,11 +37,25 @@ fn a_locked_product_holds_up_only_its_own_orders() {
             let other = order("bo", &[(["JAM", "TEA"][n % 2], 1)]);
             api.place(&format!("other {n}"), &other).is(201)
         });
+        // Once the product is known to be locked, no further request waits in the database.
+        let timeouts = || cluster.log().matches("lock timeout").count();
+        let mut before = usize::MAX;
+        eventually("the timeouts stop", || {
+            thread::sleep(Duration::from_millis(500));
+            std::mem::replace(&mut before, timeouts()) == before
+        });
+        scope.spawn(|| api.act(&earlier[6], "cancel").is(200));
+        scope.spawn(|| api.place("later", &both).is(201));
+        eventually("they wait too", || {
+            api.metric("http_server_requests_in_flight") == 34.0
+        });
+        thread::sleep(Duration::from_millis(300));
+        assert_eq!(timeouts(), before);
         assert!(!waiting.iter().any(|waiter| waiter.is_finished()));
         lock.rollback().unwrap();
     });
     let left = ["JAM", "MUG", "TEA"].map(|sku| api.available(sku));
-    assert_eq!(left, [960, 986, 980]);
+    assert_eq!(left, [959, 985, 980]);
     site.audit();
 }
 
