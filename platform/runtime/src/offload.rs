@@ -203,6 +203,12 @@ impl Pools {
         self.0.iter().flat_map(running).collect()
     }
 
+    /// How many calls in `pool` have yet to start, and where the others are, since when.
+    pub(crate) fn calls_in(&self, pool: Pool) -> (usize, Vec<(OsThread, Instant)>) {
+        let state = lock(&self.0[pool as usize].state);
+        (state.queue.len(), state.running.values().copied().collect())
+    }
+
     pub(crate) fn counts(&self) -> Counts {
         let mut counts = Counts::default();
         for state in self.0.iter().map(|workers| lock(&workers.state)) {

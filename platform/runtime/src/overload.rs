@@ -2,7 +2,7 @@
 //!
 //! A [`Queue`] decides who is served next and who is refused. It refuses only a *request*, which is
 //! whatever runs under an [`Admission`], and only while none of that request's work would be lost.
-//! The HTTP server gives each of its requests an admission.
+//! The HTTP server gives each of its requests an admission. [`Permits`] is a semaphore on such a queue.
 //!
 //! | A waiter that | Is refused |
 //! |---|---|
@@ -12,10 +12,16 @@
 //! | is part of any other request | once it is late, while the queue is overloaded |
 
 mod admission;
+mod permits;
+mod portion;
+mod processors;
 mod queue;
 mod trend;
 
 pub use admission::{Admission, protect};
+pub use permits::{AcquireError, Permit, Permits};
+pub(crate) use portion::Portion;
+pub use processors::processors_are_busy;
 pub use queue::{Queue, Ticket};
 
 /// A queue refused its caller, and did nothing for it. The HTTP server answers this with a 503.

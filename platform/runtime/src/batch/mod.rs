@@ -53,6 +53,8 @@ const LATE: Duration = Duration::from_millis(10);
 /// A caller that finds no batch in flight runs at once, alone, on its own thread. Those who arrive
 /// meanwhile form the next batch, in order of arrival. No one ever waits for a timer. Under
 /// sustained [overload](crate::overload) it serves the newest requests and refuses the late ones.
+/// While requests wait, it keeps batches small enough to take about 50 ms, if that makes them quicker.
+/// If the work changes anything, call [`protect`](crate::overload::protect) after each call.
 ///
 /// | The function | Alone | With others |
 /// |---|---|---|

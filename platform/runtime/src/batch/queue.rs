@@ -134,10 +134,15 @@ impl<T, R> Queue<T, R> {
         spare
     }
 
-    /// For the holder of a turn: up to `limit` of those who are next.
-    pub(super) fn take(&self, limit: usize) -> Vec<Arc<Seat<T, R>>> {
+    /// For the holder of a turn: up to `limit` of those who are next. Requests are in a hurry, so
+    /// while any wait it takes no more than `prompt`.
+    pub(super) fn take(&self, limit: usize, prompt: usize) -> Vec<Arc<Seat<T, R>>> {
         let now = time::now();
         let mut state = self.0.lock();
+        let limit = match state.waiting.has_requests() {
+            true => limit.min(prompt),
+            false => limit,
+        };
         let next = iter::from_fn(|| state.waiting.pop(now));
         let next = next.take(limit).collect();
         state.late &= !state.waiting.is_empty();

@@ -14,6 +14,8 @@ use super::queue::Queue;
 use super::seat::{BatchError, Interest, Seat};
 use crate::cancel::{self, Reason};
 use crate::lowlevel::{self, Panic};
+use crate::overload::Portion;
+use crate::time;
 
 type Work<T, R> = Box<dyn Fn(Vec<T>) -> Vec<R> + Send + Sync>;
 
@@ -103,9 +105,13 @@ impl<T: Send + 'static, R: Send + 'static> Turn<T, R> {
     fn serve(mut self) {
         // Only its callers cancel a batch. They may be on a runtime that is not stopping.
         cancel::shield(Duration::MAX, || {
+            let mut portion = Portion::new();
             while !self.try_end() {
                 self.shared.shed();
-                self.run_batch(self.shared.queue.take(self.max_batch));
+                let seats = self.shared.queue.take(self.max_batch, portion.size());
+                let (count, start) = (seats.len(), time::now());
+                self.run_batch(seats);
+                portion.learn(count, time::now() - start);
             }
         });
     }
@@ -147,7 +153,8 @@ impl<T: Send + 'static, R: Send + 'static> Turn<T, R> {
 impl<T, R> Drop for Turn<T, R> {
     fn drop(&mut self) {
         while !self.ended && !self.shared.queue.try_give_up() {
-            self.shared.refuse(self.shared.queue.take(usize::MAX));
+            let everyone = self.shared.queue.take(usize::MAX, usize::MAX);
+            self.shared.refuse(everyone);
         }
     }
 }

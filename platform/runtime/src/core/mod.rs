@@ -32,6 +32,7 @@ pub(crate) mod driver;
 ))]
 mod interpose;
 pub(crate) mod io;
+pub(crate) mod meter;
 mod os_thread;
 pub(crate) mod park;
 mod prefetch;

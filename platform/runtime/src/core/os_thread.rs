@@ -15,6 +15,9 @@ use std::time::Duration;
 pub struct OsThread(pub(crate) i32);
 
 impl OsThread {
+    /// Stands for the caller's, in [`processor_time`](Self::processor_time) only.
+    pub(crate) const CALLER: Self = Self(0);
+
     /// The one that the caller is on. A virtual thread may be on another after it parks.
     pub fn current() -> Self {
         Self(rustix::thread::gettid().as_raw_pid())

@@ -9,7 +9,7 @@
 //! | A socket, a pipe or a device | [`Fd`], and [`file`](mod@file) for what cannot be polled |
 //! | A kind of scope | [`Scope`] |
 //! | A pool of OS threads | [`Scope::prepare`] and [`Runnable`] |
-//! | A profiler or a dump | [`Handle`], [`Carrier`], [`Snapshot`] and [`Stall`] |
+//! | A profiler or a dump | [`Handle`], [`Carrier`], [`Snapshot`], [`Stall`] and [`meter`] |
 //!
 //! A call that can be cancelled should start with [`cancel::check`](crate::cancel::check). This gate
 //! parks like any of Selvage's locks, and shows in dumps by its name:
@@ -67,6 +67,7 @@ pub use crate::core::OsThread;
 pub(crate) use crate::core::carrier::scheduler as current_scheduler;
 pub use crate::core::carrier::{Runnable, spend_budget};
 pub use crate::core::driver::{Driver, Interest};
+pub use crate::core::meter::meter;
 pub use crate::core::park::yield_now;
 pub use crate::core::spans::set_global_subscriber;
 pub use crate::core::task::{JoinError, Panic, SpawnError, ThreadId};

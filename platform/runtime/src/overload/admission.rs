@@ -10,6 +10,9 @@ use crate::lowlevel;
 
 static CURRENT: ScopedValue<Bound> = ScopedValue::new();
 
+const PROTECTED: Mark = Mark(1 << 63);
+const CROWDED: Mark = Mark(1 << 62);
+
 struct Bound {
     admission: Admission,
     /// The shields around the whole request, which say nothing about its progress.
@@ -32,7 +35,7 @@ struct Bound {
 /// ```
 #[derive(Debug, Default)]
 pub struct Admission(
-    /// The [`Mark`] of each queue that may not refuse it. It guards no other memory.
+    /// `PROTECTED`, `CROWDED`, and the [`Mark`] of each queue that has served it. It guards no other memory.
     Arc<AtomicU64>,
 );
 
@@ -56,7 +59,25 @@ impl Admission {
 
     /// Whether the request has called [`protect`].
     pub fn is_protected(&self) -> bool {
-        self.0.load(Relaxed) == u64::MAX
+        self.has(PROTECTED)
+    }
+
+    /// Says that a limit has turned other requests away since the last was let in.
+    ///
+    /// Such a limit stops the queues behind it from growing, which would hide an overload from them.
+    ///
+    /// ```
+    /// # use selvage_runtime as selvage;
+    /// let admission = selvage::overload::Admission::new();
+    /// admission.mark_crowded();
+    /// assert!(!admission.is_protected());
+    /// ```
+    pub fn mark_crowded(&self) {
+        self.add(CROWDED);
+    }
+
+    pub(super) fn is_crowded(&self) -> bool {
+        self.has(CROWDED)
     }
 
     /// Not `Clone`, so that the count of shares gives the number of waiters.
@@ -99,7 +120,7 @@ impl Admission {
 /// assert!(request.is_protected());
 /// ```
 pub fn protect() {
-    Mark(u64::MAX).give_to_caller();
+    PROTECTED.give_to_caller();
 }
 
 /// A queue's bit in an admission. Two queues that share one only shed less.
@@ -108,7 +129,8 @@ pub(super) struct Mark(u64);
 
 /// What the calling thread is to one queue.
 pub(super) enum Standing {
-    Fresh(Admission),
+    /// Part of a request that the queue has not served.
+    New(Admission),
     Begun,
     Background,
 }
@@ -116,8 +138,7 @@ pub(super) enum Standing {
 impl Mark {
     pub(super) fn next() -> Self {
         static COUNT: AtomicU32 = AtomicU32::new(0);
-        // The last bit is set only by `protect`.
-        Self(1 << (COUNT.fetch_add(1, Relaxed) % (u64::BITS - 1)))
+        Self(1 << (COUNT.fetch_add(1, Relaxed) % CROWDED.0.ilog2()))
     }
 
     pub(super) fn give_to_caller(self) {
@@ -129,7 +150,7 @@ impl Mark {
             if admission.has(self) || lowlevel::shield_depth() > *shields {
                 Standing::Begun
             } else {
-                Standing::Fresh(admission.share())
+                Standing::New(admission.share())
             }
         };
         CURRENT.try_with(standing).unwrap_or(Standing::Background)

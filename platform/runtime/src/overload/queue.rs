@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use super::admission::{Admission, Mark, Standing};
-use super::trend::Trend;
+use super::trend::{LATE, Trend};
 
 /// A queue of waiters that sheds when it is overloaded, and only then.
 ///
@@ -18,9 +18,9 @@ use super::trend::Trend;
 /// | keeps growing, though its oldest has waited 100 ms | newest first | nobody |
 /// | has grown so for 2 s, or until its waiters give up | newest first | requests that have waited 100 ms |
 ///
-/// Newest first applies only to those that [may be refused](super). Requests that have begun go
-/// ahead of them, and background jobs take turns with them. Slow service lengthens the 100 ms by
-/// the time between two pops. Shedding ends a second after the overload does.
+/// While it serves newest first, requests that [may not be refused](super) go ahead of those that
+/// may, and background jobs take turns with the latter. Slow service lengthens the 100 ms by the time
+/// between two pops. Shedding ends a second after the overload does.
 ///
 /// ```
 /// # use selvage_runtime as selvage;
@@ -43,8 +43,8 @@ use super::trend::Trend;
 /// ```
 #[derive(Debug)]
 pub struct Queue<T> {
-    /// By `FRESH`, `BEGUN` and `BACKGROUND`. Each is in order of ticket.
-    lanes: [VecDeque<Waiter<T>>; 3],
+    /// Each is in order of ticket.
+    lanes: [VecDeque<Waiter<T>>; 4],
     last_ticket: u64,
     /// Whether a background job has the next turn that it would share with fresh requests.
     is_background_turn: bool,
@@ -52,9 +52,13 @@ pub struct Queue<T> {
     trend: Trend,
 }
 
-const FRESH: usize = 0;
-const BEGUN: usize = 1;
-const BACKGROUND: usize = 2;
+/// Requests that this queue has served before, and shielded calls.
+const BEGUN: usize = 0;
+/// Requests that are new here, but have done something elsewhere.
+const PROTECTED: usize = 1;
+/// Requests with nothing to lose.
+const FRESH: usize = 2;
+const BACKGROUND: usize = 3;
 
 /// Names a waiter of one [`Queue`]. Later waiters have greater tickets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -64,7 +68,7 @@ pub struct Ticket(u64);
 struct Waiter<T> {
     ticket: Ticket,
     since: Instant,
-    /// Present in the fresh lane.
+    /// Present for a request that is new here.
     request: Option<Admission>,
     item: T,
 }
@@ -84,12 +88,15 @@ impl<T> Queue<T> {
     /// Adds `item` for the calling thread, whose request decides whether it may be shed.
     pub fn push(&mut self, now: Instant, item: T) -> Ticket {
         self.trend.advance(now);
-        self.trend.arrive(now, self.len(), self.delay(now));
         let (lane, request) = match self.mark.standing_of_caller() {
-            Standing::Fresh(request) => (FRESH, Some(request)),
+            Standing::New(request) if request.is_protected() => (PROTECTED, Some(request)),
+            Standing::New(request) => (FRESH, Some(request)),
             Standing::Begun => (BEGUN, None),
             Standing::Background => (BACKGROUND, None),
         };
+        let turned_away = request.as_ref().is_some_and(Admission::is_crowded);
+        let arrivals = 1 + u64::from(turned_away);
+        (self.trend).arrive(now, arrivals, self.len(), self.delay(now));
         self.last_ticket += 1;
         let ticket = Ticket(self.last_ticket);
         self.lanes[lane].push_back(Waiter {
@@ -113,7 +120,8 @@ impl<T> Queue<T> {
         let longest = self.trend.longest_wait()?;
         loop {
             let waiter = self.lanes[FRESH].pop_front_if(|waiter| waiter.waited(now) > longest)?;
-            if (waiter.request.as_ref()).is_some_and(|request| request.has(self.mark)) {
+            let has_begun = |request: &Admission| request.has(self.mark) || request.is_protected();
+            if waiter.request.as_ref().is_some_and(has_begun) {
                 self.promote(waiter);
             } else {
                 self.trend.lose(now, waiter.waited(now));
@@ -126,7 +134,7 @@ impl<T> Queue<T> {
     pub fn pop(&mut self, now: Instant) -> Option<T> {
         self.trend.advance(now);
         let waiter = match self.trend.wants_newest() {
-            true => self.pop_most_useful()?,
+            true => self.pop_most_useful(now)?,
             false => self.lanes[self.lane_of_oldest()?].pop_front()?,
         };
         if let Some(request) = &waiter.request {
@@ -164,6 +172,11 @@ impl<T> Queue<T> {
         self.len() == 0
     }
 
+    /// Whether anyone waits who is part of a request.
+    pub(crate) fn has_requests(&self) -> bool {
+        self.len() > self.lanes[BACKGROUND].len()
+    }
+
     /// How long the oldest has waited.
     fn delay(&self, now: Instant) -> Duration {
         let oldest = self.lane_of_oldest().map(|lane| &self.lanes[lane][0]);
@@ -172,13 +185,19 @@ impl<T> Queue<T> {
 
     fn lane_of_oldest(&self) -> Option<usize> {
         let first = |lane: usize| Some((self.lanes[lane].front()?.ticket, lane));
-        let firsts = [FRESH, BEGUN, BACKGROUND].into_iter().filter_map(first);
+        let firsts = (0..self.lanes.len()).filter_map(first);
         firsts.min().map(|(_, lane)| lane)
     }
 
-    fn pop_most_useful(&mut self) -> Option<Waiter<T>> {
+    fn pop_most_useful(&mut self, now: Instant) -> Option<Waiter<T>> {
         if let Some(begun) = self.lanes[BEGUN].pop_front() {
             return Some(begun);
+        }
+        match self.lanes[PROTECTED].front() {
+            // They are the overload. In order, every one of them would be too late.
+            Some(oldest) if oldest.waited(now) > 2 * LATE => return self.pop_newest(PROTECTED),
+            Some(_) => return self.lanes[PROTECTED].pop_front(),
+            None => {}
         }
         self.is_background_turn = !self.is_background_turn;
         if (self.is_background_turn || self.lanes[FRESH].is_empty())
@@ -186,26 +205,23 @@ impl<T> Queue<T> {
         {
             return Some(job);
         }
-        let newest = self.lanes[FRESH].pop_back()?;
-        if let Some(request) = &newest.request
-            && request.has_other_waiters()
-        {
-            self.promote_forks_of(request);
-        }
-        Some(newest)
+        self.pop_newest(FRESH)
     }
 
     /// A request is answered only when all of its forks are, so none may sink under newcomers.
-    fn promote_forks_of(&mut self, request: &Admission) {
+    fn pop_newest(&mut self, lane: usize) -> Option<Waiter<T>> {
+        let newest = self.lanes[lane].pop_back()?;
+        let request = newest.request.as_ref().expect("these lanes hold requests");
         let is_fork = |waiter: &Waiter<T>| waiter.request.as_ref().is_some_and(|r| r.is(request));
-        let mut end = self.lanes[FRESH].len();
+        let mut end = self.lanes[lane].len();
         while request.has_other_waiters()
-            && let Some(place) = self.lanes[FRESH].range(..end).rposition(is_fork)
-            && let Some(fork) = self.lanes[FRESH].remove(place)
+            && let Some(place) = self.lanes[lane].range(..end).rposition(is_fork)
+            && let Some(fork) = self.lanes[lane].remove(place)
         {
             self.promote(fork);
             end = place;
         }
+        Some(newest)
     }
 
     fn promote(&mut self, mut waiter: Waiter<T>) {

@@ -17,7 +17,7 @@
 use std::time::{Duration, Instant};
 
 /// A wait longer than this is late.
-const LATE: Duration = Duration::from_millis(100);
+pub(super) const LATE: Duration = Duration::from_millis(100);
 /// The most that a pause in service adds to the wait that is allowed.
 const LONGEST_PAUSE: Duration = Duration::from_millis(400);
 const LONGEST_BURST: Duration = Duration::from_secs(2);
@@ -25,6 +25,8 @@ const LONGEST_BURST: Duration = Duration::from_secs(2);
 const LULL: (Duration, u64) = (Duration::from_millis(250), 128);
 /// This many late waiters that give up show that the queue is longer than its callers can bear.
 const TOO_MANY_LOST: u64 = 8;
+/// A queue is young until it has served more than this.
+const YOUNG: u64 = 8;
 const WINDOW: Duration = Duration::from_secs(1);
 
 #[derive(Debug, Default)]
@@ -34,6 +36,8 @@ pub(super) struct Trend {
     backlog: u64,
     /// The highest backlog that counted, since the queue was empty.
     peak: u64,
+    /// How many have been served since then.
+    served: u64,
     /// When one was last served, or the queue began.
     moved_at: Option<Instant>,
     /// The longest time between two such moves, in this growth or window.
@@ -72,12 +76,12 @@ struct Window {
 }
 
 impl Trend {
-    /// One has joined `waiting` others, of whom the oldest has `waited`.
-    pub(super) fn arrive(&mut self, now: Instant, waiting: usize, waited: Duration) {
+    /// One of `count` arrivals has joined `waiting` others, of whom the oldest has `waited`.
+    pub(super) fn arrive(&mut self, now: Instant, count: u64, waiting: usize, waited: Duration) {
         if waiting == 0 {
             self.moved_at = Some(now);
         }
-        self.backlog += 1;
+        self.backlog += count;
         if waited <= LATE && matches!(self.phase, Phase::Steady) {
             self.backlog = waiting as u64 + 1;
             self.peak = self.peak.max(self.backlog);
@@ -89,6 +93,7 @@ impl Trend {
 
     pub(super) fn serve(&mut self, now: Instant) {
         self.backlog = self.backlog.saturating_sub(1);
+        self.served += 1;
         let last = self.moved_at.replace(now).unwrap_or(now);
         self.pause = self.pause.max(now.saturating_duration_since(last));
         match &mut self.phase {
@@ -114,7 +119,7 @@ impl Trend {
     }
 
     pub(super) fn empty(&mut self) {
-        (self.backlog, self.peak) = (0, 0);
+        (self.backlog, self.peak, self.served) = (0, 0, 0);
         match &mut self.phase {
             Phase::Shedding(window) => window.was_empty = true,
             phase => *phase = Phase::Steady,
@@ -168,12 +173,17 @@ impl Trend {
     fn grow(&mut self, now: Instant, lost: u64) {
         if let Phase::Steady = self.phase {
             self.pause = Duration::ZERO;
+            // Slow service gives little evidence, so a young queue's whole life counts.
+            let (backlog_then, served) = match self.served {
+                ..=YOUNG => (0, self.served),
+                _ => (self.backlog, 0),
+            };
             self.phase = Phase::Growing(Growth {
                 since: now,
-                backlog_then: self.backlog,
-                served: 0,
+                backlog_then,
+                served,
                 lost: 0,
-                peaked: (now, 0),
+                peaked: (now, served),
                 is_clear: false,
             });
         }

@@ -7,6 +7,7 @@ mod dumps;
 mod foreign_waits;
 mod hand_off;
 mod memory;
+mod meter;
 mod offload;
 mod pinning;
 mod scheduling;

@@ -8,8 +8,8 @@ use std::{fmt, ptr};
 use selvage_scoped::raw;
 
 use super::Scheduler;
-use crate::core::clock;
 use crate::core::task::{self, Home, SpawnError, Task, TaskPtr, ThreadId};
+use crate::core::{clock, meter};
 
 thread_local! {
     static ENTERED: Cell<*const Arc<Scheduler>> = const { Cell::new(ptr::null()) };
@@ -91,7 +91,7 @@ impl Runnable {
                 task.settle(Home::Os(parker.clone()), None);
                 task::replace(Some(task));
                 let outer = raw::replace(task.own.chain);
-                task.run(refusal);
+                meter::inherit(&task, || task.run(refusal));
                 raw::replace(outer);
                 task::replace(None);
                 task.finish(Task::wake);

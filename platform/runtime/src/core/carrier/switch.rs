@@ -11,7 +11,7 @@ use selvage_scoped::raw;
 use super::{BUDGET, CARRIER, Carrier, Runnable, bump};
 use crate::core::clock::{self, Nanos};
 use crate::core::task::{self, Context, Home, On, Resume, SpawnError, Suspend, Task, TaskPtr};
-use crate::core::{OsThread, spans};
+use crate::core::{OsThread, meter, spans};
 use crate::primitive::contain;
 
 /// Takes what a switched-out thread waits on, if it is parked, and for how long it has been out.
@@ -70,7 +70,7 @@ unsafe fn virtual_thread_main(task: TaskPtr, carrier: *const Carrier) {
             carrier.begin_run(&task);
             task.lease.leave();
             let default = contain(|| spans::wrap_default(carrier.index));
-            task.run(None);
+            meter::inherit(&task, || task.run(None));
             drop(default);
             task.blocks().inspect(|blocks| blocks.clear_libc());
             if !task.lease.enter() {
@@ -230,6 +230,7 @@ impl Carrier {
     #[cold]
     #[inline(never)]
     pub(super) fn rejoin(&self, current: &Task) {
+        meter::end_run(current);
         // SAFETY: it is the running task, and is inside the runtime.
         unsafe { current.suspend(Suspend::Rejoin) };
         current.lease.renew();
@@ -241,6 +242,7 @@ impl Carrier {
     fn switch_out(&self, current: &Task, on: Option<&On<'_>>) {
         let since = self.now.get();
         current.own.innermost.set(stack_pointer());
+        meter::end_run(current);
         // SAFETY: it is the running task, and is inside the runtime.
         while unsafe { current.suspend(Suspend::Park) } == Resume::Visit {
             self.call_visitor(on, since);
@@ -252,6 +254,7 @@ impl Carrier {
     fn begin_run(&self, current: &Task) {
         current.own.budget.set(BUDGET);
         current.own.runs.set(current.own.runs.get().wrapping_add(1));
+        meter::begin_run(current);
         if self.blocks.is_none() {
             self.remote.set_os_thread(OsThread::current());
         }

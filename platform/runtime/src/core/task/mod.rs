@@ -127,6 +127,8 @@ pub(crate) struct Own {
     pub(crate) runs: Cell<u32>,
     /// Whether it has ever lost its carrier.
     pub(crate) overran: Cell<bool>,
+    /// Whether its processor time is being counted.
+    pub(crate) metered: Cell<bool>,
     /// Whether it was sent to a chosen carrier.
     pub(crate) placed: Cell<bool>,
     /// Whether it holds a second count on itself, from [`TaskRef::recycle`].
@@ -170,6 +172,7 @@ impl Task {
                 budget: Cell::new(0),
                 runs: Cell::new(0),
                 overran: Cell::new(false),
+                metered: Cell::new(false),
                 placed: Cell::new(false),
                 spare_count: Cell::new(false),
             },
