@@ -6,7 +6,7 @@ use std::sync::Arc;
 use postgres_protocol::message::backend::{Message, RowDescriptionBody};
 use postgres_protocol::message::frontend;
 use postgres_types::Type;
-use selvage_runtime::cancel;
+use selvage_runtime::{cancel, overload};
 
 use super::effects::Effects;
 use super::link::{Link, command, unsendable};
@@ -58,6 +58,7 @@ impl Target for Config {
         let mut link = Link::connect(&self, settings.network_timeout)?;
         let state = State::start(&mut link, &self, settings.idle_in_transaction_timeout)
             .map_err(|error| error.into_connect("cannot start a PostgreSQL session"))?;
+        link.is_direct = !state.pooled;
         Ok(Box::new(Client {
             link,
             cache: Cache::new(settings.statement_cache, state.pooled),
@@ -139,6 +140,11 @@ impl backend::Client for Client {
     }
 
     fn control(&mut self, sql: &str) -> Result<()> {
+        // As on SQLite, and as when the session has to end, no savepoint survives the stop.
+        if self.link.is_stopped {
+            let message = "a statement was stopped, which aborts its whole transaction";
+            return Err(Error::new(ErrorKind::Aborted, message));
+        }
         self.link.query(sql)
     }
 
@@ -295,6 +301,9 @@ impl Client {
 
     /// Records what the next exchange may do, and whether it ends inside a transaction.
     fn note(&mut self, effects: Effects, inside: bool) {
+        if effects.writes {
+            overload::protect();
+        }
         self.state.effects |= effects;
         self.link.hides_warnings |= effects.hides_warnings;
         self.link.pin.wanted = self.shares_session();

@@ -6,11 +6,12 @@
 //! | After | It | If the server then answers |
 //! |---|---|---|
 //! | cancellation | waits `GRACE` | the result stands and the session is kept |
-//! | `GRACE` | sends a cancel request, and again each `CANCEL_INTERVAL` | the answer stands, and the session ends, because a late request could hit a later statement |
+//! | `GRACE` | sends a cancel request, and again each `CANCEL_INTERVAL` | the answer stands, and the session is kept if no request can still land |
 //! | `REQUESTS` requests | gives up and ends the session | |
 //!
-//! The grace keeps an overloaded service, whose deadlines pass mid-query, from closing a
-//! connection for each one.
+//! A request that landed late would stop a later statement, perhaps another borrower's. PostgreSQL
+//! hangs up on a request only after it has signalled the session, and an idle session discards the
+//! signal. A pooler may hang up first, so there the one request must be seen to stop the statement.
 //!
 //! An exchange that may commit fails with `CommitUnknown` unless its outcome is certain. A cancel
 //! request cannot undo a commit that waits for a standby: it only ends the wait.
@@ -52,6 +53,10 @@ pub(super) struct Link {
     /// The server may be set not to send that warning.
     pub(super) hides_warnings: bool,
     pub(super) pin: Pin,
+    /// The other end is known to be PostgreSQL itself.
+    pub(super) is_direct: bool,
+    /// A cancel request has failed the open transaction.
+    pub(super) is_stopped: bool,
     /// Why the session is unusable.
     ended: Option<Error>,
     pub(super) lost: bool,
@@ -72,6 +77,8 @@ struct Interrupt {
     cause: Cancelled,
     escalate_at: Instant,
     requests: u8,
+    /// The other end has hung up on each of them.
+    all_taken: bool,
 }
 
 impl Link {
@@ -91,6 +98,8 @@ impl Link {
             unreplicated: false,
             hides_warnings: false,
             pin: Pin::default(),
+            is_direct: false,
+            is_stopped: false,
             ended: None,
             lost: false,
             notifications: None,
@@ -250,7 +259,7 @@ impl Link {
             let _ = self.wire.send();
         }
         self.wire.hang_up();
-        self.wire.wait_for_close();
+        let _ = self.wire.wait_for_close();
     }
 
     fn receive(&mut self) -> Result<Message> {
@@ -281,12 +290,14 @@ impl Link {
                     cause,
                     escalate_at: time::after(GRACE),
                     requests: 0,
+                    all_taken: true,
                 });
             }
             Some(interrupt) if interrupt.requests < REQUESTS => {
                 interrupt.requests += 1;
                 // The server ignores a request that arrives before the statement starts.
                 if let Err(error) = cancel::shield(CANCEL_INTERVAL, || self.canceller.send()) {
+                    interrupt.all_taken = false;
                     tracing::debug!(%error, "a cancel request did not reach PostgreSQL");
                 }
                 interrupt.escalate_at = time::after(CANCEL_INTERVAL);
@@ -305,7 +316,12 @@ impl Link {
         self.wire.trim();
         let may_commit = std::mem::take(&mut self.may_commit);
         let stopped = self.interrupt.take().filter(|i| i.requests > 0);
-        let cancelled = stopped.map(|interrupt| self.end(interrupt.cause.into()));
+        let cancelled = stopped.map(|interrupt| match self.has_landed(&interrupt) {
+            true => interrupt.cause.into(),
+            false => self.end(interrupt.cause.into()),
+        });
+        self.is_stopped = self.in_transaction()
+            && (self.is_stopped || cancelled.is_some() && self.failure.is_some());
         let unheard = may_commit && cancelled.is_some() && self.hides_warnings;
         let failure = self.failure.take();
         if std::mem::take(&mut self.unreplicated) || unheard && failure.is_none() {
@@ -317,14 +333,27 @@ impl Link {
             (Some(error), _) if may_commit && leaves_commit_open(&error) => {
                 Err(error.into_unknown())
             }
-            (Some(error), Some(cancelled)) if error.sqlstate() == Some("57014") => Err(cancelled),
+            (Some(error), Some(cancelled)) if was_stopped(&error) => Err(cancelled),
             (Some(error), _) => Err(error),
             // Ending the session rolls the transaction back.
-            (None, Some(cancelled)) if self.in_transaction() => Err(cancelled),
+            (None, Some(cancelled)) if self.is_ended() && self.in_transaction() => Err(cancelled),
             // If a request was sent, the exchange finished and committed before it landed.
             (None, _) => Ok(()),
         }
     }
+
+    /// Whether the cancel requests of an exchange that has ended can do nothing more.
+    fn has_landed(&self, interrupt: &Interrupt) -> bool {
+        // With a pin, it may have been the pin's own statement that stopped.
+        let was_seen = interrupt.requests == 1
+            && !self.pin.wanted
+            && self.failure.as_ref().is_some_and(was_stopped);
+        interrupt.all_taken && (self.is_direct || was_seen)
+    }
+}
+
+fn was_stopped(error: &Error) -> bool {
+    error.sqlstate() == Some("57014")
 }
 
 /// The codes with which a proxy or a distributed server says that it does not know either.

@@ -24,6 +24,7 @@ pub(super) struct Canceller {
 }
 
 impl Canceller {
+    /// Succeeds once the other end has hung up. PostgreSQL does so after it has signalled the session.
     pub(super) fn send(&self) -> io::Result<()> {
         let mut wire = Wire::open(&self.address, self.tls.as_ref())?;
         if wire.is_encrypted() != self.tls.is_some() {
@@ -32,8 +33,7 @@ impl Canceller {
         frontend::cancel_request(self.process_id, self.secret, &mut wire.output);
         wire.send()?;
         // Closing first can make a pooler drop the request.
-        wire.wait_for_close();
-        Ok(())
+        wire.wait_for_close()
     }
 }
 

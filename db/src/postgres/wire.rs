@@ -183,12 +183,10 @@ impl Wire {
     }
 
     /// Waits for the server to close its end, which it does only as its process exits.
-    pub(super) fn wait_for_close(mut self) {
+    pub(super) fn wait_for_close(mut self) -> io::Result<()> {
         let mut chunk = std::mem::take(&mut self.chunk);
-        let socket = self.socket_mut();
-        while selvage_runtime::cancel::check().is_ok() && matches!(socket.read(&mut chunk), Ok(1..))
-        {
-        }
+        while self.socket_mut().read(&mut chunk)? > 0 {}
+        Ok(())
     }
 
     fn socket(&self) -> &Socket {

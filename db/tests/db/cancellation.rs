@@ -32,6 +32,53 @@ fn cancelling_a_scope_stops_the_statement_on_the_server() {
     on_postgres(|pool, _| cancel_a_sleep(pool));
 }
 
+/// Stops statements, in a transaction and outside one, on a pool of one connection.
+pub(crate) fn stopping_keeps_the_connection(admin: &Pool, url: &str) -> Result<()> {
+    let pool = patient().max_size(1).connect(url)?;
+    let sleep = "SELECT pg_sleep(600)";
+    // A request that a loaded machine is slow to deliver does cost the connection.
+    eventually(|| {
+        let opened = pool.stats().opened;
+        for in_transaction in [false, true] {
+            thread::scope(|scope| {
+                let sleeper = scope.spawn(|| match in_transaction {
+                    true => transact(&pool, |tx| tx.execute(sleep, ())),
+                    false => pool.execute(sleep, ()),
+                });
+                let sleeper = sleeper.unwrap();
+                eventually(|| sleepers(admin) == 1);
+                sleeper.cancel();
+                fails(sleeper.join().unwrap(), Cancelled, &[]);
+            });
+            pool.execute("SELECT pg_sleep(0.05)", ()).unwrap();
+        }
+        pool.stats().opened == opened
+    });
+    Ok(())
+}
+
+#[test]
+fn stopping_a_statement_keeps_its_connection() {
+    on_postgres(stopping_keeps_the_connection);
+}
+
+#[test]
+fn a_cancel_request_that_races_its_statement_never_hits_the_next() {
+    on_postgres(|_, url| {
+        let pool = patient().max_size(1).connect(url)?;
+        for step in 0..60 {
+            // The request is sent 20 ms after the deadline, about when the statement ends.
+            let length = 0.024 + f64::from(step) * 0.0001;
+            let sleep = || pool.execute("SELECT pg_sleep($1)", (length,));
+            if let Err(error) = cancel::with_timeout(ms(5), sleep) {
+                assert_eq!(error.kind(), Cancelled);
+            }
+            pool.execute("SELECT pg_sleep(0.005)", ())?;
+        }
+        Ok(())
+    });
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Reply {
     Prompt,

@@ -4,7 +4,7 @@ use anyhow::{Result, bail};
 use selvage_db::{Batch, Migrations, Pool};
 use selvage_testkit::{Cluster, Pooler};
 
-use crate::cancellation::cancel_a_sleep;
+use crate::cancellation::{cancel_a_sleep, stopping_keeps_the_connection};
 use crate::support::*;
 
 fn through_pooler(servers: usize, test: impl FnOnce(&Pool, &str) -> Result<()> + Send) {
@@ -39,6 +39,11 @@ fn clients_never_run_each_others_statements() {
         assert_eq!(numbers(admin)?, [20 * (0..8).sum::<i64>()]);
         cancel_a_sleep(admin)
     });
+}
+
+#[test]
+fn stopping_a_statement_keeps_its_connection() {
+    through_pooler(2, stopping_keeps_the_connection);
 }
 
 #[test]
