@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use selvage_runtime::cancel;
-use selvage_runtime::sync::OwnedPermit;
+use selvage_runtime::overload::Permit;
 
 use crate::request::{Output, Request};
 use crate::settings::Settings;
@@ -52,7 +52,7 @@ pub(crate) trait Target: Any + Send + Sync {
     }
 
     /// Parks until the caller is the first of those writers.
-    fn queue_to_write(&self, _limit: Duration) -> Result<OwnedPermit> {
+    fn queue_to_write(&self, _limit: Duration) -> Result<Permit> {
         unreachable!("only SQLite queues its writers")
     }
 }
@@ -123,7 +123,7 @@ pub(crate) trait Client: Any + Send {
     }
 
     /// Lets the next write go ahead, since its borrower has reached the front of the queue.
-    fn admit_writer(&mut self, _place: OwnedPermit) {}
+    fn admit_writer(&mut self, _place: Permit) {}
 
     /// Passes that place on, unless a transaction needs it. The write may never have started.
     fn release_turn(&mut self) {}

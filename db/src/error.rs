@@ -59,7 +59,7 @@ pub enum ErrorKind {
     Cancelled,
     /// No connection came free within the acquire timeout.
     PoolTimeout,
-    /// The pool's queue is full.
+    /// The pool's queue is full, or has [shed](selvage_runtime::overload) this request.
     Overloaded,
     /// The pool is closed.
     Closed,

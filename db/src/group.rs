@@ -188,7 +188,8 @@ impl<T: Send + 'static, R: Send + 'static> Group<T, R> {
     /// If the closure panics when it is given this item alone.
     pub fn call(&self, item: T) -> Result<R> {
         self.pool.shared().refuse_nesting()?;
-        let outcome = self.batcher.call(item).map_err(not_run)?;
+        let outcome = self.batcher.call(item).map_err(not_run);
+        let outcome = outcome.inspect_err(|error| self.pool.shared().count_refusal(error))?;
         let undone = |error| kind(error) != Some(ErrorKind::CommitUnknown);
         if self.writes && !matches!(&outcome, Err(Failure::Error(error)) if undone(error)) {
             overload::protect();

@@ -5,29 +5,30 @@
 //!
 //! 1. `size` counts every connection from before it is opened until the server has let go of it,
 //!    and never exceeds the maximum.
-//! 2. A connection that comes free goes to the first waiter, and a newcomer takes an idle one only
-//!    if nobody waits, so borrowers are served in order.
-//! 3. A waiter is in `waiters`, or its connection is in `granted`, or the pool is closed.
+//! 2. A connection that comes free goes to the next waiter, and a newcomer takes an idle one only
+//!    if nobody waits, so the queue alone decides the order.
+//! 3. A waiter is in `waiters`, or its connection is in `granted`, or it is shed, or the pool is closed.
 //! 4. After every change, `needed_jobs` starts a job for each waiter that has none coming.
 //!
 //! The lock is std's: it is never held across a park.
 
 mod maintenance;
 mod stats;
+mod waiters;
 mod writers;
 
-use std::collections::VecDeque;
 use std::fmt;
 use std::panic::Location;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use selvage_runtime::thread::{self, Thread};
-use selvage_runtime::wait::{self, On, WaitError, Waker};
+use selvage_runtime::wait::{self, On, WaitError};
 use selvage_runtime::{cancel, lowlevel, time};
 
 use self::maintenance::Job;
 pub use self::stats::PoolStats;
+use self::waiters::{Priority, Waiter, Waiters, wake};
 use crate::backend::{Engine, Target};
 use crate::request::Output;
 use crate::session::Session;
@@ -65,11 +66,9 @@ struct State {
         reason = "entries move between here and their borrowers"
     )]
     idle: Vec<Box<Entry>>,
-    /// In order of ticket. Tickets count from 1, so that `Priority::First` can take 0.
-    waiters: VecDeque<(u64, Waker)>,
-    granted: Vec<(u64, Box<Entry>)>,
+    waiters: Waiters,
+    granted: Vec<(Arc<Waiter>, Box<Entry>)>,
     loans: Vec<Loan>,
-    last_ticket: u64,
     size: usize,
     opening: usize,
     checking: usize,
@@ -98,13 +97,6 @@ pub(crate) enum Purpose {
     Hold,
     /// To hold, even beside another connection.
     HoldNested,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Priority {
-    InOrder,
-    /// For the one SQLite writer whose turn it is, and whom all the others wait for.
-    First,
 }
 
 impl State {
@@ -194,6 +186,7 @@ impl Shared {
                 }
                 state = self.lock();
             }
+            state.waiters.pass();
             return Ok(self.lend(state, entry, loan));
         }
         self.queue(state, loan, priority)
@@ -208,30 +201,29 @@ impl Shared {
         if state.closed {
             return Err(closed());
         }
-        let ticket = if priority == Priority::First {
-            state.waiters.push_front((0, Waker::current()));
-            0
-        } else {
-            // Those for whom a connection is being readied do not count as a queue.
-            let spare = self.settings.max_size - state.loans.len() - state.granted.len();
-            let waiting = state.waiters.len().saturating_sub(spare);
-            if state.waiters.len() >= spare {
-                self.check_room(&mut state, waiting)?;
-            }
-            state.last_ticket += 1;
-            let ticket = state.last_ticket;
-            state.waiters.push_back((ticket, Waker::current()));
-            ticket
-        };
+        // Those for whom a connection is being readied do not count as a queue.
+        let spare =
+            (self.settings.max_size).saturating_sub(state.loans.len() + state.granted.len());
+        if priority == Priority::InOrder
+            && let Some(waiting) = state.waiters.len().checked_sub(spare)
+        {
+            self.check_room(&mut state, waiting)?;
+        }
+        let place = state.waiters.join(loan.since, priority);
+        let refused = state.waiters.shed(loan.since);
         self.unlock(state);
+        wake(refused);
 
         let deadline = loan.since.checked_add(self.settings.acquire_timeout);
         loop {
             let woken = wait::park(On::new("database connection"), deadline);
             let now = time::now();
             let mut state = self.lock();
-            let grant = state.granted.iter().position(|grant| grant.0 == ticket);
-            if grant.is_none() && woken.is_ok() && !state.closed {
+            let grant = state
+                .granted
+                .iter()
+                .position(|grant| place.belongs_to(&grant.0));
+            if grant.is_none() && woken.is_ok() && !state.closed && !place.is_shed() {
                 continue;
             }
             state.counters.wait_time += now.saturating_duration_since(loan.since);
@@ -240,10 +232,12 @@ impl Shared {
                 loan.since = now;
                 return Ok(self.lend(state, entry, loan));
             }
-            let place = state.waiters.binary_search_by_key(&ticket, |entry| entry.0);
-            if let Ok(place) = place {
-                state.waiters.remove(place);
+            if place.is_shed() {
+                state.counters.rejected += 1;
+                let what = "the database pool is overloaded";
+                return Err(self.explain_wait(&state, ErrorKind::Overloaded, what));
             }
+            state.waiters.leave(now, &place);
             return Err(match woken {
                 Ok(()) => closed(),
                 Err(WaitError::Cancelled(cause)) => cause.into(),
@@ -277,20 +271,25 @@ impl Shared {
 
     fn timed_out(&self, state: &mut State) -> Error {
         state.counters.timeouts += 1;
+        let limit = self.settings.acquire_timeout;
+        let what = format!("no database connection came free in {limit:?}");
+        self.explain_wait(state, ErrorKind::PoolTimeout, &what)
+    }
+
+    fn explain_wait(&self, state: &State, kind: ErrorKind, what: &str) -> Error {
         let mut summary = format!(
-            "no database connection came free in {:?} ({} of {} in use, {} others waiting)",
-            self.settings.acquire_timeout,
+            "{what} ({} of {} in use, {} others waiting)",
             state.loans.len(),
             self.settings.max_size,
             state.waiters.len(),
         );
         if let Some(cause) = &state.connect_error {
-            return cause.wrap(ErrorKind::PoolTimeout, summary);
+            return cause.wrap(kind, summary);
         }
         if let Some(oldest) = state.loans.iter().min_by_key(|loan| loan.since) {
             summary += &format!("; held longest by {oldest}");
         }
-        Error::new(ErrorKind::PoolTimeout, summary)
+        Error::new(kind, summary)
     }
 
     /// Ends a loan. It parks only to close a connection of a closed SQLite pool.
@@ -337,17 +336,20 @@ impl Shared {
     fn offer(self: &Arc<Self>, mut state: MutexGuard<State>, entry: Box<Entry>, now: Instant) {
         if state.closed || now >= entry.expires_at {
             drop(state);
-            self.start([Job::Close(entry)]);
-        } else if let Some((ticket, waker)) = state.waiters.pop_front() {
-            state.granted.push((ticket, entry));
-            drop(state);
-            waker.wake();
+            return self.start([Job::Close(entry)]);
+        }
+        let refused = state.waiters.shed(now);
+        let next = state.waiters.next(now);
+        if let Some(waiter) = &next {
+            state.granted.push((waiter.clone(), entry));
         } else {
             // A keepalive ping must not move a surplus connection to the front of the line.
             let is_older = |other: &Entry| other.idle_since <= entry.idle_since;
             let place = state.idle.partition_point(|other| is_older(other));
             state.idle.insert(place, entry);
         }
+        drop(state);
+        wake(next.into_iter().chain(refused));
     }
 
     /// Releases the lock and starts whatever the pool is short of.
@@ -392,10 +394,10 @@ impl Shared {
         let mut state = self.lock();
         state.closed = true;
         let idle = std::mem::take(&mut state.idle);
-        let waiters = std::mem::take(&mut state.waiters);
+        let waiters = state.waiters.take_all();
         let housekeeper = state.housekeeper.take();
         drop(state);
-        waiters.iter().for_each(|(_, waker)| waker.wake());
+        wake(waiters);
         housekeeper.iter().for_each(Thread::cancel);
         idle.into_iter()
     }
@@ -403,6 +405,11 @@ impl Shared {
     /// When the database last answered a borrower.
     pub(crate) fn answered_at(&self) -> Option<Instant> {
         self.lock().answered_at
+    }
+
+    /// Counts `error` if it is a refusal by a queue in front of this pool.
+    pub(crate) fn count_refusal(&self, error: &Error) {
+        self.lock().counters.rejected += u64::from(error.kind() == ErrorKind::Overloaded);
     }
 
     pub(crate) fn count_retry(&self) {

@@ -20,7 +20,7 @@ pub struct PoolStats {
     pub acquired: u64,
     /// Waits that reached the acquire timeout.
     pub timeouts: u64,
-    /// Threads turned away by a full queue.
+    /// Threads turned away by a full or overloaded queue.
     pub rejected: u64,
     /// Connections opened.
     pub opened: u64,

@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use selvage_runtime::sync::OwnedPermit;
+use selvage_runtime::overload::Permit;
 
 use super::{Entry, Loan, Priority, Shared};
 use crate::request::Output;
@@ -21,16 +21,13 @@ impl Shared {
             output: Output::default(),
             ..*entry
         }));
-        let turn = self.target.queue_to_write(self.settings.acquire_timeout)?;
+        let turn = self.target.queue_to_write(self.settings.acquire_timeout);
+        let turn = turn.inspect_err(|error| self.count_refusal(error))?;
         self.refill(entry, Some(turn))
     }
 
     /// Parks until a detached `entry` has a connection again.
-    pub(crate) fn refill(
-        self: &Arc<Self>,
-        entry: &mut Entry,
-        turn: Option<OwnedPermit>,
-    ) -> Result<()> {
+    pub(crate) fn refill(self: &Arc<Self>, entry: &mut Entry, turn: Option<Permit>) -> Result<()> {
         let priority = match turn {
             Some(_) => Priority::First,
             None => Priority::InOrder,

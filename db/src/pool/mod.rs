@@ -16,6 +16,8 @@ use crate::{
 
 /// A bounded set of connections that threads queue for, in order.
 ///
+/// Under lasting overload, the queue [sheds](selvage_runtime::overload) requests.
+///
 /// Clones share the connections. Its query methods acquire a connection for one call, so a
 /// thread and those it forked can use them at the same time.
 ///

@@ -7,10 +7,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use selvage_runtime::offload::Pool;
-use selvage_runtime::sync::OwnedPermit;
+use selvage_runtime::overload::{AcquireError, Permit};
 use selvage_runtime::{cancel, thread};
 
-use super::database::{Database, Mode, take_turn};
+use super::database::{Database, Mode, no_turn};
 use super::executor::Executor;
 use crate::backend::{self, Engine, Target};
 use crate::request::{Output, Request};
@@ -71,8 +71,13 @@ impl Target for Database {
         self.write_queue.waiting()
     }
 
-    fn queue_to_write(&self, limit: Duration) -> Result<OwnedPermit> {
-        take_turn(&self.write_queue, limit)
+    fn queue_to_write(&self, limit: Duration) -> Result<Permit> {
+        self.write_queue
+            .acquire(limit)
+            .map_err(|error| match error {
+                AcquireError::Shed(why) => Error::new(ErrorKind::Overloaded, why),
+                AcquireError::Wait(why) => no_turn(why, limit),
+            })
     }
 }
 
@@ -163,7 +168,7 @@ impl backend::Client for Client {
         self.executor.is_none()
     }
 
-    fn admit_writer(&mut self, place: OwnedPermit) {
+    fn admit_writer(&mut self, place: Permit) {
         if let Some(executor) = &mut self.executor {
             executor.place_in_queue = Some(place);
         }

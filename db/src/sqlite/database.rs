@@ -9,7 +9,8 @@ use std::time::Duration;
 
 use libsqlite3_sys::{SQLITE_OPEN_CREATE, SQLITE_OPEN_READONLY, SQLITE_OPEN_READWRITE};
 use percent_encoding::percent_decode_str;
-use selvage_runtime::sync::{OwnedPermit, Semaphore, WaitError};
+use selvage_runtime::overload::Permits;
+use selvage_runtime::sync::{Semaphore, WaitError};
 
 use super::ffi::Handle;
 use crate::{Error, ErrorKind, Result};
@@ -21,7 +22,7 @@ pub(crate) struct Database {
     pub(super) write_lock: Arc<Semaphore>,
     /// Writers wait for this first, with no connection. So only one of them, and any that cannot
     /// give their connection up, hold one.
-    pub(super) write_queue: Arc<Semaphore>,
+    pub(super) write_queue: Permits,
     /// A write failed for lack of space, and no ping has found space since. It guards no data.
     pub(super) full: AtomicBool,
 }
@@ -62,7 +63,7 @@ impl Database {
             path,
             mode,
             write_lock: Arc::new(Semaphore::new(1)),
-            write_queue: Arc::new(Semaphore::new(1)),
+            write_queue: Permits::new("SQLite's writer", 1),
             full: AtomicBool::new(false),
         })
     }
@@ -94,13 +95,12 @@ impl Database {
     }
 }
 
-pub(super) fn take_turn(queue: &Arc<Semaphore>, limit: Duration) -> Result<OwnedPermit> {
-    let turn = queue.acquire_owned_timeout(limit);
-    turn.map_err(|error| match error {
+pub(super) fn no_turn(why: WaitError, limit: Duration) -> Error {
+    match why {
         WaitError::Cancelled(cause) => cause.into(),
         WaitError::TimedOut => Error::new(
             ErrorKind::Busy,
             format_args!("no turn to write to SQLite came in {limit:?}"),
         ),
-    })
+    }
 }

@@ -16,11 +16,12 @@ use std::time::Duration;
 
 use hashlink::LruCache;
 use libsqlite3_sys::SQLITE_IOERR_FSYNC;
+use selvage_runtime::overload::{self, Permit};
 use selvage_runtime::sync::OwnedPermit;
 use selvage_runtime::{cancel, time};
 
 use super::convert;
-use super::database::{Database, take_turn};
+use super::database::{Database, no_turn};
 use super::ffi::{Handle, Interrupt};
 use super::prepared::{Kind, Prepared, c_string};
 use crate::driver::arguments::check_count;
@@ -36,7 +37,7 @@ pub(super) struct Executor {
     lock_timeout: Duration,
     /// The permits of `write_lock` and `write_queue`, held until the transaction ends.
     lock: Option<OwnedPermit>,
-    pub(super) place_in_queue: Option<OwnedPermit>,
+    pub(super) place_in_queue: Option<Permit>,
     /// The open transaction is one that the caller did not ask for.
     implicit: bool,
     pub(super) session_changed: bool,
@@ -207,13 +208,15 @@ impl Executor {
             return Ok(());
         }
         if self.place_in_queue.is_none() {
-            self.place_in_queue = self.database.write_queue.try_acquire_owned();
+            self.place_in_queue = self.database.write_queue.try_acquire();
         }
         let tied = self.written || self.session_changed || self.in_transaction();
         if self.place_in_queue.is_none() && !tied {
             return Err(Error::must_queue());
         }
-        self.lock = Some(take_turn(&self.database.write_lock, self.lock_timeout)?);
+        let lock = (self.database.write_lock).acquire_owned_timeout(self.lock_timeout);
+        self.lock = Some(lock.map_err(|why| no_turn(why, self.lock_timeout))?);
+        overload::protect();
         self.written = true;
         Ok(())
     }

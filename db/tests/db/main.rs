@@ -9,6 +9,7 @@ mod durability;
 mod groups;
 mod migrations;
 mod network;
+mod overload;
 mod pinning;
 mod pool;
 mod pooler;

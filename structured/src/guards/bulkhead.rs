@@ -1,17 +1,19 @@
 //! A limit on the calls in flight to one downstream.
 
+use std::marker::PhantomData;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use selvage_runtime::cancel;
-use selvage_runtime::sync::{self, Semaphore};
+use selvage_runtime::overload::{AcquireError, Permit, Permits};
 
 use super::{AdmitError, DEFAULT_ACQUIRE_TIMEOUT};
 
 /// Limits the calls in flight to one downstream, so that a slow one cannot hold every request.
 ///
-/// Callers past the limit queue in order, for a bounded time. Share one by reference.
+/// Callers past the limit queue in order, for a bounded time. Under lasting overload, the queue
+/// [sheds](selvage_runtime::overload) requests sooner. Share one by reference.
 ///
 /// ```
 /// # mod selvage { pub use selvage_structured as structured; }
@@ -28,7 +30,7 @@ use super::{AdmitError, DEFAULT_ACQUIRE_TIMEOUT};
 pub struct Bulkhead {
     name: Arc<str>,
     permits: usize,
-    semaphore: Semaphore,
+    places: Permits,
     acquire_timeout: Duration,
     max_waiters: usize,
     queued: AtomicUsize,
@@ -49,7 +51,7 @@ impl Bulkhead {
         Self {
             name: name.as_ref().into(),
             permits,
-            semaphore: Semaphore::new(permits),
+            places: Permits::new("bulkhead", permits),
             acquire_timeout: DEFAULT_ACQUIRE_TIMEOUT,
             max_waiters: usize::MAX,
             queued: AtomicUsize::new(0),
@@ -87,22 +89,26 @@ impl Bulkhead {
         if joined.is_err() {
             return Err(AdmitError::overloaded(&self.name, self.acquire_timeout));
         }
-        let acquired = self.semaphore.acquire_timeout(self.acquire_timeout);
+        let acquired = self.places.acquire(self.acquire_timeout);
         self.queued.fetch_sub(1, Relaxed);
         acquired
-            .map(|held| BulkheadPermit { _held: held })
-            .map_err(|error| AdmitError::after_wait(error, &self.name, self.acquire_timeout))
+            .map(BulkheadPermit::new)
+            .map_err(|error| match error {
+                AcquireError::Shed(_) => AdmitError::overloaded(&self.name, self.acquire_timeout),
+                AcquireError::Wait(why) => {
+                    AdmitError::after_wait(why, &self.name, self.acquire_timeout)
+                }
+            })
     }
 
     /// Takes a permit if one is free and nobody is waiting for it.
     pub fn try_acquire(&self) -> Option<BulkheadPermit<'_>> {
-        let held = self.semaphore.try_acquire()?;
-        Some(BulkheadPermit { _held: held })
+        self.places.try_acquire().map(BulkheadPermit::new)
     }
 
     /// How many permits are held.
     pub fn in_use(&self) -> usize {
-        self.permits - self.semaphore.available_permits()
+        self.permits - self.places.available()
     }
 
     /// How many callers are waiting.
@@ -115,5 +121,15 @@ impl Bulkhead {
 #[derive(Debug)]
 #[must_use = "the permit is given back as soon as it is dropped"]
 pub struct BulkheadPermit<'a> {
-    _held: sync::Permit<'a>,
+    _held: Permit,
+    bulkhead: PhantomData<&'a Bulkhead>,
+}
+
+impl BulkheadPermit<'_> {
+    fn new(held: Permit) -> Self {
+        Self {
+            _held: held,
+            bulkhead: PhantomData,
+        }
+    }
 }

@@ -86,7 +86,7 @@ const POOL: &[Metric<PoolUsage>] = &[
     ("selvage_pool_waiting", "Threads that wait for an item", |p| Level(p.waiting)),
     ("selvage_pool_acquired", "Loans", |p| Count(p.acquired)),
     ("selvage_pool_timeouts", "Waits that ran out of time", |p| Count(p.timeouts)),
-    ("selvage_pool_rejected", "Borrowers who found the queue full", |p| Count(p.rejected)),
+    ("selvage_pool_rejected", "Borrowers who found the queue full or overloaded", |p| Count(p.rejected)),
     ("selvage_pool_opened", "Items made", |p| Count(p.opened)),
     ("selvage_pool_wait_seconds", "Time spent waiting for items", |p| Seconds(p.wait_time)),
     ("selvage_pool_use_seconds", "Time that items spent lent out", |p| Seconds(p.use_time)),
