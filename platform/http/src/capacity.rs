@@ -7,7 +7,7 @@ pub(crate) mod waiters;
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::time::{Duration, Instant};
 
 use selvage_runtime::time;
@@ -54,6 +54,8 @@ pub(crate) struct Capacity {
     stalled: AtomicUsize,
     pub(crate) in_flight_bytes: AtomicUsize,
     pub(crate) shed: AtomicU64,
+    /// A limit has turned a request away since the last one was let in.
+    is_crowded: AtomicBool,
     /// Apart, because every request reads it and few write it.
     pub(crate) waiters: Box<Waiters>,
 }
@@ -67,6 +69,7 @@ impl Capacity {
             stalled: AtomicUsize::new(0),
             in_flight_bytes: AtomicUsize::new(0),
             shed: AtomicU64::new(0),
+            is_crowded: AtomicBool::new(false),
             waiters: Box::new(Waiters::new(limits.max_waiting_bytes)),
         }
     }
@@ -85,8 +88,19 @@ impl Capacity {
             && self.waiters.count(is_late) >= self.max_in_flight
     }
 
+    #[inline]
+    pub(crate) fn take_crowding(&self) -> bool {
+        self.is_crowded.load(Relaxed) && self.is_crowded.swap(false, Relaxed)
+    }
+
+    /// When the last bytes came of a request that `peer` has in flight.
+    pub(crate) fn waiting_since(&self, peer: &Peer) -> Option<Instant> {
+        self.waiters.instant(peer.heard.load(Relaxed))
+    }
+
     #[cold]
     fn shed(&self, what: &str) -> Problem {
+        self.is_crowded.store(true, Relaxed);
         self.shed.fetch_add(1, Relaxed);
         let why = format!("the server is at its limit of {what} in flight");
         Problem::unavailable("overloaded", &why)
@@ -146,6 +160,23 @@ impl Usage {
         self.peer.deadline.store(stamp, Relaxed);
     }
 
+    /// Notes that some of the request in flight has just come.
+    #[inline]
+    pub(crate) fn note_heard(&self, now: Instant) {
+        if self.is_in_flight {
+            (self.peer.heard).store(self.capacity.waiters.stamp(now), Relaxed);
+        }
+    }
+
+    #[cold]
+    pub(crate) fn shed_for_delay(&self) -> Problem {
+        self.capacity.shed.fetch_add(1, Relaxed);
+        Problem::unavailable(
+            "overloaded",
+            "the server has more requests than it can compute",
+        )
+    }
+
     /// Lets a request go on that now holds `bytes` in all. If it stalled, it needs a place again.
     #[inline]
     pub(crate) fn hold(&mut self, bytes: usize) -> Result<(), Problem> {
@@ -177,6 +208,7 @@ impl Usage {
     pub(crate) fn finish(&mut self) {
         if std::mem::take(&mut self.is_in_flight) {
             self.set_deadline(None);
+            self.peer.heard.store(0, Relaxed);
             self.capacity.in_flight.fetch_sub(1, Relaxed);
         }
         if let bytes @ 1.. = std::mem::take(&mut self.in_flight_bytes) {

@@ -1,5 +1,6 @@
 //! From a method and path to a handler and the middleware around it.
 
+mod cost;
 mod dispatch;
 
 use std::collections::BTreeSet;
@@ -9,6 +10,7 @@ use std::time::Duration;
 
 use http::{Method, StatusCode};
 
+pub(crate) use self::cost::Cost;
 use self::dispatch::End;
 pub use self::dispatch::Next;
 use crate::{Problem, Request, Response};
@@ -55,6 +57,8 @@ pub struct Router<'a> {
     wrapped: Layers<'a>,
     /// The path of the route added last.
     last: Option<usize>,
+    /// That of the requests that match no route, which still run middleware.
+    unrouted: Cost,
 }
 
 /// The routes that share a pattern. There is at least one.
@@ -69,6 +73,7 @@ struct Route<'a> {
     layers: Layers<'a>,
     timeout: Option<Duration>,
     max_body: Option<usize>,
+    cost: Cost,
 }
 
 #[derive(Clone, Default)]
@@ -96,6 +101,7 @@ impl<'a> Route<'a> {
             layers: Layers::default(),
             timeout: None,
             max_body: None,
+            cost: Cost::default(),
         }
     }
 }
@@ -297,6 +303,7 @@ impl<'a> Router<'a> {
             params,
             timeout: route.and_then(|route| route.timeout),
             max_body: route.and_then(|route| route.max_body),
+            cost: route.map_or(&self.unrouted, |route| &route.cost),
         }
     }
 }
@@ -341,4 +348,5 @@ pub(crate) struct Found<'r> {
     pub(crate) params: matchit::Params<'r, 'r>,
     pub(crate) timeout: Option<Duration>,
     pub(crate) max_body: Option<usize>,
+    pub(crate) cost: &'r Cost,
 }

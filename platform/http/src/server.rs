@@ -4,8 +4,8 @@ mod accept;
 mod builder;
 mod connection;
 mod descriptors;
+mod gate;
 mod rate;
-mod turn;
 mod watch;
 
 use std::io;
@@ -123,7 +123,8 @@ pub struct ServerStats {
     pub refused: u64,
     /// Idle or stalled connections closed because their place or their memory was needed.
     pub evicted: u64,
-    /// Requests answered with 503 at `max_in_flight` or `max_in_flight_bytes`.
+    /// Requests answered with 503 for want of a processor, or at `max_in_flight` or
+    /// `max_in_flight_bytes`.
     pub shed: u64,
     /// Requests answered with 429.
     pub rate_limited: u64,

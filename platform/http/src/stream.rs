@@ -7,6 +7,7 @@ use std::io::{self, Read, Write};
 use anyhow::{bail, ensure};
 use http::Method;
 use selvage_runtime::cancel::{self, Cancelled};
+use selvage_runtime::overload;
 use selvage_runtime::time;
 
 pub use self::events::{Event, Events};
@@ -181,6 +182,8 @@ impl BodyWriter<'_, '_> {
     /// Moves what has been written to the connection's output.
     fn stage(&mut self) {
         self.request.streamed = Streamed::Partly;
+        // It is too late for a 503.
+        overload::protect();
         let output = &mut self.request.wire.output;
         output.append(&mut self.head);
         if self.ending == Ending::Chunked && !self.content.is_empty() {

@@ -283,7 +283,10 @@ impl Wire {
             let now = time::now();
             let since = *self.body.stride_began.get_or_insert(now);
             match self.fill(since, self.body_timeout, now) {
-                Ok(len @ 1..) => self.body.stride_len += len,
+                Ok(len @ 1..) => {
+                    self.body.stride_len += len;
+                    self.usage.note_heard(time::now());
+                }
                 ended => return Err(read_failure(ended.err(), "body")),
             }
         }

@@ -22,6 +22,8 @@ pub(crate) struct Peer {
     pub(super) wait: AtomicU64,
     /// Its handler's deadline, as a stamp of `Waiters`, or `NO_DEADLINE`.
     pub(super) deadline: AtomicU64,
+    /// When the last bytes came of its request in flight, as such a stamp, or zero.
+    pub(super) heard: AtomicU64,
     pub(crate) socket: Option<TcpStream>,
 }
 
@@ -34,6 +36,7 @@ impl Peer {
             evicted: Token::new(),
             wait: AtomicU64::default(),
             deadline: AtomicU64::new(NO_DEADLINE),
+            heard: AtomicU64::default(),
             socket,
         })
     }

@@ -156,6 +156,11 @@ impl Waiters {
         at.saturating_duration_since(self.epoch).as_millis() as u64 + 1
     }
 
+    /// The time that a stamp stands for. Zero is no stamp.
+    pub(super) fn instant(&self, stamp: u64) -> Option<Instant> {
+        Some(self.epoch + Duration::from_millis(stamp.checked_sub(1)?))
+    }
+
     #[cold]
     fn evict(&self, need: Need, latest: u64) -> bool {
         let Some((peer, wait)) = lock(&self.table).claim(need, latest) else {

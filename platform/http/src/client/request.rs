@@ -7,6 +7,7 @@ use std::time::Duration;
 use http::header::{CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue};
 use http::{Method, Uri};
 use selvage_runtime::cancel;
+use selvage_runtime::overload;
 use serde::Serialize;
 use ureq::SendBody;
 
@@ -184,6 +185,9 @@ impl<'c> RequestBuilder<'c> {
         }
         let key = self.headers.get("idempotency-key");
         let is_idempotent = self.is_idempotent || key.is_some_and(|key| !key.is_empty());
+        if !self.method.is_safe() {
+            overload::protect();
+        }
         let call = Call::new(is_idempotent, &self.body);
         let mut request = http::Request::new(());
         (*request.method_mut(), *request.uri_mut()) = (self.method, uri);

@@ -5,7 +5,9 @@ use std::io;
 use std::time::Duration;
 
 use http::StatusCode;
-use selvage_runtime::{batch::BatchError, overload::Shed};
+use selvage_runtime::batch::BatchError;
+use selvage_runtime::overload::{AcquireError, Shed};
+use selvage_runtime::wait::WaitError;
 use selvage_structured::{AdmitError, ScopeError};
 
 use super::Problem;
@@ -37,7 +39,11 @@ fn kind_and_wait(cause: &(dyn Error + 'static)) -> Option<(&'static str, Duratio
     if let Some(error) = cause.downcast_ref::<io::Error>() {
         return kind_and_wait(error.get_ref()?);
     }
-    if cause.is::<Shed>() {
+    let no_permit = matches!(
+        cause.downcast_ref(),
+        Some(AcquireError::Shed(_) | AcquireError::Wait(WaitError::TimedOut))
+    );
+    if no_permit || cause.is::<Shed>() {
         return Some(("overloaded", Duration::ZERO));
     }
     #[cfg(feature = "db")]

@@ -1,6 +1,7 @@
 //! Takes on a listener's connections, makes room for them, or turns them away.
 
 use std::io;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
@@ -27,6 +28,8 @@ const EVICT_AFTER: Duration = Duration::from_millis(250);
 /// How long new connections queue at a full server before they are refused: time enough to see
 /// whether those that filled it have stalled.
 const REFUSE_AFTER: Duration = Duration::from_millis(500);
+/// With the 32 calls of `accept` in a turn, this empties the kernel's queue of 4,096.
+const CATCH_UP: usize = 128;
 const TICK: Duration = Duration::from_millis(1);
 const SECOND: Duration = Duration::from_secs(1);
 
@@ -69,6 +72,7 @@ impl<'l, 'scope, 'env, 's> Acceptor<'l, 'scope, 'env, 's> {
         loop {
             let error = match self.accept_one() {
                 Ok(()) => {
+                    self.catch_up();
                     failures = 0;
                     continue;
                 }
@@ -104,7 +108,21 @@ impl<'l, 'scope, 'env, 's> Acceptor<'l, 'scope, 'env, 's> {
     }
 
     fn accept_one(&mut self) -> io::Result<()> {
-        let (socket, address) = self.listener.accept()?;
+        self.take_on(self.listener.accept()?)
+    }
+
+    /// `accept` yields after a few dozen. On a busy carrier, the rest would grow old in the kernel's
+    /// queue, where nothing can measure or shed them. An error is left for `accept` to meet again.
+    fn catch_up(&mut self) {
+        for _ in 0..CATCH_UP {
+            let accepted = self.listener.try_accept();
+            if accepted.and_then(|client| self.take_on(client)).is_err() {
+                return;
+            }
+        }
+    }
+
+    fn take_on(&mut self, (socket, address): (TcpStream, SocketAddr)) -> io::Result<()> {
         let peer = Peer::new(address, Some(socket.try_clone()?));
         match self.find_place(&peer) {
             Some(place) => self.watch.adopt(socket, place, self.scope),

@@ -87,8 +87,8 @@ impl ServerBuilder {
     /// The most requests being handled at once; more are shed with a 503. A request whose client
     /// has stalled, in sending or in reading, takes no place meanwhile. Default: 10,000.
     ///
-    /// Requests that queue behind handlers that compute are counted. A shed request keeps its
-    /// connection.
+    /// It bounds memory, and needs no tuning for overload: queues [shed](selvage_runtime::overload) by
+    /// their delay. Requests that wait for a processor are counted. A shed request keeps its connection.
     pub fn max_in_flight(mut self, count: usize) -> Self {
         self.limits.max_in_flight = count;
         self
@@ -146,10 +146,12 @@ impl ServerBuilder {
         self
     }
 
-    /// How long a request goes on after its client has closed its sending side. Default: 250 ms.
+    /// How long after its last bytes a request may go on, if its client closes its sending side.
+    /// Default: 250 ms.
     ///
     /// TCP does not tell a client that has left from one that has only finished sending, as `nc`
-    /// does. The grace lets the second kind get a quick answer. A reset cancels at once.
+    /// does. The grace lets the second kind get a quick answer. A later close, as from a client that
+    /// has given up, cancels at once, and so does a reset.
     pub fn half_close_grace(mut self, grace: Duration) -> Self {
         self.limits.half_close_grace = grace;
         self

@@ -7,15 +7,17 @@ use std::time::{Duration, Instant};
 
 use http::Method;
 use selvage_runtime::cancel::{self, Cancelled};
+use selvage_runtime::overload::Admission;
 use selvage_runtime::thread::ScopeBuilder;
 use selvage_runtime::time;
 use selvage_structured::TokenBucket;
 
 use super::Shared;
+use super::gate::{CHEAP, Gates, Refusal};
 use super::rate;
-use super::turn::Turn;
 use crate::capacity::{Peer, Usage};
 use crate::request::Streamed;
+use crate::router::{Cost, Next};
 use crate::transport::Transport;
 #[cfg(feature = "tls")]
 use crate::transport::{TLS_BUFFERS, Timed};
@@ -36,6 +38,8 @@ pub(crate) struct Connection<'s> {
     router: &'s Router<'s>,
     peer: Arc<Peer>,
     bucket: Option<Arc<TokenBucket>>,
+    /// The test client has none, so that real processor time cannot upset a test on virtual time.
+    pub(super) gates: Option<Arc<Gates>>,
     pub(crate) wire: Wire,
     idle_since: Instant,
     /// When to close if no request has begun.
@@ -70,6 +74,7 @@ impl<'s> Connection<'s> {
         Self {
             bucket: limiter.and_then(|limiter| limiter.bucket_for(peer.address.ip())),
             wire: Wire::new(transport, usage, &server.limits),
+            gates: None,
             idle_since: now,
             idle_until: later(now, server.limits.head_timeout),
             server,
@@ -104,6 +109,11 @@ impl<'s> Connection<'s> {
 
     /// Answers requests until the connection ends or falls idle.
     pub(crate) fn serve(&mut self) -> Pause {
+        let admission = Admission::new();
+        admission.run(|| self.serve_as(&admission))
+    }
+
+    fn serve_as(&mut self, admission: &Admission) -> Pause {
         let (mut head, limits) = (Head::default(), &self.server.limits);
         let mut now = time::now();
         if self.wire.usage.end_wait() {
@@ -114,7 +124,7 @@ impl<'s> Connection<'s> {
                 return pause;
             }
             let after = match self.wire.read_head(&mut head, limits, &mut now) {
-                Ok(()) => self.answer(&head, &mut now),
+                Ok(()) => self.answer(&head, admission, &mut now),
                 Err(problem) => self.refuse(problem),
             };
             match after {
@@ -181,12 +191,12 @@ impl<'s> Connection<'s> {
         Pause::Closed
     }
 
-    fn answer(&mut self, head: &Head, now: &mut Instant) -> After {
+    fn answer(&mut self, head: &Head, admission: &Admission, now: &mut Instant) -> After {
         let limits = &self.server.limits;
         let found = self.router.find(&head.method, head.path());
         self.wire
             .start_body(head, found.max_body.unwrap_or(limits.max_body));
-        let admission = self.admit(*now);
+        let admitted = self.admit(admission, *now);
         let mut request = Request {
             head,
             wire: &mut self.wire,
@@ -197,22 +207,21 @@ impl<'s> Connection<'s> {
             received_at: *now,
             streamed: Streamed::No,
         };
-        let response = match admission {
+        let response = match admitted {
             Err(problem) => problem.into(),
             Ok(()) => {
-                let turn = Turn::take();
                 let deadline = later(*now, found.timeout.unwrap_or(limits.request_timeout));
                 request.wire.usage.set_deadline(Some(deadline));
+                request.wire.usage.note_heard(*now);
                 let scope = ScopeBuilder::new()
                     .name(found.pattern.unwrap_or("request"))
                     .deadline(deadline);
-                // A loop that was cut short is no concern of the next request, or of the server.
-                let handle = || cancel::track(|| found.next.run(&mut request)).0;
+                let gates = self.gates.as_deref();
+                let handle = || handle(&mut request, found.next, found.cost, gates);
                 let response =
                     trace::continue_from(head, || self.peer.gone.run(|| scope.run(|_| handle())));
                 request.wire.usage.finish();
                 *now = time::now();
-                turn.end(request.received_at, *now);
                 response
             }
         };
@@ -220,13 +229,18 @@ impl<'s> Connection<'s> {
     }
 
     #[inline]
-    fn admit(&mut self, now: Instant) -> Result<(), Problem> {
+    fn admit(&mut self, admission: &Admission, now: Instant) -> Result<(), Problem> {
         if let Some(bucket) = &self.bucket {
             rate::take(bucket, now).inspect_err(|_| {
                 self.server.counters.rate_limited.fetch_add(1, Relaxed);
             })?;
         }
-        self.wire.usage.admit(self.wire.head_size)
+        self.wire.usage.admit(self.wire.head_size)?;
+        admission.renew();
+        if self.server.capacity.take_crowding() {
+            admission.mark_crowded();
+        }
+        Ok(())
     }
 
     /// Answers a head that could not be read. Where the next request starts is unknown.
@@ -239,6 +253,27 @@ impl<'s> Connection<'s> {
         let sent = (self.wire).respond(&response, is_head, Persistence::Close, now);
         sent.map_or(After::Reset, |()| After::Linger)
     }
+}
+
+/// Runs the middleware and the handler, once there is a processor for them.
+#[inline]
+fn handle(
+    request: &mut Request<'_>,
+    next: Next<'_>,
+    cost: &Cost,
+    gates: Option<&Gates>,
+) -> Response {
+    let estimate = cost.estimate();
+    let gates = gates.filter(|_| estimate >= CHEAP);
+    let _pass = match gates.map(|gates| gates.enter(estimate)).transpose() {
+        Ok(pass) => pass,
+        Err(Refusal::Shed) => return request.wire.usage.shed_for_delay().into(),
+        Err(Refusal::Cancelled(cause)) => return request.cancelled(cause).into(),
+    };
+    // A loop that was cut short is no concern of the next request, or of the server.
+    cost.observe(request.received_at, || {
+        cancel::track(|| next.run(request)).0
+    })
 }
 
 /// Sends the response, or the end of a streamed one, and gets ready for the next request.

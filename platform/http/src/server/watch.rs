@@ -13,7 +13,7 @@
 //! | suspended | eviction, seen as a close      | the watcher  | active, on a new thread          |
 //! | suspended | shutdown                       | the acceptor | active, with `closing` cancelled |
 
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::io;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
@@ -30,6 +30,7 @@ use selvage_runtime::time;
 
 use super::accept::{BACKOFF, Place, refuse};
 use super::connection::{Pause, SUSPEND_AFTER};
+use super::gate::Gates;
 use super::{Connection, Shared};
 use crate::capacity::Peer;
 use crate::transport::Transport;
@@ -41,6 +42,7 @@ const SUSPENDED: EventFlags = ACTIVE.union(EventFlags::IN);
 pub(super) struct Watch<'s> {
     server: &'s Shared,
     router: &'s Router<'s>,
+    gates: Arc<Gates>,
     epoll: Fd,
     table: Mutex<Table<'s>>,
 }
@@ -91,6 +93,7 @@ impl<'s> Watch<'s> {
         Ok(Self {
             server,
             router,
+            gates: Arc::new(Gates::for_this_runtime()),
             epoll,
             table: Mutex::default(),
         })
@@ -120,7 +123,9 @@ impl<'s> Watch<'s> {
             return refuse(self.server, &socket);
         }
         self.server.counters.accepted.fetch_add(1, Relaxed);
-        let connection = Connection::new(self.server, self.router, peer, Transport::Plain(socket));
+        let mut connection =
+            Connection::new(self.server, self.router, peer, Transport::Plain(socket));
+        connection.gates = Some(self.gates.clone());
         self.start(active, connection, scope);
     }
 
@@ -216,7 +221,7 @@ impl<'s> Watch<'s> {
     /// The watcher's loop. It ends when the scope is cancelled.
     pub(super) fn run<'scope>(&'scope self, scope: &'scope Scope<'scope, '_>) {
         let mut events = Vec::with_capacity(256);
-        let mut half_closed = VecDeque::new();
+        let mut half_closed = BTreeSet::new();
         while cancel::check().is_ok() {
             let now = time::now();
             for Event { flags, data, .. } in events.drain(..) {
@@ -227,17 +232,22 @@ impl<'s> Watch<'s> {
                 }
                 if flags.intersects(EventFlags::HUP | EventFlags::ERR) {
                     self.abandon(id);
-                } else if flags.contains(EventFlags::RDHUP) && self.is_open(id) {
-                    half_closed.push_back((later(now, self.server.limits.half_close_grace), id));
+                } else if flags.contains(EventFlags::RDHUP)
+                    && let Some(peer) = self.peer(id)
+                {
+                    // A client that has only finished sending closes right behind its request.
+                    let since = self.server.capacity.waiting_since(&peer).unwrap_or(now);
+                    half_closed.insert((later(since, self.server.limits.half_close_grace), id));
                 }
             }
-            while let Some((_, id)) =
-                half_closed.pop_front_if(|(at, id)| *at <= now || !self.is_open(*id))
+            while let Some(&(at, id)) = half_closed.first()
+                && (at <= now || self.peer(id).is_none())
             {
+                half_closed.pop_first();
                 self.abandon(id);
             }
             let next_timeout = self.wake_due(Some(now), scope).into_iter();
-            let timers = next_timeout.chain(half_closed.front().map(|(at, _)| *at));
+            let timers = next_timeout.chain(half_closed.first().map(|(at, _)| *at));
             let by = timers.fold(now + SUSPEND_AFTER, Instant::min);
 
             let waited = self.epoll.io(Interest::Read, Some(by), |epoll| {
@@ -254,13 +264,12 @@ impl<'s> Watch<'s> {
         }
     }
 
-    fn is_open(&self, id: u64) -> bool {
-        lock(&self.table).entries.contains_key(&id)
+    fn peer(&self, id: u64) -> Option<Arc<Peer>> {
+        lock(&self.table).entries.get(&id).map(Entry::peer)
     }
 
     fn abandon(&self, id: u64) {
-        let peer = lock(&self.table).entries.get(&id).map(Entry::peer);
-        if let Some(peer) = peer {
+        if let Some(peer) = self.peer(id) {
             peer.gone.cancel(Reason::Explicit);
         }
     }

@@ -8,6 +8,7 @@ mod drain;
 mod framing;
 mod handlers;
 mod limits;
+mod overload;
 mod requests;
 mod reuse;
 mod splitting;

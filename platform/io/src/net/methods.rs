@@ -118,6 +118,13 @@ macro_rules! listener_methods {
                 Ok(($stream { socket }, $address(peer)?))
             }
 
+            /// Takes a client that has already connected, or fails with `WouldBlock`. Never parks or
+            /// yields.
+            pub fn try_accept(&self) -> io::Result<($stream, $address_type)> {
+                let (socket, peer) = self.socket.try_accept()?;
+                Ok(($stream { socket }, $address(peer)?))
+            }
+
             /// Accepts connections without end. Once the thread is cancelled, it yields that error
             /// and then stops.
             pub fn incoming(&self) -> impl Iterator<Item = io::Result<$stream>> {

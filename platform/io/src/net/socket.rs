@@ -2,7 +2,7 @@
 
 use std::io::{self, ErrorKind, IoSlice};
 use std::net::Shutdown;
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
@@ -108,15 +108,12 @@ impl Socket {
     }
 
     pub(super) fn accept(&self) -> io::Result<(Arc<Self>, Option<SocketAddrAny>)> {
-        let (fd, peer) = self.when_readable(|fd| {
-            loop {
-                match net::acceptfrom_with(fd, FLAGS) {
-                    // The client gave up while it was queued, which is no fault of the listener's.
-                    Err(Errno::CONNABORTED) => {}
-                    result => return result,
-                }
-            }
-        })?;
+        let (fd, peer) = self.when_readable(accept)?;
+        Ok((Self::new(fd), peer))
+    }
+
+    pub(super) fn try_accept(&self) -> io::Result<(Arc<Self>, Option<SocketAddrAny>)> {
+        let (fd, peer) = accept(self.fd.as_fd())?;
         Ok((Self::new(fd), peer))
     }
 
@@ -159,4 +156,14 @@ impl_as_fd!(Socket, this => this.fd);
 
 pub(super) fn invalid(message: &'static str) -> io::Error {
     io::Error::new(ErrorKind::InvalidInput, message)
+}
+
+fn accept(listener: BorrowedFd<'_>) -> Result<(OwnedFd, Option<SocketAddrAny>), Errno> {
+    loop {
+        match net::acceptfrom_with(listener, FLAGS) {
+            // The client gave up while it was queued, which is no fault of the listener's.
+            Err(Errno::CONNABORTED) => {}
+            result => return result,
+        }
+    }
 }

@@ -58,7 +58,7 @@ pub struct Http {
     /// The most open connections.
     #[serde(deserialize_with = "some_count")]
     pub max_connections: Option<usize>,
-    /// The most requests in flight; further ones are shed with 503.
+    /// The most requests in flight; further ones are shed with 503. Overload is shed without it.
     #[serde(deserialize_with = "some_count")]
     pub max_in_flight: Option<usize>,
     /// The most bytes that large requests may hold while they are handled; further ones are shed with 503.
@@ -82,7 +82,7 @@ pub struct Http {
     /// Each request's deadline.
     #[serde(deserialize_with = "period")]
     pub request_timeout: Option<Duration>,
-    /// How long a request goes on after its client has stopped sending.
+    /// How long after its last byte a request may go on, if its client has closed its sending side.
     #[serde(deserialize_with = "optional_duration")]
     pub half_close_grace: Option<Duration>,
     /// Requests a second from one client address; 0 lifts the limit.
