@@ -20,8 +20,8 @@ macro_rules! pages {
 }
 
 pages! {
-    architecture contributing database deploying http io operating orders performance runtime scopes
-    service settings sync
+    architecture contributing database deploying http io operating orders overload performance runtime
+    scopes service settings sync
 }
 
 #[cfg(doctest)]

@@ -1,47 +1,29 @@
-//! A server, in a child process on loopback, under a crowd and under overload.
+//! A server, in a child process on loopback, under a crowd.
 
 use std::io::{Read, Write};
 use std::process::{Command, Stdio};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use selvage::http::{self, Router};
 use selvage::net::{TcpListener, TcpStream};
-use selvage::structured::parallel_map;
-use selvage::sync::Semaphore;
 use selvage::{scope, time};
 use selvage_bench::figures::{FOOTPRINT, percentile};
 use selvage_bench::process::Server;
 
 const IDLE: usize = 10_000;
 const DRIPPING: usize = 1_000;
-const MAX_IN_FLIGHT: usize = 32;
-/// An answer that takes longer than this is not counted as goodput.
-const TOO_LATE: Duration = Duration::from_millis(250);
 const SECOND: Duration = Duration::from_secs(1);
 
 fn start_server() -> Result<Server> {
     let command = Command::new(std::env::current_exe()?);
-    Server::start(command, &["serve-limited", "{port}"], Stdio::inherit())
+    Server::start(command, &["serve-crowd", "{port}"], Stdio::inherit())
 }
 
 pub(super) fn serve(port: u16) -> Result<()> {
-    let pool = Semaphore::new(8);
-    let router = Router::new()
-        .get("/", |_| Ok("Hello, World!"))
-        .get("/pool", |_| {
-            let _connection = pool.acquire()?;
-            Ok(time::sleep(Duration::from_millis(8))?)
-        })
-        .get("/compute", |_| {
-            let start = Instant::now();
-            while start.elapsed() < Duration::from_millis(1) {}
-            Ok(())
-        });
+    let router = Router::new().get("/", |_| Ok("Hello, World!"));
     // The head timeout is lifted so that the dripping clients stay for the whole measurement.
-    let server = http::Server::builder()
-        .max_in_flight(MAX_IN_FLIGHT)
-        .head_timeout(Duration::MAX);
+    let server = http::Server::builder().head_timeout(Duration::MAX);
     let listener = TcpListener::bind(format!("127.0.0.1:{port}"))?;
     Ok(server.build().serve(listener, &router)?)
 }
@@ -105,66 +87,6 @@ fn normal_client(server: &Server) -> Result<String> {
     Ok(format!(
         "{rate} requests/s, median {median:.1?}, p99 {p99:.1?}"
     ))
-}
-
-pub(super) fn overload() -> Result<()> {
-    for path in ["/pool", "/compute"] {
-        let server = start_server()?;
-        let (peak, _) = offer(&server, path, MAX_IN_FLIGHT / 2, Duration::ZERO, 3 * SECOND)?;
-        // Each client sends on a timetable, so a slow server does not thin the load.
-        let period = 2 * TOO_LATE;
-        let clients = (3.0 * peak * period.as_secs_f64()) as usize;
-        let ((good, shed), memory) = scope(|scope| {
-            let load = scope.fork(|| offer(&server, path, clients, period, 10 * SECOND));
-            let memory = scope.fork(|| {
-                let sample = |_| {
-                    time::sleep(3 * SECOND)?;
-                    server.memory_kib(FOOTPRINT)
-                };
-                (0..3).map(sample).collect::<Result<Vec<_>>>()
-            });
-            let joined = scope.join()?;
-            Ok((joined.take(load), joined.take(memory)))
-        })?;
-        println!(
-            "{path}: peak {peak:.0}/s; at three times that, {good:.0}/s good ({:.0}%) and \
-             {shed:.0}/s shed; KiB at 3, 6 and 9 s: {memory:?}",
-            100.0 * good / peak
-        );
-    }
-    Ok(())
-}
-
-/// Each client asks once a `period`, or without pause if that is zero. Returns the timely answers
-/// and the refusals, a second.
-fn offer(
-    server: &Server,
-    path: &str,
-    clients: usize,
-    period: Duration,
-    length: Duration,
-) -> Result<(f64, f64)> {
-    let connections = connect_many(server, clients)?.into_iter().enumerate();
-    let start = time::now();
-    let counts = parallel_map(connections, clients, |(index, mut connection)| {
-        let mut due = start + period * index as u32 / clients as u32;
-        let (mut good, mut shed) = (0, 0);
-        while due.max(time::now()) < start + length {
-            time::sleep_until(due)?;
-            match get(&mut connection, path)? {
-                true => good += u32::from(time::now() - due < TOO_LATE),
-                false => shed += 1,
-            }
-            due = match period {
-                Duration::ZERO => time::now(),
-                _ => due + period,
-            };
-        }
-        Ok([good, shed])
-    })?;
-    let total = |kind: usize| counts.iter().map(|count| count[kind]).sum::<u32>();
-    let rate = |kind| f64::from(total(kind)) / length.as_secs_f64();
-    Ok((rate(0), rate(1)))
 }
 
 fn connect(server: &Server) -> Result<TcpStream> {

@@ -4,6 +4,7 @@
 mod database;
 mod http;
 mod overhead;
+mod overload;
 mod parked;
 mod scale;
 mod scopes;
@@ -23,11 +24,14 @@ enum Measure {
     Scopes,
     /// Times a client beside idle and dripping connections. Needs `ulimit -n 12000`.
     Crowd,
-    /// Offers a server three times what it can answer.
-    Overload,
-    /// The server that `crowd` and `overload` start.
+    /// The server that `crowd` starts.
     #[command(hide = true)]
-    ServeLimited { port: u16 },
+    ServeCrowd { port: u16 },
+    /// Offers servers more than they can answer. Needs `ulimit -n 20000`, and `orders` beside this program.
+    Overload(overload::Options),
+    /// The server that `overload` starts.
+    #[command(hide = true)]
+    ServeWork { port: u16, database_url: String },
     /// Times what the service shell adds to a request. Run it with `2>/dev/null`.
     Overhead {
         /// Settings of the service, such as `--log-requests none`.
@@ -48,8 +52,11 @@ fn main() -> Result<()> {
         Measure::Scopes => carriers(1)?.run(scopes::measure),
         // The server and its load get a carrier each, so that they do not compete for a core.
         Measure::Crowd => carriers(1)?.run(http::crowd),
-        Measure::Overload => carriers(1)?.run(http::overload),
-        Measure::ServeLimited { port } => carriers(1)?.run(|| http::serve(port)),
+        Measure::ServeCrowd { port } => carriers(1)?.run(|| http::serve(port)),
+        Measure::Overload(options) => carriers(1)?.run(|| overload::measure(&options)),
+        Measure::ServeWork { port, database_url } => {
+            selvage::run(|| overload::serve(port, &database_url))
+        }
         Measure::Overhead { settings } => overhead::measure(settings),
         Measure::Database(options) => selvage::run(|| database::measure(&options)),
         Measure::Scale(options) => scale::measure(&options),
