@@ -1,12 +1,13 @@
 //! Telling an error that a scope's cancellation caused from one of the thread's own.
 
+use std::backtrace::BacktraceStatus;
 use std::error::Error;
 use std::io;
 
-use selvage_runtime::Cancelled;
 use selvage_runtime::sync::{RecvError, SendError};
 use selvage_runtime::thread::{JoinError, SpawnError};
 use selvage_runtime::wait::WaitError;
+use selvage_runtime::{Cancelled, lowlevel};
 
 use crate::error::as_anyhow;
 use crate::{AdmitError, Failure, ScopeError};
@@ -38,6 +39,19 @@ impl Cause {
             Some(&found) if is_same(found, cancelled) => Self::Bare,
             _ => Self::of_chain(error, cancelled),
         }
+    }
+
+    /// As [`Self::of`], on a child that ends with `error`. Its siblings are about to end in the same
+    /// way, and need no backtraces for a cancellation.
+    #[inline]
+    pub(crate) fn of_child<E: Failure>(error: &E, cancelled: Option<Cancelled>) -> Self {
+        let cause = Self::of(error, cancelled);
+        let is_traced =
+            |error: &anyhow::Error| error.backtrace().status() == BacktraceStatus::Captured;
+        if cause != Self::Own && as_anyhow(error).is_some_and(is_traced) {
+            lowlevel::forgo_backtrace();
+        }
+        cause
     }
 
     #[inline(never)]

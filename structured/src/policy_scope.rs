@@ -142,7 +142,7 @@ impl<'scope, P: Policy<T, E>, T: Send, E: Failure> PolicyScope<'scope, '_, P, T,
             let result = run_child(child);
             let cause = match &result {
                 Ok(_) => Cause::Own,
-                Err(error) => Cause::of(error, control.observe()),
+                Err(error) => Cause::of_child(error, control.observe()),
             };
             // Siblings that only pass the cancellation on need not queue for the lock.
             if cause == Cause::Bare {

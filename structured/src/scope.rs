@@ -288,7 +288,7 @@ impl<E: Failure> Errors<'_, E> {
     #[cold]
     fn record(&self, control: Control<'_>, index: usize, error: E) {
         let cancelled = control.observe();
-        let cause = Cause::of(&error, cancelled);
+        let cause = Cause::of_child(&error, cancelled);
         if cause == Cause::Bare {
             return;
         }

@@ -55,3 +55,32 @@ pub(crate) fn prepare() {
     ))]
     interpose::prepare();
 }
+
+/// Says that the backtrace which the calling thread has captured since it was cancelled is for an
+/// error that only passes the cancellation on. It never parks.
+///
+/// A kind of scope calls this from a child that is about to end. From then on, a thread that is
+/// cancelled from outside captures no backtrace where this one did, which makes cancelling many
+/// threads several times faster with `RUST_BACKTRACE` set. It has no effect without glibc.
+///
+/// ```
+/// # use selvage_runtime as selvage;
+/// use selvage::{Cancelled, lowlevel, thread, time};
+/// use std::time::Duration;
+///
+/// let child = thread::spawn(|| {
+///     let error = anyhow::Error::from(time::sleep(Duration::MAX).unwrap_err());
+///     lowlevel::forgo_backtrace();
+///     error
+/// });
+/// child.cancel();
+/// assert!(child.join()?.is::<Cancelled>());
+/// # anyhow::Ok(())
+/// ```
+pub fn forgo_backtrace() {
+    #[cfg(all(
+        any(target_arch = "x86_64", target_arch = "aarch64"),
+        not(any(miri, all(test, selvage_loom)))
+    ))]
+    interpose::forgo_backtrace();
+}

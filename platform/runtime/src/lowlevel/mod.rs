@@ -67,6 +67,7 @@ pub use crate::core::OsThread;
 pub(crate) use crate::core::carrier::scheduler as current_scheduler;
 pub use crate::core::carrier::{Runnable, spend_budget};
 pub use crate::core::driver::{Driver, Interest};
+pub use crate::core::forgo_backtrace;
 pub use crate::core::meter::meter;
 pub use crate::core::park::yield_now;
 pub use crate::core::spans::set_global_subscriber;

@@ -4,6 +4,8 @@
 //! other caller gets what libc would give. Where they are not linked, as in a shared library, those
 //! calls block like any other foreign call, and the monitor hands the carrier off.
 
+#[cfg(all(target_env = "gnu", not(target_feature = "crt-static")))]
+mod backtrace;
 mod futex;
 mod kernel;
 #[cfg(all(target_env = "gnu", not(target_feature = "crt-static")))]
@@ -47,7 +49,10 @@ static FIND_HIDDEN: extern "C" fn() = {
     extern "C" fn find() {
         sleep::LIBC.find();
         #[cfg(all(target_env = "gnu", not(target_feature = "crt-static")))]
-        pthread::HIDDEN.into_iter().for_each(kernel::Hidden::find);
+        {
+            pthread::HIDDEN.into_iter().for_each(kernel::Hidden::find);
+            backtrace::UNWINDER.find();
+        }
     }
     find
 };
@@ -65,8 +70,16 @@ pub(crate) fn prepare() {
         unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
         ACTIVE.store(true, Relaxed);
         #[cfg(all(target_env = "gnu", not(target_feature = "crt-static")))]
-        pthread::prepare();
+        {
+            std::hint::black_box(backtrace::_Unwind_Backtrace as *const ());
+            pthread::prepare();
+        }
     });
+}
+
+pub(crate) fn forgo_backtrace() {
+    #[cfg(all(target_env = "gnu", not(target_feature = "crt-static")))]
+    backtrace::learn();
 }
 
 /// The caller, if it is a virtual thread that is outside the runtime.
