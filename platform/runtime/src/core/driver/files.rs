@@ -11,6 +11,7 @@ use std::{io, ptr};
 
 use io_uring::types::Fd;
 use io_uring::{IoUring, cqueue, opcode, squeue};
+use rustix::event::{PollFd, PollFlags};
 
 use super::uring::tolerate;
 use crate::core::task::{Bell, Task, TaskRef};
@@ -105,23 +106,36 @@ impl FileRing {
         }
     }
 
+    /// The caller then looks at the queue, so the ring need not hear of what this takes.
+    fn await_bell(&self) {
+        let _ = rustix::event::poll(&mut [PollFd::new(&self.bell, PollFlags::IN)], None);
+        let _ = rustix::io::read(&self.bell, &mut [0; 8]);
+    }
+
     fn serve(&self, mut ring: IoUring) {
         let _ = ring
             .submitter()
             .register_iowq_max_workers(&mut [WORKERS, 0]);
         let watch = opcode::PollAdd::new(Fd(self.bell.as_fd().as_raw_fd()), libc::POLLIN as u32);
         let watch = watch.multi(true).build().user_data(BELL);
-        let mut batch = vec![watch.clone()];
+        let (mut batch, mut in_flight) = (vec![watch.clone()], 0);
         loop {
             batch.append(&mut self.queued.lock());
+            // A wait in the ring counts as iowait, so it is only for when a file is being waited for.
+            if batch.is_empty() && in_flight == 0 {
+                self.await_bell();
+                continue;
+            }
             for entry in batch.drain(..) {
+                in_flight += usize::from(entry.get_user_data() != BELL);
                 // SAFETY: `begin` vouches for its entries, and the others name no memory.
                 while unsafe { ring.submission().push(&entry) }.is_err() {
                     tolerate(ring.submit());
                 }
             }
-            tolerate(ring.submit_and_wait(1));
+            tolerate(ring.submit_and_wait(in_flight.min(1)));
             for completion in ring.completion() {
+                in_flight -= usize::from(completion.user_data() != BELL);
                 match completion.user_data() {
                     BELL if !cqueue::more(completion.flags()) => batch.push(watch.clone()),
                     IGNORED | BELL => {}
