@@ -95,6 +95,11 @@ impl Carrier {
         if let Some(time) = &self.scheduler.virtual_time {
             return time.idle(self);
         }
+        // The senders are about to be ready, so there is no need to prepare for a sleep.
+        if self.reactor.has_sends() {
+            self.until_poll.set(self.stride.get());
+            return self.poll();
+        }
         let start = Nanos::real();
         if self.idle.spin.get() {
             self.spin(start);

@@ -134,6 +134,11 @@ impl Reactor {
     }
 
     pub(crate) fn has_waiters(&self) -> bool {
-        self.epoll.has_waiters() || self.ring.as_ref().is_some_and(|ring| !ring.is_empty())
+        self.epoll.has_waiters() || self.has_sends()
+    }
+
+    /// Whether the next poll has something to send, and so will not wait.
+    pub(crate) fn has_sends(&self) -> bool {
+        self.ring.as_ref().is_some_and(|ring| !ring.is_empty())
     }
 }
