@@ -4,11 +4,13 @@
 pub(super) const LINE: usize = 64;
 /// How much of a stack, from its innermost frame up, a thread is likely to read as it wakes.
 pub(super) const FRAMES: usize = 8 * LINE;
+/// How much of a stack the frames that start and end a thread take.
+const OUTERMOST: usize = 14 * LINE;
 
-/// Fetches the part of a stack that a new thread writes first.
+/// Fetches the part of a stack that a thread writes first and reads last.
 #[inline]
 pub(super) fn below(base: usize) {
-    range(base - FRAMES, FRAMES);
+    range(base - OUTERMOST, OUTERMOST);
 }
 
 #[inline]

@@ -207,9 +207,15 @@ impl Carrier {
                     .with(ptr::from_ref)
                     .addr()
                     .wrapping_sub(register::get());
-                prefetch::range(blocks.first_touched(pointer), 1);
+                blocks.prefetch_switch(pointer);
                 prefetch::range(pointer.wrapping_add(ours), 1);
-                prefetch::range(pointer, 1);
+                // A cancelled thread is likely to make an error, return through all its frames, and end.
+                if ready[1].interrupted.load(Relaxed) {
+                    prefetch::below(blocks.stack_base(pointer));
+                    let deeper = own.innermost.get().saturating_sub(prefetch::FRAMES);
+                    prefetch::range(deeper, prefetch::FRAMES);
+                    blocks.prefetch_end(pointer);
+                }
             }
         }
     }

@@ -90,15 +90,20 @@ impl Stacks {
     #[inline]
     pub(crate) fn take(&mut self, blocks: &'static Blocks, size: usize) -> io::Result<Stack> {
         let pool = self.pool(blocks, GUARD + size + blocks.pages());
-        let limit = match pool.warm.pop() {
-            Some(limit) => limit,
-            None => pool.take_cold()?,
-        };
+        let warm = pool.warm.pop();
+        let limit = warm.map_or_else(|| pool.take_cold(), Ok)?;
         pool.unused = pool.unused.min(pool.warm.len());
-        if let [.., next, _] = pool.warm[..] {
-            prefetch::below(next + pool.stride - blocks.size());
-        }
         let top = limit + pool.stride;
+        if warm.is_some() {
+            // SAFETY: `give` asks that its last thread has ended and dropped its thread-locals.
+            unsafe { blocks.reset(blocks.pointer(top)) };
+        }
+        // A few stacks stay in the cache by themselves.
+        if pool.warm.len() > KEPT {
+            let next = pool.warm[pool.warm.len() - 2] + pool.stride;
+            prefetch::below(next - blocks.size());
+            blocks.prefetch_start(blocks.pointer(next));
+        }
         let address = |at| StackPointer::new(at).expect("nothing is mapped at zero");
         Ok(Stack {
             limit: address(limit),
@@ -107,13 +112,13 @@ impl Stacks {
         })
     }
 
+    /// Its block is reset only when it is next taken, since its memory is needed then anyway.
+    ///
     /// # Safety
     ///
     /// The stack's thread has ended, and has dropped its thread-locals.
     #[inline]
     pub(crate) unsafe fn give(&mut self, blocks: &'static Blocks, stack: Stack) {
-        // SAFETY: by the caller's promise.
-        unsafe { blocks.reset(stack.thread_pointer) };
         let stride = stack.base.get() + blocks.size() - stack.limit.get();
         self.pool(blocks, stride).warm.push(stack.limit.get());
     }

@@ -24,7 +24,9 @@ pub(super) struct Links {
 
 /// What a scope's node points to: its name, and the one record of its children.
 ///
-/// The owner's `family` lock guards every write. The atomics may be read without it.
+/// The owner's `family` lock guards every write. The atomics may be read without it. It has cache
+/// lines to itself, since children change it while their siblings read the node.
+#[repr(align(64))]
 pub(crate) struct ScopeState {
     pub(crate) name: Cow<'static, str>,
     /// How many children were asked for, started or not.

@@ -15,6 +15,7 @@ use std::sync::atomic::Ordering::{Relaxed, Release};
 use super::donor::Donor;
 use super::glibc::Glibc;
 use super::{modules, read, register, write};
+use crate::core::prefetch;
 use crate::primitive::lock;
 
 const WORD: usize = size_of::<usize>();
@@ -192,10 +193,35 @@ impl Blocks {
         top - self.extent.end as usize
     }
 
-    /// A word that every switch to the block writes.
+    /// Fetches the words that every switch to the block uses.
     #[inline]
-    pub(crate) fn first_touched(&self, pointer: usize) -> usize {
-        pointer.wrapping_add_signed(self.lent[0])
+    pub(crate) fn prefetch_switch(&self, pointer: usize) {
+        prefetch::range(pointer.wrapping_add_signed(self.lent[0]), 1);
+        prefetch::range(pointer, 1);
+    }
+
+    /// Fetches what [`Self::reset`] and a new thread write.
+    #[inline]
+    pub(crate) fn prefetch_start(&self, pointer: usize) {
+        self.prefetch_switch(pointer);
+        if let Some((at, image)) = self.images.first() {
+            prefetch::range(
+                pointer.wrapping_add_signed(*at),
+                image.len().min(prefetch::FRAMES),
+            );
+        }
+    }
+
+    /// Where libc's thread-locals start, from the thread pointer.
+    #[inline]
+    pub(super) fn libc_start(&self) -> isize {
+        self.at_birth.first().map_or(0, |&(at, _)| at)
+    }
+
+    /// The top of the stack under the block.
+    #[inline]
+    pub(crate) fn stack_base(&self, pointer: usize) -> usize {
+        pointer + self.extent.end as usize - self.size()
     }
 
     /// The address of the field at `offset` in a block's record.

@@ -4,6 +4,7 @@ use std::ffi::c_void;
 use std::ptr;
 
 use super::{Blocks, read, register, write};
+use crate::core::prefetch;
 
 /// A record has this many chunks, each with the values of this many keys.
 const CHUNKS: usize = 32;
@@ -11,6 +12,18 @@ const CHUNKS: usize = 32;
 const ROUNDS: usize = 4;
 
 impl Blocks {
+    /// Fetches what the end of a thread reads.
+    #[inline]
+    pub(crate) fn prefetch_end(&self, pointer: usize) {
+        self.prefetch_start(pointer);
+        let chunks = self.field(pointer, self.glibc.record.chunks);
+        prefetch::range(chunks + CHUNKS * size_of::<usize>(), 1);
+        prefetch::range(
+            pointer.wrapping_add_signed(self.libc_start()),
+            3 * prefetch::LINE,
+        );
+    }
+
     /// Drops the calling thread's thread-locals.
     ///
     /// # Safety
