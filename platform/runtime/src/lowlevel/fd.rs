@@ -64,7 +64,10 @@ impl Fd {
         loop {
             if must_wait {
                 match wait_for_edge(&carrier, watched, Interest::Read, Some(buffer), until) {
-                    Ok(Some(count)) => return Ok(count),
+                    Ok(Some(count)) => {
+                        carrier.reactor.courtesy.note_receive();
+                        return Ok(count);
+                    }
                     // The edge may not have been collected yet, so our own timeout gets one try.
                     Err(error) if has_tried || !is_own_timeout(&error) => return Err(error),
                     Ok(None) | Err(_) => {}
@@ -74,6 +77,7 @@ impl Fd {
                 // A short read emptied the socket, which saves the next one a failing call.
                 Ok(count) if (1..buffer.len()).contains(&count) => {
                     epoll.set_drained(watched, Interest::Read);
+                    carrier.reactor.courtesy.note_receive();
                     return Ok(count);
                 }
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
@@ -88,12 +92,14 @@ impl Fd {
         cancel::check()?;
         // With nobody to share a system call with, a plain one costs less.
         if let Some(carrier) = carrier::hold()
-            && let Some(ring) = &carrier.reactor.ring
-            && (carrier.has_others() || !ring.is_empty())
+            && (carrier.has_others() || carrier.reactor.has_sends())
         {
-            match send_in_batch(&carrier, ring, self.as_fd(), buffer) {
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
-                done => return done,
+            carrier.reactor.courtesy.note_send();
+            if let Some(ring) = &carrier.reactor.ring {
+                match send_in_batch(&carrier, ring, self.as_fd(), buffer) {
+                    Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+                    done => return done,
+                }
             }
         }
         carrier::spend_budget();

@@ -1,6 +1,7 @@
 //! How a carrier does I/O. It learns from epoll which descriptors are ready. With io_uring it then
 //! receives and sends in batches, and where that is refused, each thread makes its own calls.
 
+mod courtesy;
 mod epoll;
 mod files;
 mod uring;
@@ -10,6 +11,7 @@ use std::str::FromStr;
 use std::time::Duration;
 use std::{fmt, io};
 
+use courtesy::Courtesy;
 use epoll::Epoll;
 pub(crate) use epoll::{Registrations, Watched};
 pub(crate) use files::{FileRing, Operation};
@@ -98,6 +100,7 @@ impl Interest {
 pub(crate) struct Reactor {
     pub(crate) epoll: Epoll,
     pub(crate) ring: Option<Ring>,
+    pub(crate) courtesy: Courtesy,
     /// Whether the last poll only sent.
     skipped: Cell<bool>,
 }
@@ -109,6 +112,7 @@ impl Reactor {
         Ok(Self {
             ring: ring.transpose()?,
             epoll: Epoll::new(bell)?,
+            courtesy: Courtesy::new(),
             skipped: Cell::new(false),
         })
     }
@@ -117,6 +121,10 @@ impl Reactor {
     /// first of them or for the bell.
     #[inline]
     pub(crate) fn poll(&self, mut limit: Option<Duration>) {
+        if limit != Some(Duration::ZERO) && !self.has_sends() {
+            let yielded = self.courtesy.pay();
+            limit = limit.map(|limit| limit.saturating_sub(yielded));
+        }
         let Some(ring) = &self.ring else {
             return self.epoll.poll(limit, None);
         };
