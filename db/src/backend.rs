@@ -51,6 +51,9 @@ pub(crate) trait Target: Any + Send + Sync {
         0
     }
 
+    /// Notes a writer that found too many of them waiting.
+    fn turn_writer_away(&self) {}
+
     /// Parks until the caller is the first of those writers.
     fn queue_to_write(&self, _limit: Duration) -> Result<Permit> {
         unreachable!("only SQLite queues its writers")

@@ -207,7 +207,8 @@ impl Shared {
         if priority == Priority::InOrder
             && let Some(waiting) = state.waiters.len().checked_sub(spare)
         {
-            self.check_room(&mut state, waiting)?;
+            let room = self.check_room(&mut state, waiting);
+            room.inspect_err(|_| state.waiters.turn_away(loan.since))?;
         }
         let place = state.waiters.join(loan.since, priority);
         let refused = state.waiters.shed(loan.since);

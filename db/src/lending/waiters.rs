@@ -53,6 +53,10 @@ impl Waiters {
         self.queue.pass();
     }
 
+    pub(super) fn turn_away(&mut self, now: Instant) {
+        self.queue.turn_away(now);
+    }
+
     pub(super) fn leave(&mut self, now: Instant, place: &Place) {
         match place.ticket {
             Some(ticket) => self.queue.remove(now, ticket),

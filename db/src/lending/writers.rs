@@ -14,7 +14,8 @@ use crate::{Arguments, ErrorKind, Result};
 impl Shared {
     /// Parks until it is the borrower's turn to write. After a failure, `entry` may be detached.
     pub(crate) fn queue_to_write(self: &Arc<Self>, entry: &mut Entry) -> Result<()> {
-        self.check_room(&mut self.lock(), self.target.queued_writers())?;
+        let room = self.check_room(&mut self.lock(), self.target.queued_writers());
+        room.inspect_err(|_| self.target.turn_writer_away())?;
         self.release(Box::new(Entry {
             session: entry.session.detach(),
             arguments: Arguments::new(),

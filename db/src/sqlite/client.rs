@@ -71,6 +71,10 @@ impl Target for Database {
         self.write_queue.waiting()
     }
 
+    fn turn_writer_away(&self) {
+        self.write_queue.turn_away();
+    }
+
     fn queue_to_write(&self, limit: Duration) -> Result<Permit> {
         self.write_queue
             .acquire(limit)

@@ -119,6 +119,23 @@ fn a_limit_on_requests_in_flight_does_not_hide_an_overload() -> Result<()> {
 }
 
 #[test]
+fn a_limit_on_waiters_does_not_hide_an_overload() -> Result<()> {
+    testing::run(|| {
+        let bulkhead = Bulkhead::new("downstream", 4).max_waiters(150);
+        let batcher = Batcher::new("work", |_: Vec<()>| vec![time::sleep(ms(5))]);
+        let batcher = batcher.max_batch(1).max_waiters(150);
+        for client in [
+            client(|| bulkhead.run(|| Ok(time::sleep(ms(20))?))),
+            client(|| Ok(batcher.call(())??)),
+        ] {
+            let outcome = offer(&client, 3000, 5 * SECOND, SECOND)?;
+            assert!(outcome.served.len() > 950 && outcome.p99() < ms(260));
+        }
+        Ok(())
+    })
+}
+
+#[test]
 fn requests_that_only_wait_are_not_shed() -> Result<()> {
     testing::run(|| {
         let client = client(|| Ok(time::sleep(SECOND)?));

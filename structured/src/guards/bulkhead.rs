@@ -87,6 +87,7 @@ impl Bulkhead {
         let join_queue = |queued| (queued < self.max_waiters).then_some(queued + 1);
         let joined = self.queued.fetch_update(Relaxed, Relaxed, join_queue);
         if joined.is_err() {
+            self.places.turn_away();
             return Err(AdmitError::overloaded(&self.name, self.acquire_timeout));
         }
         let acquired = self.places.acquire(self.acquire_timeout);

@@ -87,6 +87,7 @@ impl<T, R> Queue<T, R> {
         }
         if state.waiting.len() >= limits.max_waiters {
             state.stats.rejected += 1;
+            state.waiting.turn_away(now);
             return Entry::Refused;
         }
         Entry::Queued(state.waiting.push(now, seat.clone()))

@@ -99,6 +99,11 @@ impl Permits {
         self.take(&mut lock(&self.state))
     }
 
+    /// Notes a caller that was refused because too many wait, as [`Queue::turn_away`] does.
+    pub fn turn_away(&self) {
+        lock(&self.state).queue.turn_away(time::now());
+    }
+
     /// How many are free.
     pub fn available(&self) -> usize {
         lock(&self.state).free

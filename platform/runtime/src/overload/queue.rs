@@ -108,6 +108,15 @@ impl<T> Queue<T> {
         ticket
     }
 
+    /// Notes an arrival that the owner refused because the queue was full. A limit on its length stops
+    /// it from growing, which would otherwise hide an overload.
+    pub fn turn_away(&mut self, now: Instant) {
+        if !self.is_empty() {
+            self.trend.advance(now);
+            self.trend.arrive(now, 1, self.len(), self.delay(now));
+        }
+    }
+
     /// Notes that the calling thread was served without joining, so that this queue will not shed
     /// the rest of its request.
     pub fn pass(&self) {

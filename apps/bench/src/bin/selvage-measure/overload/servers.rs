@@ -90,6 +90,7 @@ impl Subject {
     pub(super) fn connections(&self) -> usize {
         match self.case {
             Case::LongCompute | Case::Offload => 6,
+            Case::Orders | Case::SqliteOrders => 512,
             _ => 64,
         }
     }
