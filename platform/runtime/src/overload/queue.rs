@@ -19,8 +19,8 @@ use super::trend::{LATE, Trend};
 /// | has grown so for 2 s, or until its waiters give up | newest first | requests that have waited 100 ms |
 ///
 /// While it serves newest first, requests that [may not be refused](super) go ahead of those that
-/// may, and background jobs take turns with the latter. Slow service lengthens the 100 ms by the time
-/// between two pops. Shedding ends a second after the overload does.
+/// may, and background jobs take turns with the latter. Where pops are further apart than 100 ms, the
+/// wait that is allowed grows to match. Shedding ends a second after the overload does.
 ///
 /// ```
 /// # use selvage_runtime as selvage;

@@ -18,8 +18,8 @@ use std::time::{Duration, Instant};
 
 /// A wait longer than this is late.
 pub(super) const LATE: Duration = Duration::from_millis(100);
-/// The most that a pause in service adds to the wait that is allowed.
-const LONGEST_PAUSE: Duration = Duration::from_millis(400);
+/// The longest wait that slow service can excuse.
+const LONGEST_WAIT: Duration = Duration::from_millis(500);
 const LONGEST_BURST: Duration = Duration::from_secs(2);
 /// Growth is over after this long and this many served with no new peak, or after a `WINDOW`.
 const LULL: (Duration, u64) = (Duration::from_millis(250), 128);
@@ -205,7 +205,7 @@ impl Trend {
     fn shed_from(&mut self, now: Instant, refused_at: Instant) {
         self.phase = Phase::Shedding(Window {
             since: now,
-            longest_wait: LATE + std::mem::take(&mut self.pause).min(LONGEST_PAUSE),
+            longest_wait: (std::mem::take(&mut self.pause) * 5 / 4).clamp(LATE, LONGEST_WAIT),
             served: 0,
             refused: 0,
             refused_at,
