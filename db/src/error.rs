@@ -92,6 +92,10 @@ pub enum ErrorKind {
     Deadlock,
     /// A lock did not come free within `lock_timeout`, or at once for `NOWAIT` (SQLSTATE 55P03).
     LockTimeout,
+    /// The statement outlasted `statement_timeout`, or an administrator stopped it (SQLSTATE 57014).
+    StatementTimeout,
+    /// PostgreSQL refused a write because it is read-only, as a standby is (SQLSTATE 25006).
+    ReadOnly,
     /// The database refused the statement for another reason.
     Database,
     /// A row was required and there was none.
@@ -142,7 +146,7 @@ impl Error {
         // A refused value may only have seemed to be a stale statement's fault.
         let class = self.sqlstate().and_then(|code| code.get(..2));
         let data = matches!(class, Some("22" | "23"));
-        let database = matches!(self.kind(), Busy | LockTimeout | Full);
+        let database = matches!(self.kind(), Busy | LockTimeout | StatementTimeout | ReadOnly | Full);
         pool || network || database || self.calls_for_rerun() && !data
     }
 

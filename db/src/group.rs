@@ -55,7 +55,7 @@ enum Failure {
 }
 
 /// The failures that no one item causes. After the last, nothing may run again.
-const SHARED_KINDS: [ErrorKind; 8] = [
+const SHARED_KINDS: [ErrorKind; 9] = [
     ErrorKind::PoolTimeout,
     ErrorKind::Overloaded,
     ErrorKind::Closed,
@@ -63,6 +63,7 @@ const SHARED_KINDS: [ErrorKind; 8] = [
     ErrorKind::Disconnected,
     ErrorKind::Busy,
     ErrorKind::Full,
+    ErrorKind::ReadOnly,
     ErrorKind::CommitUnknown,
 ];
 

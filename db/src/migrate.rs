@@ -13,10 +13,6 @@ pub use self::files::Migrations;
 use self::files::{cannot, is_unchanged, refuse};
 use crate::{Connection, Engine, Error, ErrorKind, Isolation, Pool, Result, TransactionOptions};
 
-/// The advisory lock that each step's transaction takes: "selvage" in ASCII, then 1.
-const STEP_LOCK: i64 = 0x7365_6c76_6167_6501;
-/// The advisory lock around a whole run that has steps outside transactions.
-const RUN_LOCK: i64 = STEP_LOCK + 1;
 const POLL: Duration = Duration::from_millis(50);
 
 /// What one locked look at the table led to.
@@ -43,7 +39,8 @@ impl Pool {
             if self.engine() == Engine::Postgres {
                 // A blocked statement has a snapshot, which CREATE INDEX CONCURRENTLY waits for.
                 // The pool frees the lock when the connection goes back.
-                poll(|| connection.fetch_one("SELECT pg_try_advisory_lock($1)", (RUN_LOCK,)))?;
+                let lock = (sqlx_lock(&mut connection)?,);
+                poll(|| connection.fetch_one("SELECT pg_try_advisory_lock($1)", lock))?;
             } else if let Some(file) = self.shared().target.file() {
                 _directory_lock = Some(lock_directory(&file.with_file_name("."))?);
             }
@@ -97,7 +94,7 @@ fn apply_all(connection: &mut Connection, list: &[Migration], allow_newer: bool)
                 applied += 1;
             }
             // Another replica's migration may take longer than a request would wait.
-            Err(error) if error.kind() == ErrorKind::Busy => cancel::check()?,
+            Err(error) if error.kind() == ErrorKind::Busy => time::sleep(POLL)?,
             Err(error) if foreign_keys && had_keys && error.sqlstate() == Some("25001") => {
                 without_keys = attempted;
             }
@@ -112,18 +109,27 @@ fn next_pending<'m>(
     list: &'m [Migration],
     allow_newer: bool,
 ) -> Result<Option<&'m Migration>> {
-    let (timestamp, bytes) = match tx.engine() {
+    let (timestamp, bytes, exists) = match tx.engine() {
         Engine::Postgres => {
-            tx.execute("SELECT pg_advisory_xact_lock($1)", (STEP_LOCK,))?;
-            ("TIMESTAMPTZ", "BYTEA")
+            // It does not wait here, for the reason that `migrate` gives.
+            let lock = sqlx_lock(tx)?;
+            if !tx.fetch_one::<bool>("SELECT pg_try_advisory_xact_lock($1)", (lock,))? {
+                return Err(Error::new(ErrorKind::Busy, "another migration is running"));
+            }
+            // A role with only data rights may not so much as try to create it.
+            let sql = "SELECT EXISTS (SELECT FROM pg_catalog.pg_tables
+                       WHERE schemaname = current_schema() AND tablename = '_sqlx_migrations')";
+            ("TIMESTAMPTZ", "BYTEA", tx.fetch_one(sql, ())?)
         }
-        Engine::Sqlite => ("TIMESTAMP", "BLOB"),
+        Engine::Sqlite => ("TIMESTAMP", "BLOB", false),
     };
-    tx.script(&format!(
-        "CREATE TABLE IF NOT EXISTS _sqlx_migrations (version BIGINT PRIMARY KEY, \
-         description TEXT NOT NULL, installed_on {timestamp} NOT NULL DEFAULT CURRENT_TIMESTAMP, \
-         success BOOLEAN NOT NULL, checksum {bytes} NOT NULL, execution_time BIGINT NOT NULL)"
-    ))?;
+    if !exists {
+        tx.script(&format!(
+            "CREATE TABLE IF NOT EXISTS _sqlx_migrations (version BIGINT PRIMARY KEY, \
+             description TEXT NOT NULL, installed_on {timestamp} NOT NULL DEFAULT CURRENT_TIMESTAMP, \
+             success BOOLEAN NOT NULL, checksum {bytes} NOT NULL, execution_time BIGINT NOT NULL)"
+        ))?;
+    }
     let rows: Vec<(i64, bool, Vec<u8>)> = tx.fetch_all(
         "SELECT version, success, checksum FROM _sqlx_migrations ORDER BY version",
         (),
@@ -144,6 +150,14 @@ fn next_pending<'m>(
         rows.binary_search_by_key(&migration.version, |row| row.0)
             .is_err()
     }))
+}
+
+/// The advisory lock that sqlx takes to migrate this database, so that its tool and this one take
+/// turns.
+fn sqlx_lock(connection: &mut Connection) -> Result<i64> {
+    let database: String = connection.fetch_one("SELECT current_database()", ())?;
+    let checksum = crc::Crc::<u32>::new(&crc::CRC_32_ISO_HDLC).checksum(database.as_bytes());
+    Ok(0x3d32_ad9e * i64::from(checksum))
 }
 
 /// Runs the migration and then `check`, and records it.

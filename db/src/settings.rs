@@ -1,6 +1,10 @@
 //! The settings of a pool and of a transaction, which every layer reads.
 
+use std::sync::Arc;
 use std::time::Duration;
+
+/// Gives the password for a host and port.
+pub(crate) type Password = Arc<dyn Fn(&str, u16) -> anyhow::Result<String> + Send + Sync>;
 
 #[derive(Clone)]
 pub(crate) struct Settings {
@@ -20,6 +24,7 @@ pub(crate) struct Settings {
     pub(crate) leak_threshold: Duration,
     pub(crate) statement_cache: usize,
     pub(crate) setup_sql: Vec<String>,
+    pub(crate) password: Option<Password>,
 }
 
 impl Default for Settings {
@@ -41,6 +46,7 @@ impl Default for Settings {
             leak_threshold: Duration::from_mins(1),
             statement_cache: 256,
             setup_sql: Vec::new(),
+            password: None,
         }
     }
 }

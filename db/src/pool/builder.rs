@@ -82,6 +82,24 @@ impl PoolBuilder {
         self
     }
 
+    /// Asks `password` for PostgreSQL's password whenever a new connection needs one, and passes it
+    /// the host and port. Use it for credentials that rotate. It may park, within `connect_timeout`.
+    ///
+    /// ```
+    /// # let database = selvage_testkit::Database::new();
+    /// let from_file = |_: &str, _| Ok(std::fs::read_to_string("/run/secrets/password")?);
+    /// let pool = selvage_db::Pool::builder().password(from_file).connect(database.url())?;
+    /// assert!(pool.ping().is_ok());
+    /// # anyhow::Ok(())
+    /// ```
+    pub fn password(
+        mut self,
+        password: impl Fn(&str, u16) -> anyhow::Result<String> + Send + Sync + 'static,
+    ) -> Self {
+        self.0.password = Some(Arc::new(password));
+        self
+    }
+
     /// Creates the pool and parks while its first connection opens, so that a wrong URL or
     /// password fails here.
     ///

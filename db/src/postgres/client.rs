@@ -2,13 +2,16 @@
 
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use postgres_protocol::message::backend::{Message, RowDescriptionBody};
 use postgres_protocol::message::frontend;
 use postgres_types::Type;
 use selvage_runtime::{cancel, overload};
 
+use super::config::Wanted;
 use super::effects::Effects;
+use super::hosts::{self, Role};
 use super::link::{Link, command, unsendable};
 use super::prepare::{Cache, Plan};
 use super::state::State;
@@ -20,6 +23,7 @@ use crate::settings::Settings;
 use crate::{Error, ErrorKind, Isolation, Result, Row, TransactionOptions};
 
 struct Client {
+    config: Arc<Config>,
     link: Link,
     cache: Cache,
     state: State,
@@ -55,7 +59,7 @@ impl Target for Config {
     }
 
     fn connect(self: Arc<Self>, settings: &Settings) -> Result<Box<dyn backend::Client>> {
-        let mut link = Link::connect(&self, settings.network_timeout)?;
+        let mut link = hosts::connect(&self, settings)?;
         let state = State::start(&mut link, &self, settings.idle_in_transaction_timeout)
             .map_err(|error| error.into_connect("cannot start a PostgreSQL session"))?;
         link.is_direct = !state.pooled;
@@ -65,6 +69,7 @@ impl Target for Config {
             state,
             plans: Vec::new(),
             stream_columns: Arc::default(),
+            config: self,
         }))
     }
 }
@@ -128,6 +133,7 @@ impl backend::Client for Client {
 
     fn script(&mut self, sql: &str, transaction: Option<TransactionOptions>) -> Result<()> {
         let effects = Effects::of_script(sql);
+        self.link.only_reads = transaction.is_some_and(|options| options.read_only);
         self.note(effects, transaction.is_some());
         match (self.begin(transaction), &self.state.after_begin) {
             (Some(begin), Some(limit)) => self.link.queue_query(&format!("{begin};{limit};{sql}")),
@@ -154,19 +160,18 @@ impl backend::Client for Client {
     }
 
     fn ping(&mut self) -> Result<()> {
-        // Unlike a bare Sync, an empty query goes through a pooler to the server.
         match self.in_transaction() {
             true => self.link.drain(),
-            false => self.link.query(""),
+            false => self.check_role(),
         }
     }
 
     fn is_changed(&self) -> bool {
-        self.state.effects.changes_session
+        self.state.effects.changes_session || self.link.refused_write
     }
 
     fn shares_session(&self) -> bool {
-        self.state.pooled && self.is_changed()
+        self.state.pooled && self.state.effects.changes_session
     }
 
     fn mark_unchanged(&mut self) {
@@ -179,7 +184,12 @@ impl backend::Client for Client {
             self.link.query("DEALLOCATE ALL")?;
         }
         self.link.pin.wanted = false;
-        self.link.query(&self.state.reset).map(|()| true)
+        self.link.query(&self.state.reset)?;
+        if std::mem::take(&mut self.link.refused_write) {
+            self.config.refused_write.store(true, Relaxed);
+            self.check_role()?;
+        }
+        Ok(true)
     }
 
     fn finish_pending(&mut self) -> Result<()> {
@@ -216,6 +226,23 @@ impl backend::Client for Client {
 }
 
 impl Client {
+    /// Ends the session if its server is no longer of the kind that the pool needs.
+    fn check_role(&mut self) -> Result<()> {
+        let wanted = match self.config.wanted {
+            Wanted::Any if self.config.refused_write.load(Relaxed) => Wanted::ReadWrite,
+            // Unlike a bare Sync, an empty query goes through a pooler to the server.
+            Wanted::Any | Wanted::PreferStandby => return self.link.query(""),
+            wanted => wanted,
+        };
+        let Some(fault) = Role::of(&mut self.link)?.fault(wanted) else {
+            return Ok(());
+        };
+        // The pool's other connections may be to the same server.
+        self.link.lost = true;
+        let error = Error::new(ErrorKind::Disconnected, fault);
+        Err(self.link.end(error.context("this server does not suit the pool")))
+    }
+
     /// Queues the request and lets `exchange` see it through. If a cached plan proves stale and
     /// no earlier work is lost with it, everything is prepared and run once more.
     fn with_plans<T>(
@@ -225,6 +252,7 @@ impl Client {
         mut exchange: impl FnMut(&mut Self, &mut Progress) -> Result<T>,
     ) -> Result<T> {
         let from_scratch = !self.in_transaction();
+        self.link.only_reads = (request.transaction).is_some_and(|options| options.read_only);
         loop {
             let (link, plans) = (&mut self.link, &mut self.plans);
             let cached = self.cache.resolve(link, request.statements, plans)?;

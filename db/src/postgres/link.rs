@@ -27,9 +27,9 @@ use postgres_protocol::message::frontend;
 use selvage_runtime::{Cancelled, cancel, time};
 
 use super::pin::Pin;
-use super::startup::{self, Canceller};
+use super::reply;
+use super::startup::{Canceller, Server};
 use super::wire::Wire;
-use super::{Config, reply};
 use crate::{Error, ErrorKind, Result};
 
 const GRACE: Duration = Duration::from_millis(20);
@@ -57,6 +57,10 @@ pub(super) struct Link {
     pub(super) is_direct: bool,
     /// A cancel request has failed the open transaction.
     pub(super) is_stopped: bool,
+    /// The open transaction asked to be read-only.
+    pub(super) only_reads: bool,
+    /// A write was refused though it did not, so the server may be a standby by now.
+    pub(super) refused_write: bool,
     /// Why the session is unusable.
     ended: Option<Error>,
     pub(super) lost: bool,
@@ -82,8 +86,9 @@ struct Interrupt {
 }
 
 impl Link {
-    pub(super) fn connect(config: &Config, network_timeout: Duration) -> Result<Self> {
-        let (mut wire, canceller) = startup::connect(config)?;
+    pub(super) fn connect(server: &Server) -> Result<Self> {
+        let (mut wire, canceller) = server.connect()?;
+        let network_timeout = server.settings.network_timeout;
         wire.set_network_timeout(network_timeout).map_err(|cause| {
             Error::caused(ErrorKind::Connect, "cannot set the network timeout", &cause)
         })?;
@@ -100,6 +105,8 @@ impl Link {
             pin: Pin::default(),
             is_direct: false,
             is_stopped: false,
+            only_reads: false,
+            refused_write: false,
             ended: None,
             lost: false,
             notifications: None,
@@ -171,7 +178,11 @@ impl Link {
                 }
                 message if self.pin.absorbs(&message) => {}
                 Message::ErrorResponse(body) => {
-                    let error = reply::error(&body);
+                    let mut error = reply::error(&body);
+                    if error.sqlstate() == Some("25006") && !self.only_reads {
+                        self.refused_write = true;
+                        error = error.wrap(ErrorKind::ReadOnly, "the server takes no writes");
+                    }
                     if error.kind() == ErrorKind::Disconnected {
                         self.lost = true;
                         return Err(self.end(error));

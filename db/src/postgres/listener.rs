@@ -11,7 +11,7 @@ use postgres_protocol::message::backend::{Message, NotificationResponseBody};
 use selvage_runtime::{Cancelled, cancel, time};
 
 use super::link::Link;
-use super::{Config, reply};
+use super::{Config, hosts, reply};
 use crate::backend::{Target, connect_within};
 use crate::settings::Settings;
 use crate::{Error, ErrorKind, Result};
@@ -99,7 +99,7 @@ impl Listener {
         time::sleep_until(self.next_attempt)?;
         self.next_attempt = time::after(RECONNECT);
         self.link = Some(connect_within(self.settings.connect_timeout, || {
-            let mut link = Link::connect(&self.config, self.settings.network_timeout)?;
+            let mut link = hosts::connect(&self.config, &self.settings)?;
             link.notifications = Some(VecDeque::new());
             link.query(&self.sql)?;
             Ok(link)

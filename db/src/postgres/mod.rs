@@ -1,14 +1,17 @@
 //! PostgreSQL over Selvage's sockets, from the socket up: `wire` frames messages, `startup`
-//! logs in, `link` keeps the conversation in step and stops cancelled statements, and `client`
-//! runs requests.
+//! logs in, `link` keeps the conversation in step and stops cancelled statements, `hosts`
+//! chooses a server, and `client` runs requests.
 
+mod certificate;
 mod client;
 mod config;
 mod cursor;
 mod effects;
 mod encode;
+mod hosts;
 mod link;
 mod listener;
+mod password;
 mod pin;
 mod prepare;
 mod reachability;

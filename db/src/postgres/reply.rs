@@ -38,6 +38,7 @@ pub(super) fn error(body: &ErrorResponseBody) -> Error {
         "40001" => ErrorKind::SerializationFailure,
         "40P01" => ErrorKind::Deadlock,
         "55P03" => ErrorKind::LockTimeout,
+        "57014" => ErrorKind::StatementTimeout,
         "53100" => ErrorKind::Full,
         _ => ErrorKind::Database,
     };

@@ -1,18 +1,19 @@
-//! Opening a session: address, TLS and password.
+//! Opening a session on one server: TLS and password.
 
 use std::io;
 
 use fallible_iterator::FallibleIterator;
 use postgres_protocol::authentication::md5_hash;
-use postgres_protocol::authentication::sasl::{ChannelBinding, SCRAM_SHA_256, ScramSha256};
+use postgres_protocol::authentication::sasl::{ChannelBinding, SCRAM_SHA_256, SCRAM_SHA_256_PLUS, ScramSha256};
 use postgres_protocol::message::backend::Message;
 use postgres_protocol::message::frontend;
-use selvage_io::net;
-use selvage_runtime::{Cancelled, cancel, offload};
+use selvage_runtime::{Cancelled, offload};
 
-use super::config::{Config, SslMode};
+use super::certificate::Certificate;
+use super::config::{Binding, Config, Host, SslMode};
 use super::wire::{Address, Tls, Wire};
-use super::{reply, tls};
+use super::{password, reply, tls};
+use crate::settings::Settings;
 use crate::{Error, ErrorKind, Result};
 
 /// What it takes to stop a session's statement from outside.
@@ -51,155 +52,140 @@ fn unsuitable(why: &str) -> Failure {
     io::Error::other(why).into()
 }
 
-pub(super) fn connect(config: &Config) -> Result<(Wire, Canceller)> {
-    try_addresses(config).map_err(|failure| {
-        let place = match config.socket_path() {
-            Some(path) => path.display().to_string(),
-            None => format!("{}:{}", config.host, config.port),
-        };
-        let context = format!("cannot connect to PostgreSQL at {place}");
-        match failure {
-            Failure::Io(error) => Error::caused(ErrorKind::Connect, context, &error),
-            Failure::Refused(error) => error.wrap(ErrorKind::Connect, context),
-        }
-    })
+/// One address of one host, and how to log in there.
+pub(super) struct Server<'a> {
+    pub(super) config: &'a Config,
+    pub(super) settings: &'a Settings,
+    pub(super) host: &'a Host,
+    pub(super) address: &'a Address,
 }
 
-fn try_addresses(config: &Config) -> Result<(Wire, Canceller), Failure> {
-    if let Some(path) = config.socket_path() {
-        let address = Address::Unix(path);
-        return log_in(config, Wire::open(&address, None)?, &address, None);
+impl Server<'_> {
+    pub(super) fn connect(&self) -> Result<(Wire, Canceller)> {
+        let context = || self.host.context();
+        self.try_modes().map_err(|failure| match failure {
+            Failure::Io(error) => Error::caused(ErrorKind::Connect, context(), &error),
+            Failure::Refused(error) => error.wrap(ErrorKind::Connect, context()),
+        })
     }
-    let tls = match config.ssl_mode {
-        SslMode::Disable => None,
-        _ => Some((tls::client_config(config)?, config.host.clone())),
-    };
-    let addresses = net::resolve((config.host.as_str(), config.port))?;
-    let mut last = unsuitable("the name has no address");
-    for (index, &address) in addresses.iter().enumerate() {
-        // An address that never answers must leave time for those after it.
-        let left = (addresses.len() - index) as u32;
-        let attempt = || try_modes(config, &Address::Tcp(address), tls.as_ref());
-        let result = match cancel::remaining().filter(|_| left > 1) {
-            Some(remaining) => cancel::with_timeout(remaining / left, attempt),
-            None => attempt(),
-        };
-        match result {
-            Err(failure @ Failure::Io(_)) if cancel::check().is_ok() => last = failure,
-            settled => return settled,
-        }
-    }
-    Err(last)
-}
 
-/// Tries with and without TLS, as far as `sslmode` lets it.
-fn try_modes(
-    config: &Config,
-    address: &Address,
-    tls: Option<&Tls>,
-) -> Result<(Wire, Canceller), Failure> {
-    let optional = matches!(config.ssl_mode, SslMode::Allow | SslMode::Prefer);
-    let mut declined = false;
-    let mut attempt = |tls: Option<&Tls>| {
-        let wire = Wire::open(address, tls)?;
-        if tls.is_some() && !wire.is_encrypted() {
-            declined = true;
-            if !optional {
-                return Err(unsuitable("sslmode requires TLS, which the server lacks"));
-            }
+    /// Tries with and without TLS, as far as `sslmode` lets it.
+    fn try_modes(&self) -> Result<(Wire, Canceller), Failure> {
+        let mode = self.config.ssl_mode;
+        if mode == SslMode::Disable || matches!(self.address, Address::Unix(_)) {
+            return self.log_in(Wire::open(self.address, None)?, None);
         }
-        log_in(config, wire, address, tls)
-    };
-    let (first, second) = match config.ssl_mode {
-        SslMode::Allow => (None, tls),
-        _ => (tls, None),
-    };
-    let failure = match attempt(first) {
-        Err(failure) if optional => failure,
-        settled => return settled,
-    };
-    let other_way_may_work = match &failure {
+        let tls = (tls::client_config(self.config)?, self.host.name.clone());
+        let (first, second) = match mode {
+            SslMode::Allow => (None, Some(&tls)),
+            _ => (Some(&tls), None),
+        };
+        let optional = matches!(mode, SslMode::Allow | SslMode::Prefer);
+        // A failed handshake ends it. Going on in plain text would hide that from the user.
+        let wire = Wire::open(self.address, first)?;
+        let declined = first.is_some() && !wire.is_encrypted();
+        if declined && !optional {
+            return Err(unsuitable("sslmode requires TLS, which the server lacks"));
+        }
         // pg_hba.conf can admit one kind of connection and not the other.
-        Failure::Refused(error) => error.sqlstate() == Some("28000"),
-        Failure::Io(error) => error.kind() == io::ErrorKind::InvalidData,
-    };
-    if !other_way_may_work || declined {
-        return Err(failure);
+        let not_admitted = |failure: &Failure| match failure {
+            Failure::Refused(error) => error.sqlstate() == Some("28000"),
+            Failure::Io(_) => false,
+        };
+        let failure = match self.log_in(wire, first) {
+            Err(failure) if optional && !declined && not_admitted(&failure) => failure,
+            settled => return settled,
+        };
+        let again = self.log_in(Wire::open(self.address, second)?, second);
+        again.map_err(|again| if not_admitted(&again) { failure } else { again })
     }
-    let wire = Wire::open(address, second)?;
-    log_in(config, wire, address, second).map_err(|again| match again {
-        Failure::Refused(error) if error.sqlstate() == Some("28000") => failure,
-        again => again,
-    })
-}
 
-fn log_in(
-    config: &Config,
-    mut wire: Wire,
-    address: &Address,
-    tls: Option<&Tls>,
-) -> Result<(Wire, Canceller), Failure> {
-    let parameters = [
-        ("client_encoding", "UTF8"),
-        ("user", &config.user),
-        ("database", &config.database),
-        ("application_name", &config.application_name),
-    ];
-    let options = config.options.as_deref().map(|text| ("options", text));
-    frontend::startup_message(parameters.into_iter().chain(options), &mut wire.output)?;
-    authenticate(config, &mut wire)?;
-    wire.max_message = i32::MAX;
+    fn log_in(&self, mut wire: Wire, tls: Option<&Tls>) -> Result<(Wire, Canceller), Failure> {
+        let config = self.config;
+        let parameters = [
+            ("client_encoding", "UTF8"),
+            ("user", &config.user),
+            ("database", &config.database),
+            ("application_name", &config.application_name),
+        ];
+        let options = config.options.as_deref().map(|text| ("options", text));
+        frontend::startup_message(parameters.into_iter().chain(options), &mut wire.output)?;
+        self.authenticate(&mut wire)?;
+        wire.max_message = i32::MAX;
 
-    let mut canceller = Canceller {
-        address: address.clone(),
-        tls: tls.filter(|_| wire.is_encrypted()).cloned(),
-        process_id: 0,
-        secret: 0,
-    };
-    loop {
-        match receive(&mut wire)? {
-            Message::BackendKeyData(key) => {
-                (canceller.process_id, canceller.secret) = (key.process_id(), key.secret_key());
+        let mut canceller = Canceller {
+            address: self.address.clone(),
+            tls: tls.filter(|_| wire.is_encrypted()).cloned(),
+            process_id: 0,
+            secret: 0,
+        };
+        loop {
+            match receive(&mut wire)? {
+                Message::BackendKeyData(key) => {
+                    (canceller.process_id, canceller.secret) = (key.process_id(), key.secret_key());
+                }
+                Message::ParameterStatus(_) => {}
+                Message::ReadyForQuery(_) => return Ok((wire, canceller)),
+                _ => return Err(reply::out_of_turn().into()),
             }
-            Message::ParameterStatus(_) => {}
-            Message::ReadyForQuery(_) => return Ok((wire, canceller)),
-            _ => return Err(reply::out_of_turn().into()),
+        }
+    }
+
+    fn authenticate(&self, wire: &mut Wire) -> Result<(), Failure> {
+        let config = self.config;
+        let password = || password::find(config, self.settings, self.host);
+        let request = receive(wire)?;
+        let offers = |mechanism| match &request {
+            Message::AuthenticationSasl(body) => body.mechanisms().any(|m| Ok(m == mechanism)),
+            _ => Ok(false),
+        };
+        let (plain, plus) = (offers(SCRAM_SHA_256)?, offers(SCRAM_SHA_256_PLUS)?);
+        let end_point = (wire.server_certificate())
+            .filter(|_| config.binding != Binding::Disable)
+            .and_then(|der| Certificate::parse(der).ok()?.end_point(der));
+        match (request, end_point) {
+            (_, Some(end_point)) if plus => {
+                let binding = ChannelBinding::tls_server_end_point(end_point);
+                scram(SCRAM_SHA_256_PLUS, binding, &password()?, wire)?;
+            }
+            // Before any password is sent, since whoever asks for it may be in the middle.
+            _ if config.binding == Binding::Require => {
+                let why = "channel_binding=require needs TLS and a server that binds SCRAM to it";
+                return Err(unsuitable(why));
+            }
+            // Saying that we could bind lets the server see if its offer was removed on the way.
+            (_, Some(_)) if plain => {
+                scram(SCRAM_SHA_256, ChannelBinding::unrequested(), &password()?, wire)?;
+            }
+            _ if plain => scram(SCRAM_SHA_256, ChannelBinding::unsupported(), &password()?, wire)?,
+            (Message::AuthenticationOk, _) => return Ok(()),
+            (Message::AuthenticationCleartextPassword, _) => {
+                frontend::password_message(password()?.as_bytes(), &mut wire.output)?;
+            }
+            (Message::AuthenticationMd5Password(body), _) => {
+                let hash = md5_hash(config.user.as_bytes(), password()?.as_bytes(), body.salt());
+                frontend::password_message(hash.as_bytes(), &mut wire.output)?;
+            }
+            _ => {
+                let why = "the server's way of authenticating is not supported";
+                return Err(unsuitable(why));
+            }
+        }
+        match receive(wire)? {
+            Message::AuthenticationOk => Ok(()),
+            _ => Err(reply::out_of_turn().into()),
         }
     }
 }
 
-fn authenticate(config: &Config, wire: &mut Wire) -> Result<(), Failure> {
-    let missing = "the server wants a password: set it in the URL or PGPASSWORD";
-    let password = config.password.as_deref().map(str::as_bytes);
-    let password = || password.ok_or_else(|| unsuitable(missing));
-    match receive(wire)? {
-        Message::AuthenticationOk => return Ok(()),
-        Message::AuthenticationCleartextPassword => {
-            frontend::password_message(password()?, &mut wire.output)?;
-        }
-        Message::AuthenticationMd5Password(body) => {
-            let hash = md5_hash(config.user.as_bytes(), password()?, body.salt());
-            frontend::password_message(hash.as_bytes(), &mut wire.output)?;
-        }
-        Message::AuthenticationSasl(body)
-            if body.mechanisms().any(|name| Ok(name == SCRAM_SHA_256))? =>
-        {
-            scram(password()?, wire)?;
-        }
-        _ => {
-            let why = "the server's way of authenticating is not supported";
-            return Err(unsuitable(why));
-        }
-    }
-    match receive(wire)? {
-        Message::AuthenticationOk => Ok(()),
-        _ => Err(reply::out_of_turn().into()),
-    }
-}
-
-fn scram(password: &[u8], wire: &mut Wire) -> Result<(), Failure> {
-    let mut scram = ScramSha256::new(password, ChannelBinding::unsupported());
-    frontend::sasl_initial_response(SCRAM_SHA_256, scram.message(), &mut wire.output)?;
+fn scram(
+    mechanism: &str,
+    binding: ChannelBinding,
+    password: &str,
+    wire: &mut Wire,
+) -> Result<(), Failure> {
+    let mut scram = ScramSha256::new(password.as_bytes(), binding);
+    frontend::sasl_initial_response(mechanism, scram.message(), &mut wire.output)?;
     let Message::AuthenticationSaslContinue(challenge) = receive(wire)? else {
         return Err(reply::out_of_turn().into());
     };

@@ -13,6 +13,7 @@ use postgres_protocol::message::frontend;
 use selvage_io::net::{TcpStream, UnixStream};
 use selvage_io::tls::TlsStream;
 use selvage_io::tls::rustls::ClientConfig;
+use selvage_io::tls::rustls::pki_types::CertificateDer;
 use selvage_runtime::time;
 
 use super::reachability::Watch;
@@ -109,6 +110,13 @@ impl Wire {
 
     pub(super) fn is_encrypted(&self) -> bool {
         matches!(self.stream, Stream::Tls(_))
+    }
+
+    pub(super) fn server_certificate(&self) -> Option<&CertificateDer<'static>> {
+        match &self.stream {
+            Stream::Plain(_) => None,
+            Stream::Tls(stream) => stream.peer_certificates()?.first(),
+        }
     }
 
     /// Sends all output, then waits for the next message.

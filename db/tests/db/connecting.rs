@@ -179,3 +179,42 @@ fn a_server_that_is_not_postgres_is_a_clear_error() {
         fails(builder.connect(&url), Connect, &[words]);
     }
 }
+
+#[test]
+fn a_password_can_come_from_a_file_or_a_callback() {
+    use std::os::unix::fs::PermissionsExt;
+
+    let hba = "local all postgres trust\nhost all ada 127.0.0.1/32 scram-sha-256\n";
+    let cluster = Cluster::builder().hba(hba).start();
+    cluster.psql("CREATE USER ada PASSWORD 'a:b'");
+    let (port, file) = (cluster.port(), tempfile::NamedTempFile::new().unwrap());
+    let url = format!("postgres://ada@127.0.0.1:{port}/postgres");
+    run(|| {
+        let lines = format!("*:1:*:ada:wrong\n127.0.0.1:{port}:*:ada:a\\:b\n");
+        std::fs::write(&file, lines)?;
+        let from_file = format!("{url}?passfile={}", file.path().display());
+        // PGPASSWORD would come first.
+        let found = patient().connect(&from_file).is_ok();
+        assert_eq!(found, selvage_testkit::psql(&from_file, "SELECT").is_ok());
+        if std::env::var_os("PGPASSWORD").is_none() {
+            assert!(found);
+            std::fs::set_permissions(&file, PermissionsExt::from_mode(0o644))?;
+            fails(patient().connect(&from_file), Connect, &["chmod"]);
+        }
+
+        std::fs::write(&file, "a:b")?;
+        let path = file.path().to_owned();
+        let rotating = patient().password(move |host, asked| {
+            assert_eq!((host, asked), ("127.0.0.1", port));
+            Ok(std::fs::read_to_string(&path)?)
+        });
+        let pool = rotating.clone().connect(&url)?;
+        let _first = pool.acquire()?;
+        cluster.psql("ALTER USER ada PASSWORD 'new'");
+        std::fs::write(&file, "new")?;
+        pool.acquire_nested()?.execute("SELECT 1", ())?;
+        std::fs::remove_file(&file)?;
+        fails(rotating.connect(&url), Connect, &["password callback"]);
+        Ok(())
+    });
+}

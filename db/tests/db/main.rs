@@ -4,8 +4,10 @@
 mod support;
 
 mod cancellation;
+mod certificates;
 mod connecting;
 mod durability;
+mod failover;
 mod groups;
 mod migrations;
 mod network;

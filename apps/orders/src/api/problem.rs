@@ -58,7 +58,7 @@ fn from_refusal(refusal: &Refusal) -> Problem {
 fn from_database(error: &db::Error) -> Option<Problem> {
     use db::ErrorKind::*;
     let (kind, detail) = match error.kind() {
-        PoolTimeout | Overloaded | Busy | LockTimeout => {
+        PoolTimeout | Overloaded | Busy | LockTimeout | StatementTimeout => {
             ("overloaded", "the shop is busy; try again")
         }
         CommitUnknown => (

@@ -1,0 +1,160 @@
+//! Choosing a server among a URL's hosts and their addresses.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use selvage_io::net;
+use selvage_runtime::cancel;
+
+use super::config::{Config, Host, Wanted};
+use super::link::Link;
+use super::startup::Server;
+use super::wire::Address;
+use crate::settings::Settings;
+use crate::{Error, ErrorKind, Result};
+
+/// What a server is at this moment.
+#[derive(Clone, Copy)]
+pub(super) struct Role {
+    standby: bool,
+    read_only: bool,
+}
+
+impl Role {
+    pub(super) fn of(link: &mut Link) -> Result<Self> {
+        let sql = "SELECT pg_catalog.pg_is_in_recovery(), \
+                   pg_catalog.current_setting('transaction_read_only')";
+        let row = link.rows(sql)?.concat();
+        Ok(Self {
+            standby: row.first().is_some_and(|value| value == "t"),
+            read_only: row.get(1).is_some_and(|value| value == "on"),
+        })
+    }
+
+    /// How it differs from what is wanted, if it does.
+    pub(super) fn fault(self, wanted: Wanted) -> Option<&'static str> {
+        match wanted {
+            Wanted::ReadWrite if self.read_only => Some("it is read-only"),
+            Wanted::ReadOnly if !self.read_only => Some("it is not read-only"),
+            Wanted::Primary if self.standby => Some("it is a standby"),
+            Wanted::Standby if !self.standby => Some("it is not a standby"),
+            _ => None,
+        }
+    }
+}
+
+/// Why a round found no server.
+#[derive(Default)]
+struct Round {
+    failures: Vec<Error>,
+    /// A server did not answer in the time that it was given.
+    cut_short: bool,
+}
+
+/// Tries the servers in turn. One that is silent gets a second before the next is tried, and a
+/// second more in each later round. So a dead host delays a failover by little, and a slow one is
+/// still reached.
+pub(super) fn connect(config: &Config, settings: &Settings) -> Result<Link> {
+    let passes = match config.wanted {
+        Wanted::PreferStandby => &[Wanted::Standby, Wanted::Any][..],
+        // A pool that writes has no use for a standby, unless there is nothing else.
+        Wanted::Any if config.refused_write.load(Relaxed) => &[Wanted::ReadWrite, Wanted::Any],
+        ref wanted => std::slice::from_ref(wanted),
+    };
+    let mut patience = Duration::ZERO;
+    loop {
+        patience += Duration::from_secs(1);
+        let mut round = Round::default();
+        for &wanted in passes {
+            round.failures.clear();
+            if let Some(link) = try_hosts(config, settings, wanted, patience, &mut round)? {
+                return Ok(link);
+            }
+        }
+        if !round.cut_short {
+            let mut failures = round.failures.into_iter().rev();
+            let last = failures.next().expect("a URL has a host");
+            return Err(failures.fold(last, |all, earlier| all.context(format_args!("{earlier}; then"))));
+        }
+    }
+}
+
+fn try_hosts(
+    config: &Config,
+    settings: &Settings,
+    wanted: Wanted,
+    patience: Duration,
+    round: &mut Round,
+) -> Result<Option<Link>> {
+    let mut hosts: Vec<_> = config.hosts.iter().enumerate().collect();
+    if config.shuffle {
+        fastrand::shuffle(&mut hosts);
+    } else if matches!(wanted, Wanted::ReadWrite | Wanted::Primary) {
+        hosts.rotate_left(config.last_host.load(Relaxed));
+    }
+    for (index, host) in hosts {
+        let mut addresses = match addresses(host) {
+            Ok(addresses) => addresses,
+            Err(error) => {
+                cancel::check()?;
+                round.failures.push(error);
+                continue;
+            }
+        };
+        if config.shuffle {
+            fastrand::shuffle(&mut addresses);
+        }
+        let alone = config.hosts.len() == 1 && addresses.len() == 1;
+        let limit = if alone { Duration::MAX } else { patience };
+        for address in addresses {
+            let server = Server {
+                config,
+                settings,
+                host,
+                address: &address,
+            };
+            match cancel::with_timeout(limit, || try_server(&server, wanted)) {
+                Ok(link) => {
+                    config.last_host.store(index, Relaxed);
+                    return Ok(Some(link));
+                }
+                Err(error) if error.kind() == ErrorKind::Cancelled => {
+                    cancel::check()?;
+                    round.cut_short = true;
+                }
+                // As in libpq. Trying a wrong password everywhere could lock the account.
+                Err(error) if error.sqlstate().is_some_and(|code| code.starts_with("28")) => {
+                    return Err(error);
+                }
+                Err(error) => round.failures.push(error),
+            }
+        }
+    }
+    Ok(None)
+}
+
+fn addresses(host: &Host) -> Result<Vec<Address>> {
+    if let Some(path) = host.socket_path() {
+        return Ok(vec![Address::Unix(path)]);
+    }
+    match net::resolve((host.name.as_str(), host.port)) {
+        Ok(found) if found.is_empty() => Err(host.unsuitable("the name has no address")),
+        Ok(found) => Ok(found.into_iter().map(Address::Tcp).collect()),
+        Err(cause) => Err(host.unsuitable(cause)),
+    }
+}
+
+fn try_server(server: &Server, wanted: Wanted) -> Result<Link> {
+    let (mut link, host) = (Link::connect(server)?, server.host);
+    if wanted == Wanted::Any {
+        return Ok(link);
+    }
+    let role = Role::of(&mut link).map_err(|error| error.into_connect(host.context()))?;
+    match role.fault(wanted) {
+        None => Ok(link),
+        Some(fault) => {
+            link.close();
+            Err(host.unsuitable(fault))
+        }
+    }
+}

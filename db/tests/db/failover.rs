@@ -1,0 +1,119 @@
+//! Several hosts, and servers that change their roles.
+
+use std::collections::HashSet;
+use std::net::TcpListener;
+
+use anyhow::Result;
+use selvage_db::{Pool, TransactionOptions};
+use selvage_testkit::Cluster;
+
+use crate::support::*;
+
+fn url(ports: &[u16], query: &str) -> String {
+    let hosts: Vec<_> = ports.iter().map(|p| format!("127.0.0.1:{p}")).collect();
+    format!("postgres://postgres@{}/postgres?{query}", hosts.join(","))
+}
+
+const PORT: &str = "SELECT inet_server_port()";
+
+fn port_of(url: &str) -> selvage_db::Result<u16> {
+    patient().connect(url)?.fetch_one(PORT, ())
+}
+
+#[test]
+fn each_target_gets_the_server_that_libpq_picks() {
+    let primary = Cluster::start();
+    let standby = primary.synchronous_standby();
+    let (a, b) = (primary.port(), standby.port());
+    run(|| {
+        for (ports, target, expected) in [
+            (&[1, b, a][..], "any", Some(b)),
+            (&[b, a], "read-write", Some(a)),
+            (&[b, a], "primary", Some(a)),
+            (&[a, b], "read-only", Some(b)),
+            (&[a, b], "standby", Some(b)),
+            (&[a, b], "prefer-standby", Some(b)),
+            (&[1, a], "prefer-standby", Some(a)),
+            (&[1, b], "primary", None),
+            (&[a], "standby", None),
+        ] {
+            let url = url(ports, &format!("target_session_attrs={target}"));
+            assert_eq!(port_of(&url).ok(), expected, "{url}");
+            let theirs = selvage_testkit::psql(&url, PORT).ok();
+            assert_eq!(theirs, expected.map(|port| port.to_string()), "{url}");
+        }
+        let neither = port_of(&url(&[1, b], "target_session_attrs=primary"));
+        fails(neither, Connect, &["127.0.0.1:1:", "it is a standby"]);
+
+        let random = url(&[a, b], "load_balance_hosts=random");
+        let mut seen = HashSet::new();
+        eventually(|| (seen.insert(port_of(&random).unwrap()), seen.len()).1 == 2);
+
+        // It accepts connections, and never answers.
+        let silent = TcpListener::bind("127.0.0.1:0")?;
+        assert_eq!(port_of(&url(&[silent.local_addr()?.port(), a], ""))?, a);
+        Ok(())
+    });
+}
+
+/// Writes until it works. Every failure on the way must be one that a service answers with 503.
+fn write_eventually(pool: &Pool, n: i64) {
+    let sql = "INSERT INTO t VALUES ($1) ON CONFLICT DO NOTHING";
+    eventually(|| match pool.execute(sql, (n,)) {
+        Err(error) if !error.is_transient() => panic!("{error:?}"),
+        written => written.is_ok(),
+    });
+}
+
+#[test]
+fn a_pool_follows_a_promotion() {
+    for query in ["", "target_session_attrs=read-write"] {
+        let primary = Cluster::start();
+        let standby = primary.synchronous_standby();
+        run(|| {
+            let pool = Pool::connect(&url(&[primary.port(), standby.port()], query))?;
+            pool.script(TABLE)?;
+            write_eventually(&pool, 1);
+            primary.crash();
+            eventually(|| pool.execute(INSERT, (2,)).is_err() && pool.ping().is_err());
+            standby.promote();
+            write_eventually(&pool, 3);
+            assert_eq!(numbers(&pool)?, [1, 3]);
+            Ok(pool.ping()?)
+        });
+    }
+}
+
+#[test]
+fn a_pool_leaves_a_server_that_stays_up_but_stops_taking_writes() {
+    let [old, new] = [(); 2].map(|()| Cluster::start());
+    let set_read_only = |cluster: &Cluster, value| {
+        cluster.psql(&format!("ALTER SYSTEM SET default_transaction_read_only = {value}"));
+        cluster.psql("SELECT pg_reload_conf()");
+        eventually(|| cluster.psql("SHOW transaction_read_only") == value);
+    };
+    [&old, &new].map(|cluster| cluster.psql(TABLE));
+    run(|| -> Result<()> {
+        let both = url(&[old.port(), new.port()], "");
+        let pool = patient().min_size(4).connect(&both)?;
+        eventually(|| pool.stats().idle == 4);
+
+        let read_only = TransactionOptions::new().read_only();
+        let mistake = pool.transaction_with(read_only, |tx| tx.execute(INSERT, (0,)));
+        assert!(!fails(mistake, Database, &["read-only"]).is_transient());
+
+        set_read_only(&old, "on");
+        fails(pool.execute(INSERT, (0,)), ReadOnly, &["takes no writes"]);
+        write_eventually(&pool, 1);
+        assert_eq!(new.psql("SELECT n FROM t"), "1");
+        let sessions = "SELECT count(*) FROM pg_stat_activity WHERE application_name = 'selvage'";
+        eventually(|| old.psql(sessions) == "0");
+
+        // With nowhere to write, reads go on and the probe fails.
+        set_read_only(&new, "on");
+        eventually(|| pool.ping().is_err() && pool.execute("SELECT 1", ()).is_ok());
+        set_read_only(&old, "off");
+        write_eventually(&pool, 2);
+        Ok(())
+    });
+}
