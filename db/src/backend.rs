@@ -10,7 +10,7 @@ use std::time::Duration;
 use selvage_runtime::cancel;
 use selvage_runtime::overload::Permit;
 
-use crate::request::{Output, Request};
+use crate::request::{Copy, Output, Request};
 use crate::settings::Settings;
 use crate::{Error, ErrorKind, Result, Row, TransactionOptions};
 
@@ -86,6 +86,14 @@ pub(crate) trait Client: Any + Send {
     /// Clears what borrowers and the set-up SQL have left. Returns `false` if that takes a new
     /// connection.
     fn reset(&mut self) -> Result<bool>;
+
+    /// Runs a `COPY` to or from the client, and returns its number of rows.
+    fn copy(&mut self, _sql: &str, _: Option<TransactionOptions>, _: Copy) -> Result<u64> {
+        Err(Error::new(
+            ErrorKind::Unsupported,
+            "only PostgreSQL has COPY",
+        ))
+    }
 
     /// Whether an idle session's socket is open and silent, as it should be.
     fn is_quiet(&self) -> bool {

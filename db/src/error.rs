@@ -104,6 +104,8 @@ pub enum ErrorKind {
     Encode,
     /// A column is missing or does not fit the Rust type.
     Decode,
+    /// The reader or the writer that was given to `COPY` failed.
+    Io,
     /// A URL, variable or pool setting is wrong.
     Config,
     /// The migrations are malformed or disagree with the database's record of them.
@@ -146,7 +148,10 @@ impl Error {
         // A refused value may only have seemed to be a stale statement's fault.
         let class = self.sqlstate().and_then(|code| code.get(..2));
         let data = matches!(class, Some("22" | "23"));
-        let database = matches!(self.kind(), Busy | LockTimeout | StatementTimeout | ReadOnly | Full);
+        let database = matches!(
+            self.kind(),
+            Busy | LockTimeout | StatementTimeout | ReadOnly | Full
+        );
         pool || network || database || self.calls_for_rerun() && !data
     }
 

@@ -78,6 +78,7 @@ mod lending;
 mod stream;
 
 mod connection;
+mod copy;
 mod transaction;
 
 mod pool;

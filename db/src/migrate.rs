@@ -6,7 +6,7 @@ use std::fs::{File, TryLockError};
 use std::path::Path;
 use std::time::Duration;
 
-use selvage_runtime::{cancel, offload, time};
+use selvage_runtime::{offload, time};
 use sqlx_core::migrate::Migration;
 
 pub use self::files::Migrations;

@@ -1,5 +1,6 @@
 //! What a session asks of an engine, and what it gets back.
 
+use std::io::{Read, Write};
 use std::ops::Range;
 
 use crate::{Arguments, Row, TransactionOptions};
@@ -86,4 +87,10 @@ impl Output {
             .checked_sub(1)
             .map_or(0, |previous| self.outcomes[previous].end)
     }
+}
+
+/// The other end of a `COPY`.
+pub(crate) enum Copy<'a> {
+    In(&'a mut dyn Read),
+    Out(&'a mut dyn Write),
 }

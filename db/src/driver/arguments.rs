@@ -3,7 +3,7 @@
 use std::fmt;
 use std::ops::Range;
 
-use jiff::Timestamp;
+use ipnet::IpNet;
 use jiff::civil::{Date, DateTime, Time};
 use rust_decimal::Decimal;
 use sqlx_core::encode::{Encode, IsNull};
@@ -11,7 +11,7 @@ use sqlx_core::error::BoxDynError;
 use uuid::Uuid;
 
 use self::sealed::{Sealed, Target};
-use super::Db;
+use super::{Db, Interval};
 use crate::{Error, ErrorKind, Result};
 
 /// The values for a statement's `$1`, `$2`, …: a tuple of up to 16, or [`Arguments`].
@@ -44,7 +44,7 @@ mod sealed {
 #[derive(Clone, Default)]
 pub struct Arguments {
     pub(crate) values: Vec<Argument>,
-    /// The members of every array.
+    /// The members of every array and record.
     pub(crate) elements: Vec<Argument>,
     /// The contents of every string, byte string and JSON document.
     pub(crate) bytes: Vec<u8>,
@@ -61,12 +61,17 @@ pub(crate) enum Argument {
     Bytes(Range<usize>),
     Json(Range<usize>),
     Uuid(Uuid),
-    Timestamp(Timestamp),
+    /// In UTC. Here and in the next, the greatest and least values stand for the infinities.
+    Timestamp(DateTime),
     DateTime(DateTime),
     Date(Date),
     Time(Time),
     Decimal(Decimal),
+    Interval(Interval),
+    Network(IpNet),
     Array(Range<usize>),
+    /// Each field's name, and then its value.
+    Record(Range<usize>),
 }
 
 impl Arguments {
@@ -116,6 +121,13 @@ impl Arguments {
         self.bytes.len() - bytes.len()..self.bytes.len()
     }
 
+    /// Makes the values from `first` on the members of an array or a record.
+    pub(crate) fn gather(&mut self, first: usize) -> Range<usize> {
+        let start = self.elements.len();
+        self.elements.extend(self.values.drain(first..));
+        start..self.elements.len()
+    }
+
     /// Appends `params` and says where they went.
     pub(crate) fn append(&mut self, params: impl Params) -> Range<usize> {
         let start = self.len();
@@ -163,7 +175,10 @@ impl Argument {
             Self::Date(_) => "a Date",
             Self::Time(_) => "a Time",
             Self::Decimal(_) => "a Decimal",
+            Self::Interval(_) => "an interval",
+            Self::Network(_) => "an IP address",
             Self::Array(_) => "an array",
+            Self::Record(_) => "a struct",
         }
     }
 }
@@ -189,6 +204,7 @@ impl Sealed for &Arguments {
             Argument::Bytes(range) => Argument::Bytes(shift(range, bytes)),
             Argument::Json(range) => Argument::Json(shift(range, bytes)),
             Argument::Array(range) => Argument::Array(shift(range, elements)),
+            Argument::Record(range) => Argument::Record(shift(range, elements)),
             other => other.clone(),
         };
         target.values.extend(self.values.iter().map(moved));

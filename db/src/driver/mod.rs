@@ -2,6 +2,8 @@
 //! It is what makes sqlx's `Encode`, `Decode` and `FromRow` work here.
 
 pub(crate) mod arguments;
+mod interval;
+pub(crate) mod literal;
 mod required;
 pub(crate) mod row;
 
@@ -12,6 +14,7 @@ use postgres_types::{Kind, Type as PgType};
 use sqlx_core::error::{BoxDynError, UnexpectedNullError};
 
 pub use arguments::{Arguments, Params};
+pub use interval::Interval;
 use required::{NoAsync, Value};
 pub use row::{Record, Row};
 

@@ -84,7 +84,9 @@ impl<'a> Certificate<'a> {
                 | ParsedExtension::KeyUsage(_)
                 | ParsedExtension::ExtendedKeyUsage(_)
                 | ParsedExtension::SubjectAlternativeName(_) => {}
-                _ if extension.critical => return Err(CertificateError::UnhandledCriticalExtension),
+                _ if extension.critical => {
+                    return Err(CertificateError::UnhandledCriticalExtension);
+                }
                 _ => {}
             }
         }
@@ -107,7 +109,11 @@ impl<'a> Certificate<'a> {
 
     fn is_from_root(&self, root: &TrustAnchor<'_>, algorithms: Algorithms) -> bool {
         // An anchor keeps only the insides of its name and key.
-        let whole = |inside: &[u8]| Sequence::new(inside.into()).to_der_vec().unwrap_or_default();
+        let whole = |inside: &[u8]| {
+            Sequence::new(inside.into())
+                .to_der_vec()
+                .unwrap_or_default()
+        };
         root.name_constraints.is_none()
             && whole(&root.subject) == self.0.issuer().as_raw()
             && self.is_signed_by(&whole(&root.subject_public_key_info).into(), algorithms)
@@ -133,7 +139,13 @@ impl<'a> Certificate<'a> {
         }) {
             return false;
         }
-        let Some(Ok(name)) = self.0.subject().iter_common_name().next().map(|n| n.as_str()) else {
+        let Some(Ok(name)) = self
+            .0
+            .subject()
+            .iter_common_name()
+            .next()
+            .map(|n| n.as_str())
+        else {
             return false;
         };
         let host = host.to_str();
@@ -152,32 +164,34 @@ impl<'a> Certificate<'a> {
             _ => signature.algorithm.to_owned(),
         };
         let is = |any: &[_]| any.contains(&hash);
-        Some(if is(&[
-            oid::OID_PKCS1_MD5WITHRSAENC,
-            oid::OID_PKCS1_SHA1WITHRSA,
-            oid::OID_PKCS1_SHA256WITHRSA,
-            oid::OID_SIG_ECDSA_WITH_SHA256,
-            oid::OID_HASH_SHA1,
-            oid::OID_NIST_HASH_SHA256,
-        ]) {
-            Sha256::digest(der).to_vec()
-        } else if is(&[oid::OID_PKCS1_SHA224WITHRSA, oid::OID_SIG_ECDSA_WITH_SHA224]) {
-            Sha224::digest(der).to_vec()
-        } else if is(&[
-            oid::OID_PKCS1_SHA384WITHRSA,
-            oid::OID_SIG_ECDSA_WITH_SHA384,
-            oid::OID_NIST_HASH_SHA384,
-        ]) {
-            Sha384::digest(der).to_vec()
-        } else if is(&[
-            oid::OID_PKCS1_SHA512WITHRSA,
-            oid::OID_SIG_ECDSA_WITH_SHA512,
-            oid::OID_NIST_HASH_SHA512,
-        ]) {
-            Sha512::digest(der).to_vec()
-        } else {
-            return None;
-        })
+        Some(
+            if is(&[
+                oid::OID_PKCS1_MD5WITHRSAENC,
+                oid::OID_PKCS1_SHA1WITHRSA,
+                oid::OID_PKCS1_SHA256WITHRSA,
+                oid::OID_SIG_ECDSA_WITH_SHA256,
+                oid::OID_HASH_SHA1,
+                oid::OID_NIST_HASH_SHA256,
+            ]) {
+                Sha256::digest(der).to_vec()
+            } else if is(&[oid::OID_PKCS1_SHA224WITHRSA, oid::OID_SIG_ECDSA_WITH_SHA224]) {
+                Sha224::digest(der).to_vec()
+            } else if is(&[
+                oid::OID_PKCS1_SHA384WITHRSA,
+                oid::OID_SIG_ECDSA_WITH_SHA384,
+                oid::OID_NIST_HASH_SHA384,
+            ]) {
+                Sha384::digest(der).to_vec()
+            } else if is(&[
+                oid::OID_PKCS1_SHA512WITHRSA,
+                oid::OID_SIG_ECDSA_WITH_SHA512,
+                oid::OID_NIST_HASH_SHA512,
+            ]) {
+                Sha512::digest(der).to_vec()
+            } else {
+                return None;
+            },
+        )
     }
 }
 

@@ -15,10 +15,11 @@ use super::hosts::{self, Role};
 use super::link::{Link, command, unsendable};
 use super::prepare::{Cache, Plan};
 use super::state::State;
+use super::succession::Succession;
 use super::{Config, cursor, encode, reply};
 use crate::backend::{self, Client as _, Engine, Target};
 use crate::driver::Column;
-use crate::request::{Output, Request};
+use crate::request::{Copy, Output, Request};
 use crate::settings::Settings;
 use crate::{Error, ErrorKind, Isolation, Result, Row, TransactionOptions};
 
@@ -63,6 +64,10 @@ impl Target for Config {
         let state = State::start(&mut link, &self, settings.idle_in_transaction_timeout)
             .map_err(|error| error.into_connect("cannot start a PostgreSQL session"))?;
         link.is_direct = !state.pooled;
+        if state.takes_writes {
+            self.took_writes.store(true, Relaxed);
+            Succession::watch(&mut link, &self, settings);
+        }
         Ok(Box::new(Client {
             link,
             cache: Cache::new(settings.statement_cache, state.pooled),
@@ -145,6 +150,38 @@ impl backend::Client for Client {
         self.link.drain()
     }
 
+    fn copy(
+        &mut self,
+        sql: &str,
+        transaction: Option<TransactionOptions>,
+        data: Copy,
+    ) -> Result<u64> {
+        // PgBouncer loses count of Syncs over a COPY, so only a transaction keeps its session.
+        if self.state.pooled && transaction.is_none() && !self.in_transaction() {
+            let copied = self.copy(sql, Some(TransactionOptions::new()), data);
+            if copied.is_ok() {
+                self.script("COMMIT", None)?;
+            } else if !self.link.is_ended() && self.in_transaction() {
+                self.rollback()?;
+            }
+            return copied;
+        }
+        let begin = self.begin(transaction);
+        let after_begin = begin.and(self.state.after_begin.as_deref());
+        let mut statements = begin.into_iter().chain(after_begin).chain([sql]);
+        (self.link).queue(move |output| statements.try_for_each(|sql| command(sql, output)))?;
+        let mut effects = Effects::of_script(sql);
+        effects.writes |= matches!(data, Copy::In(_));
+        self.link.only_reads = transaction.is_some_and(|options| options.read_only);
+        self.note(effects, transaction.is_some());
+        self.link.may_commit = transaction.is_none() && effects.writes;
+        self.link.flush();
+        match data {
+            Copy::In(data) => self.link.copy_in(data),
+            Copy::Out(data) => self.link.copy_out(data),
+        }
+    }
+
     fn control(&mut self, sql: &str) -> Result<()> {
         // As on SQLite, and as when the session has to end, no savepoint survives the stop.
         if self.link.is_stopped {
@@ -160,6 +197,11 @@ impl backend::Client for Client {
     }
 
     fn ping(&mut self) -> Result<()> {
+        if self.link.is_replaced() {
+            return Err(self
+                .link
+                .lose(&io::Error::other("another server has taken over")));
+        }
         match self.in_transaction() {
             true => self.link.drain(),
             false => self.check_role(),
@@ -187,12 +229,15 @@ impl backend::Client for Client {
         self.link.query(&self.state.reset)?;
         if std::mem::take(&mut self.link.refused_write) {
             self.config.refused_write.store(true, Relaxed);
-            self.check_role()?;
+            self.require(Wanted::ReadWrite)?;
         }
         Ok(true)
     }
 
     fn finish_pending(&mut self) -> Result<()> {
+        if std::mem::take(&mut self.link.is_copying) {
+            (self.link).end(Error::new(ErrorKind::Aborted, "a panic cut a COPY short"));
+        }
         self.link.check()?;
         // The failure of rows that nobody wanted shows in the transaction's status.
         if !self.link.is_ready()
@@ -213,7 +258,7 @@ impl backend::Client for Client {
     }
 
     fn is_quiet(&self) -> bool {
-        self.link.wire.is_quiet()
+        self.link.wire.is_quiet() && !self.link.is_replaced()
     }
 
     fn was_lost(&self) -> bool {
@@ -228,19 +273,28 @@ impl backend::Client for Client {
 impl Client {
     /// Ends the session if its server is no longer of the kind that the pool needs.
     fn check_role(&mut self) -> Result<()> {
-        let wanted = match self.config.wanted {
-            Wanted::Any if self.config.refused_write.load(Relaxed) => Wanted::ReadWrite,
+        // A pool that has only ever had standbys is not harmed by one mistaken write.
+        let writes = [&self.config.took_writes, &self.config.refused_write];
+        match self.config.wanted {
+            Wanted::Any if writes.iter().all(|flag| flag.load(Relaxed)) => {
+                self.require(Wanted::ReadWrite)
+            }
             // Unlike a bare Sync, an empty query goes through a pooler to the server.
-            Wanted::Any | Wanted::PreferStandby => return self.link.query(""),
-            wanted => wanted,
-        };
+            Wanted::Any | Wanted::PreferStandby => self.link.query(""),
+            wanted => self.require(wanted),
+        }
+    }
+
+    fn require(&mut self, wanted: Wanted) -> Result<()> {
         let Some(fault) = Role::of(&mut self.link)?.fault(wanted) else {
             return Ok(());
         };
         // The pool's other connections may be to the same server.
         self.link.lost = true;
         let error = Error::new(ErrorKind::Disconnected, fault);
-        Err(self.link.end(error.context("this server does not suit the pool")))
+        Err(self
+            .link
+            .end(error.context("this server does not suit the pool")))
     }
 
     /// Queues the request and lets `exchange` see it through. If a cached plan proves stale and
@@ -251,6 +305,7 @@ impl Client {
         max_rows: i32,
         mut exchange: impl FnMut(&mut Self, &mut Progress) -> Result<T>,
     ) -> Result<T> {
+        request.statements.iter().try_for_each(encode::check_size)?;
         let from_scratch = !self.in_transaction();
         self.link.only_reads = (request.transaction).is_some_and(|options| options.read_only);
         loop {

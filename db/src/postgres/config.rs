@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use percent_encoding::percent_decode_str;
 
+use super::succession::Findings;
 use crate::{Error, ErrorKind, Result};
 
 /// Each URL parameter, with the variable that stands in for it.
@@ -49,10 +50,13 @@ pub(crate) struct Config {
     /// `None` means the system's roots.
     pub(super) root_certificate: Option<PathBuf>,
     pub(super) client_certificate: Option<(PathBuf, PathBuf)>,
-    /// The host that last gave a connection. This and the next are hints, and guard no data.
+    /// The host that last gave a connection. This and the next two are hints, and guard no data.
     pub(super) last_host: AtomicUsize,
     /// A server has refused this pool's write because it is read-only.
     pub(super) refused_write: AtomicBool,
+    /// The pool has had a session that was not read-only.
+    pub(super) took_writes: AtomicBool,
+    pub(super) findings: Findings,
 }
 
 pub(super) struct Host {
@@ -179,6 +183,8 @@ impl Config {
             client_certificate,
             last_host: AtomicUsize::new(0),
             refused_write: AtomicBool::new(false),
+            took_writes: AtomicBool::new(false),
+            findings: Findings::default(),
         })
     }
 }
@@ -228,16 +234,26 @@ fn hosts(names: Option<String>, ports: Option<String>) -> Result<Vec<Host>> {
     let (names, ports) = (names.unwrap_or_default(), ports.unwrap_or_default());
     let [count, port_count] = [&names, &ports].map(|list| list.split(',').count());
     if port_count > 1 && port_count != count {
-        return Err(invalid(format!("it has {port_count} ports for {count} hosts")));
+        return Err(invalid(format!(
+            "it has {port_count} ports for {count} hosts"
+        )));
     }
     let host = |(name, port): (&str, &str)| {
         let port = if port.is_empty() { "5432" } else { port };
         Ok(Host {
-            name: if name.is_empty() { DEFAULT_SOCKET } else { name }.into(),
-            port: (port.parse()).map_err(|_| invalid(format!("the port is not a number. {ESCAPE}")))?,
+            name: if name.is_empty() {
+                DEFAULT_SOCKET
+            } else {
+                name
+            }
+            .into(),
+            port: (port.parse())
+                .map_err(|_| invalid(format!("the port is not a number. {ESCAPE}")))?,
         })
     };
-    (names.split(',').zip(ports.split(',').cycle())).map(host).collect()
+    (names.split(',').zip(ports.split(',').cycle()))
+        .map(host)
+        .collect()
 }
 
 const ESCAPE: &str = "Percent-encode any of @ / ? & % in a password";

@@ -34,10 +34,11 @@ const WRITE_WORDS: [&str; 14] = [
 ];
 const QUERY_VERBS: [&str; 6] = ["explain", "select", "show", "table", "values", "with"];
 /// The other statements that leave the session as it was.
-const PLAIN_VERBS: [&str; 15] = [
+const PLAIN_VERBS: [&str; 16] = [
     "abort",
     "begin",
     "commit",
+    "copy",
     "delete",
     "end",
     "insert",

@@ -10,7 +10,7 @@ use bytes::{BufMut, BytesMut};
 use postgres_protocol::IsNull;
 use postgres_protocol::message::frontend::{self, BindError};
 use postgres_protocol::types::{self as wire, ArrayDimension};
-use postgres_types::{Kind, ToSql, Type};
+use postgres_types::{Field, Kind, ToSql, Type};
 use sqlx_core::error::BoxDynError;
 
 use super::link::unsendable;
@@ -18,12 +18,25 @@ use super::prepare::Plan;
 use crate::driver::arguments::{Argument, check_count};
 use crate::driver::{TypeInfo, base};
 use crate::request::Statement;
-use crate::types::Decimal;
-use crate::types::numeric::{in_range, narrow};
+use crate::types::numeric::{exact, in_range, narrow};
+use crate::types::times::EPOCH;
+use crate::types::{Date, DateTime, Decimal};
 use crate::{Arguments, Error, ErrorKind, Result};
 
 const TEXT: i16 = 0;
 const BINARY: i16 = 1;
+
+/// The protocol counts parameters in 16 bits.
+pub(super) fn check_size(statement: &Statement) -> Result<()> {
+    let count = statement.arguments.len();
+    if count <= u16::MAX.into() {
+        return Ok(());
+    }
+    let message = format!(
+        "a statement can have 65,535 parameters, and this has {count}; bind arrays, or use COPY"
+    );
+    Err(Error::new(ErrorKind::Encode, message))
+}
 
 /// Writes the messages that bind `statement` to the unnamed portal. Returns whether the server will
 /// describe its columns afresh.
@@ -155,6 +168,7 @@ fn encode(
         (&A::Integer(n), &Type::NUMERIC) => return native(&Decimal::from(n), ty, output),
         (&A::Integer(n), &Type::FLOAT8) => wire::float8_to_sql(n as f64, output),
         (&A::Integer(n), &Type::FLOAT4) => wire::float4_to_sql(n as f32, output),
+        (&A::Float(x), &Type::NUMERIC) => return native(&exact(&format!("{x:e}"))?, ty, output),
         (&A::Float(x), &Type::FLOAT8) => wire::float8_to_sql(x, output),
         (&A::Float(x), &Type::FLOAT4) => wire::float4_to_sql(narrow(x)?, output),
         (A::Bytes(value), &Type::BYTEA) => output.put_slice(bytes(value)),
@@ -166,9 +180,27 @@ fn encode(
             return string(bytes(value), output);
         }
         (A::Uuid(value), &Type::UUID) => return native(value, ty, output),
-        (A::Timestamp(value), &Type::TIMESTAMPTZ) => return native(value, ty, output),
-        (A::DateTime(value), &Type::TIMESTAMP) => return native(value, ty, output),
+        (&A::Timestamp(at), &Type::TIMESTAMPTZ) | (&A::DateTime(at), &Type::TIMESTAMP) => {
+            wire::timestamp_to_sql(microseconds(at), output);
+        }
+        (&A::Date(Date::MIN), &Type::DATE) => wire::date_to_sql(i32::MIN, output),
         (A::Date(value), &Type::DATE) => return native(value, ty, output),
+        (A::Interval(value), &Type::INTERVAL) => {
+            output.put_i64(value.microseconds);
+            output.put_i32(value.days);
+            output.put_i32(value.months);
+        }
+        (A::Network(value), &Type::INET | &Type::CIDR) => {
+            wire::inet_to_sql(value.addr(), value.prefix_len(), output);
+        }
+        (A::Record(given), _) if let Kind::Composite(fields) = ty.kind() => {
+            record(
+                &arguments.elements[given.clone()],
+                fields,
+                arguments,
+                output,
+            )?;
+        }
         (A::Time(value), &Type::TIME) => return native(value, ty, output),
         (A::Decimal(value), &Type::NUMERIC) => return native(value, ty, output),
         (A::Array(members), _) if let Kind::Array(element) = ty.kind() => {
@@ -183,6 +215,43 @@ fn encode(
         _ => return Err("the types do not match".into()),
     }
     Ok(IsNull::No)
+}
+
+fn microseconds(at: DateTime) -> i64 {
+    match at {
+        DateTime::MAX => i64::MAX,
+        DateTime::MIN => i64::MIN,
+        _ => at.duration_since(EPOCH).as_nanos().div_euclid(1000) as i64,
+    }
+}
+
+/// Writes a composite value from `given`, which has each field's name and then its value.
+fn record(
+    given: &[Argument],
+    fields: &[Field],
+    arguments: &Arguments,
+    output: &mut BytesMut,
+) -> Result<(), BoxDynError> {
+    let (given, _) = given.as_chunks();
+    if given.len() != fields.len() {
+        return Err(format!("it has {} fields, not {}", given.len(), fields.len()).into());
+    }
+    output.put_i32(fields.len().try_into()?);
+    for field in fields {
+        let (name, ty) = (field.name(), field.type_());
+        let is_it = |[given, _]: &&[Argument; 2]| matches!(given, Argument::Text(text) if arguments.bytes[text.clone()] == *name.as_bytes());
+        let [_, value] =
+            (given.iter().find(is_it)).ok_or_else(|| format!("it has no field {name:?}"))?;
+        output.put_u32(ty.oid());
+        let start = output.len();
+        output.put_i32(-1);
+        let written = encode(value, ty, arguments, output);
+        if let IsNull::No = written.map_err(|cause| format!("in its field {name:?}: {cause}"))? {
+            let length = i32::try_from(output.len() - start - 4)?;
+            output[start..start + 4].copy_from_slice(&length.to_be_bytes());
+        }
+    }
+    Ok(())
 }
 
 /// Whether the type's binary form is its text.

@@ -1,5 +1,6 @@
 //! Choosing a server among a URL's hosts and their addresses.
 
+use std::net::SocketAddr;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
@@ -12,6 +13,8 @@ use super::startup::Server;
 use super::wire::Address;
 use crate::settings::Settings;
 use crate::{Error, ErrorKind, Result};
+
+const PATIENCE: Duration = Duration::from_secs(1);
 
 /// What a server is at this moment.
 #[derive(Clone, Copy)]
@@ -49,6 +52,8 @@ struct Round {
     failures: Vec<Error>,
     /// A server did not answer in the time that it was given.
     cut_short: bool,
+    /// An address that is not worth trying.
+    except: Option<SocketAddr>,
 }
 
 /// Tries the servers in turn. One that is silent gets a second before the next is tried, and a
@@ -63,7 +68,7 @@ pub(super) fn connect(config: &Config, settings: &Settings) -> Result<Link> {
     };
     let mut patience = Duration::ZERO;
     loop {
-        patience += Duration::from_secs(1);
+        patience += PATIENCE;
         let mut round = Round::default();
         for &wanted in passes {
             round.failures.clear();
@@ -74,9 +79,26 @@ pub(super) fn connect(config: &Config, settings: &Settings) -> Result<Link> {
         if !round.cut_short {
             let mut failures = round.failures.into_iter().rev();
             let last = failures.next().expect("a URL has a host");
-            return Err(failures.fold(last, |all, earlier| all.context(format_args!("{earlier}; then"))));
+            return Err(failures.fold(last, |all, earlier| {
+                all.context(format_args!("{earlier}; then"))
+            }));
         }
     }
+}
+
+/// Whether a server at an address other than `except` is of the kind wanted.
+pub(super) fn other_than(
+    except: SocketAddr,
+    config: &Config,
+    settings: &Settings,
+    wanted: Wanted,
+) -> bool {
+    let mut round = Round {
+        except: Some(except),
+        ..Round::default()
+    };
+    let found = try_hosts(config, settings, wanted, PATIENCE, &mut round);
+    found.ok().flatten().map(Link::close).is_some()
 }
 
 fn try_hosts(
@@ -105,7 +127,12 @@ fn try_hosts(
             fastrand::shuffle(&mut addresses);
         }
         let alone = config.hosts.len() == 1 && addresses.len() == 1;
-        let limit = if alone { Duration::MAX } else { patience };
+        let limit = match alone && round.except.is_none() {
+            true => Duration::MAX,
+            false => patience,
+        };
+        addresses
+            .retain(|address| !matches!(address, &Address::Tcp(at) if Some(at) == round.except));
         for address in addresses {
             let server = Server {
                 config,

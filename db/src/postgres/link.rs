@@ -61,11 +61,26 @@ pub(super) struct Link {
     pub(super) only_reads: bool,
     /// A write was refused though it did not, so the server may be a standby by now.
     pub(super) refused_write: bool,
+    /// The server may answer the present statement by starting a `COPY`.
+    pub(super) expects_copy: bool,
+    /// A `COPY` has started. If this outlasts its call, the caller's reader or writer panicked.
+    pub(super) is_copying: bool,
+    pub(super) lookout: Option<Box<dyn Lookout>>,
     /// Why the session is unusable.
     ended: Option<Error>,
     pub(super) lost: bool,
     /// Where notifications go. Only a listener keeps them.
     pub(super) notifications: Option<VecDeque<NotificationResponseBody>>,
+}
+
+/// Finds out whether a server that is silent has been replaced.
+pub(super) trait Lookout: Send {
+    /// How long to wait for the server before looking into it.
+    fn first_silence(&self) -> Duration;
+    /// Looks into a `silence`, and says how long the next may be.
+    fn after_silence(&self, server: &Canceller, silence: Duration) -> Duration;
+    /// Whether this session or another has found that it has. Never parks.
+    fn is_replaced(&self) -> bool;
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -107,6 +122,9 @@ impl Link {
             is_stopped: false,
             only_reads: false,
             refused_write: false,
+            expects_copy: false,
+            is_copying: false,
+            lookout: None,
             ended: None,
             lost: false,
             notifications: None,
@@ -177,19 +195,7 @@ impl Link {
                     }
                 }
                 message if self.pin.absorbs(&message) => {}
-                Message::ErrorResponse(body) => {
-                    let mut error = reply::error(&body);
-                    if error.sqlstate() == Some("25006") && !self.only_reads {
-                        self.refused_write = true;
-                        error = error.wrap(ErrorKind::ReadOnly, "the server takes no writes");
-                    }
-                    if error.kind() == ErrorKind::Disconnected {
-                        self.lost = true;
-                        return Err(self.end(error));
-                    }
-                    self.failure.get_or_insert(error);
-                    self.sync();
-                }
+                Message::ErrorResponse(body) => self.fail(reply::error(&body))?,
                 Message::NoticeResponse(body) => {
                     self.unreplicated |= reply::warns_of_no_replica(&body);
                 }
@@ -199,14 +205,78 @@ impl Link {
                     }
                 }
                 Message::ParameterStatus(_) | Message::CloseComplete => {}
-                Message::CopyInResponse(_) | Message::CopyOutResponse(_) => {
+                Message::CopyInResponse(_) | Message::CopyOutResponse(_) if !self.expects_copy => {
                     self.may_commit = false;
-                    let message = "COPY to or from the client is not supported";
+                    let message = "run COPY with copy_in, copy_rows or copy_out";
                     return Err(self.end(Error::new(ErrorKind::Unsupported, message)));
                 }
                 message => return Ok(Some(message)),
             }
         }
+    }
+
+    /// Takes note of the server's error. It fails only if that ends the session.
+    fn fail(&mut self, mut error: Error) -> Result<()> {
+        if error.kind() == ErrorKind::Disconnected {
+            self.lost = true;
+            return Err(self.end(error));
+        }
+        if error.sqlstate() == Some("25006") && !self.only_reads {
+            self.refused_write = true;
+            error = error.wrap(ErrorKind::ReadOnly, "the server takes no writes");
+        }
+        self.failure.get_or_insert(error);
+        self.sync();
+        Ok(())
+    }
+
+    /// Whether the server has refused the exchange so far. It waits for nothing that is not there.
+    pub(super) fn has_failed(&mut self) -> Result<bool> {
+        while self.failure.is_none() && !self.wire.is_quiet() {
+            // Under TLS, what has arrived need not be a message.
+            match cancel::with_timeout(GRACE, || self.wire.receive()) {
+                Ok(Message::ErrorResponse(body)) => self.fail(reply::error(&body))?,
+                Ok(_) => {}
+                Err(error) if Cancelled::find(&error).is_some() => break,
+                Err(error) => return Err(self.lose(&error)),
+            }
+        }
+        Ok(self.failure.is_some())
+    }
+
+    /// Sends what is queued. After a cancellation, the rest goes with the next message.
+    pub(super) fn send(&mut self) -> Result<()> {
+        let sent = self.watching(Wire::send);
+        sent.map_err(|error| match Cancelled::find(&error) {
+            Some(cause) => cause.into(),
+            None => self.lose(&error),
+        })
+    }
+
+    /// Waits in `call`, unless the server turns out to have been replaced.
+    fn watching<T>(&mut self, call: impl Fn(&mut Wire) -> io::Result<T>) -> io::Result<T> {
+        let Some(lookout) = &self.lookout else {
+            return call(&mut self.wire);
+        };
+        let mut silence = lookout.first_silence();
+        loop {
+            match cancel::with_timeout(silence, || call(&mut self.wire)) {
+                Err(error) if Cancelled::find(&error).is_some() && cancel::check().is_ok() => {}
+                result => return result,
+            }
+            if !lookout.is_replaced() {
+                silence = lookout.after_silence(&self.canceller, silence);
+            }
+            if lookout.is_replaced() && self.wire.is_quiet() {
+                return Err(io::Error::other(
+                    "it is silent, and another server has taken over",
+                ));
+            }
+        }
+    }
+
+    pub(super) fn is_replaced(&self) -> bool {
+        (self.lookout.as_ref()).is_some_and(|lookout| lookout.is_replaced())
     }
 
     /// Reads to the end of the exchange, ignoring its rows.
@@ -265,6 +335,9 @@ impl Link {
     }
 
     pub(super) fn close(mut self) {
+        if self.is_replaced() {
+            return;
+        }
         if self.ended.is_none() {
             frontend::terminate(self.output());
             let _ = self.wire.send();
@@ -276,7 +349,8 @@ impl Link {
     fn receive(&mut self) -> Result<Message> {
         loop {
             let received = match &self.interrupt {
-                None => self.wire.receive(),
+                None => (self.wire.buffered().transpose())
+                    .unwrap_or_else(|| self.watching(Wire::receive)),
                 Some(interrupt) => {
                     match interrupt.escalate_at.checked_duration_since(time::now()) {
                         Some(left) => cancel::shield(left, || self.wire.receive()),

@@ -5,6 +5,7 @@
 mod certificate;
 mod client;
 mod config;
+mod copy;
 mod cursor;
 mod effects;
 mod encode;
@@ -18,6 +19,7 @@ mod reachability;
 mod reply;
 mod startup;
 mod state;
+mod succession;
 mod tls;
 mod types;
 mod wire;

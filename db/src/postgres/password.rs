@@ -37,7 +37,9 @@ pub(super) fn find(config: &Config, settings: &Settings, host: &Host) -> io::Res
 fn read(path: &Path) -> io::Result<String> {
     let text = fs::metadata(path).and_then(|metadata| {
         if metadata.mode() & 0o077 != 0 {
-            return Err(io::Error::other("others have access to it; chmod it to 600"));
+            return Err(io::Error::other(
+                "others have access to it; chmod it to 600",
+            ));
         }
         fs::read_to_string(path)
     });
@@ -54,16 +56,18 @@ fn read(path: &Path) -> io::Result<String> {
 /// The password on the first line that matches the host, port, database and user.
 fn look_up(text: &str, wanted: [&str; 4]) -> Option<String> {
     let lines = text.trim_start_matches('\u{feff}').lines();
-    lines.filter(|line| !line.starts_with('#')).find_map(|mut line| {
-        for wanted in wanted {
-            let (field, rest) = first_field(line);
-            if field != wanted && !line.starts_with("*:") {
-                return None;
+    lines
+        .filter(|line| !line.starts_with('#'))
+        .find_map(|mut line| {
+            for wanted in wanted {
+                let (field, rest) = first_field(line);
+                if field != wanted && !line.starts_with("*:") {
+                    return None;
+                }
+                line = rest?;
             }
-            line = rest?;
-        }
-        Some(first_field(line).0)
-    })
+            Some(first_field(line).0)
+        })
 }
 
 /// The text up to a colon, with its backslashes taken out, and what follows that colon.

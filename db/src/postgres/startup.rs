@@ -4,7 +4,9 @@ use std::io;
 
 use fallible_iterator::FallibleIterator;
 use postgres_protocol::authentication::md5_hash;
-use postgres_protocol::authentication::sasl::{ChannelBinding, SCRAM_SHA_256, SCRAM_SHA_256_PLUS, ScramSha256};
+use postgres_protocol::authentication::sasl::{
+    ChannelBinding, SCRAM_SHA_256, SCRAM_SHA_256_PLUS, ScramSha256,
+};
 use postgres_protocol::message::backend::Message;
 use postgres_protocol::message::frontend;
 use selvage_runtime::{Cancelled, offload};
@@ -18,13 +20,18 @@ use crate::{Error, ErrorKind, Result};
 
 /// What it takes to stop a session's statement from outside.
 pub(super) struct Canceller {
-    address: Address,
+    pub(super) address: Address,
     tls: Option<Tls>,
     pub(super) process_id: i32,
     secret: i32,
 }
 
 impl Canceller {
+    /// Succeeds if the server still answers a new connection. It does not log in.
+    pub(super) fn greet(&self) -> io::Result<()> {
+        Wire::greet(&self.address, self.tls.as_ref())
+    }
+
     /// Succeeds once the other end has hung up. PostgreSQL does so after it has signalled the session.
     pub(super) fn send(&self) -> io::Result<()> {
         let mut wire = Wire::open(&self.address, self.tls.as_ref())?;
@@ -155,9 +162,19 @@ impl Server<'_> {
             }
             // Saying that we could bind lets the server see if its offer was removed on the way.
             (_, Some(_)) if plain => {
-                scram(SCRAM_SHA_256, ChannelBinding::unrequested(), &password()?, wire)?;
+                scram(
+                    SCRAM_SHA_256,
+                    ChannelBinding::unrequested(),
+                    &password()?,
+                    wire,
+                )?;
             }
-            _ if plain => scram(SCRAM_SHA_256, ChannelBinding::unsupported(), &password()?, wire)?,
+            _ if plain => scram(
+                SCRAM_SHA_256,
+                ChannelBinding::unsupported(),
+                &password()?,
+                wire,
+            )?,
             (Message::AuthenticationOk, _) => return Ok(()),
             (Message::AuthenticationCleartextPassword, _) => {
                 frontend::password_message(password()?.as_bytes(), &mut wire.output)?;

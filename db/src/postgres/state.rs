@@ -19,6 +19,8 @@ const IDLE_LIMIT: &str = "idle_in_transaction_session_timeout";
 pub(super) struct State {
     /// A pooler stands between, and may give each transaction another of the server's sessions.
     pub(super) pooled: bool,
+    /// The server was not read-only when the session began.
+    pub(super) takes_writes: bool,
     /// What to run after BEGIN. Behind a pooler, a limit can be set only for one transaction.
     pub(super) after_begin: Option<String>,
     /// Clears what borrowers left, and sets again what the driver had set.
@@ -35,7 +37,8 @@ impl State {
         // A pooler makes up the process id that it gives its client.
         let sql = format!(
             "WITH session AS (SELECT pg_catalog.pg_backend_pid() = {} AS direct) \
-             SELECT direct, pg_catalog.current_setting('client_min_messages'), name, \
+             SELECT direct, pg_catalog.current_setting('transaction_read_only'), \
+                 pg_catalog.current_setting('client_min_messages'), name, \
                  CASE WHEN direct AND name IS NOT NULL THEN pg_catalog.set_config(name, wanted::text, false) \
                  ELSE wanted::text END \
              FROM session LEFT JOIN ( \
@@ -47,15 +50,17 @@ impl State {
         );
         let mut state = Self {
             pooled: false,
+            takes_writes: false,
             after_begin: None,
             reset: RESET.into(),
             effects: Effects::default(),
         };
         for row in link.rows(&sql)? {
-            let [direct, messages, name, value] = &row[..] else {
+            let [direct, read_only, messages, name, value] = &row[..] else {
                 continue;
             };
             state.pooled = direct != "t";
+            state.takes_writes = read_only == "off";
             link.hides_warnings = messages == "error";
             let value = escape_literal(value);
             if !state.pooled && !name.is_empty() {

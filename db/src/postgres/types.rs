@@ -7,7 +7,7 @@ use std::sync::Arc;
 use fallible_iterator::FallibleIterator;
 use postgres_protocol::Oid;
 use postgres_protocol::message::backend::RowDescriptionBody;
-use postgres_types::{Kind, Type};
+use postgres_types::{Field, Kind, Type};
 
 use super::link::Link;
 use crate::Result;
@@ -40,7 +40,7 @@ impl Types {
         oids.filter(|&oid| Ok(!self.knows(oid))).collect()
     }
 
-    /// Learns whether `oid` is an enum, a domain or an array, and of what.
+    /// Learns whether `oid` is an enum, a domain, an array or a composite, and of what.
     pub(super) fn look_up(&mut self, link: &mut Link, oid: Oid) -> Result<()> {
         if self.knows(oid) {
             return Ok(());
@@ -55,15 +55,29 @@ impl Types {
         let [name, sort, category, base, element] = &fields[..] else {
             return Ok(());
         };
-        let mut inner = |oid: &str| -> Result<Type> {
+        let mut inner = |link: &mut Link, oid: &str| -> Result<Type> {
             let oid = oid.parse().unwrap_or(0);
             self.look_up(link, oid)?;
             Ok(self.get(oid))
         };
         let kind = match (sort.as_str(), category.as_str()) {
             ("e", _) => Kind::Enum(Vec::new()),
-            ("d", _) => Kind::Domain(inner(base)?),
-            (_, "A") => Kind::Array(inner(element)?),
+            ("d", _) => Kind::Domain(inner(link, base)?),
+            ("c", _) => {
+                let sql = format!(
+                    "SELECT attname, atttypid FROM pg_catalog.pg_attribute \
+                     JOIN pg_catalog.pg_type ON attrelid = typrelid \
+                     WHERE pg_type.oid = {oid} AND attnum > 0 AND NOT attisdropped ORDER BY attnum"
+                );
+                let mut fields = Vec::new();
+                for row in link.rows(&sql)? {
+                    if let [name, oid] = &row[..] {
+                        fields.push(Field::new(name.clone(), inner(link, oid)?));
+                    }
+                }
+                Kind::Composite(fields)
+            }
+            (_, "A") => Kind::Array(inner(link, element)?),
             _ => Kind::Simple,
         };
         let ty = Type::new(name.clone(), oid, kind, "public".into());

@@ -74,16 +74,7 @@ macro_rules! either {
 impl Wire {
     /// Connects and, given `tls`, offers it. Check `is_encrypted` for the server's answer.
     pub(super) fn open(address: &Address, tls: Option<&Tls>) -> io::Result<Self> {
-        let kind = match address {
-            Address::Tcp(address) => Kind::Tcp(TcpStream::connect(*address)?),
-            Address::Unix(path) => Kind::Unix(UnixStream::connect(path)?),
-        };
-        let mut socket = Socket {
-            kind,
-            duplex: false,
-            early: VecDeque::new(),
-            watch: None,
-        };
+        let mut socket = Socket::connect(address)?;
         let stream = match tls {
             Some((config, name)) if socket.offer_tls()? => {
                 Stream::Tls(Box::new(TlsStream::connect(config.clone(), name, socket)?))
@@ -97,6 +88,14 @@ impl Wire {
             chunk: vec![0; CHUNK].into(),
             max_message: 64 * 1024,
         })
+    }
+
+    /// Gets the server to say something, and hangs up.
+    pub(super) fn greet(address: &Address, tls: Option<&Tls>) -> io::Result<()> {
+        match tls {
+            Some(_) => Self::open(address, tls).map(drop),
+            None => Socket::connect(address)?.offer_tls().map(drop),
+        }
     }
 
     /// Makes calls fail when the server's host has been out of reach for `limit`.
@@ -125,10 +124,7 @@ impl Wire {
             self.send()?;
         }
         loop {
-            if Header::parse(&self.input)?.is_some_and(|header| header.len() > self.max_message) {
-                return Err(not_postgres());
-            }
-            if let Some(message) = Message::parse(&mut self.input)? {
+            if let Some(message) = self.buffered()? {
                 return Ok(message);
             }
             let count = match &mut self.stream {
@@ -140,6 +136,17 @@ impl Wire {
                 return Err(io::Error::new(kind, "the server closed it"));
             }
             self.input.extend_from_slice(&self.chunk[..count]);
+        }
+    }
+
+    /// The next message, if it has been read and nothing waits to be sent. Never parks.
+    pub(super) fn buffered(&mut self) -> io::Result<Option<Message>> {
+        if Header::parse(&self.input)?.is_some_and(|header| header.len() > self.max_message) {
+            return Err(not_postgres());
+        }
+        match self.output.is_empty() {
+            true => Message::parse(&mut self.input),
+            false => Ok(None),
         }
     }
 
@@ -181,6 +188,7 @@ impl Wire {
     pub(super) fn is_quiet(&self) -> bool {
         let peeked = either!(&self.socket().kind, stream => stream.try_peek(&mut [0]));
         self.input.is_empty()
+            && self.socket().early.is_empty()
             && peeked.is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
     }
 
@@ -213,6 +221,19 @@ impl Wire {
 }
 
 impl Socket {
+    fn connect(address: &Address) -> io::Result<Self> {
+        let kind = match address {
+            Address::Tcp(address) => Kind::Tcp(TcpStream::connect(*address)?),
+            Address::Unix(path) => Kind::Unix(UnixStream::connect(path)?),
+        };
+        Ok(Self {
+            kind,
+            duplex: false,
+            early: VecDeque::new(),
+            watch: None,
+        })
+    }
+
     fn offer_tls(&mut self) -> io::Result<bool> {
         let mut request = BytesMut::new();
         frontend::ssl_request(&mut request);

@@ -9,7 +9,7 @@
 use selvage_runtime::cancel;
 
 use super::Session;
-use crate::request::{Output, Request, Statement};
+use crate::request::{Copy, Output, Request, Statement};
 use crate::{Arguments, Error, ErrorKind, Result, TransactionOptions};
 
 /// How far a transaction has got.
@@ -77,6 +77,13 @@ impl Session {
         let transaction = self.admit(&Arguments::new())?;
         let result = self.client.script(sql, transaction);
         self.record(result)
+    }
+
+    pub(crate) fn copy(&mut self, sql: &str, data: Copy) -> Result<u64> {
+        let transaction = self.admit(&Arguments::new())?;
+        let copied = self.client.copy(sql, transaction, data);
+        self.record(copied.as_ref().map(drop).map_err(Error::clone))?;
+        copied
     }
 
     pub(crate) fn start_stream(

@@ -45,11 +45,17 @@ pub(super) fn bind(
             Argument::Bytes(range) => Value::Blob(&bytes[range.clone()]),
             Argument::Uuid(value) => text(value.to_string()),
             // A fixed width sorts correctly, and microseconds are what PostgreSQL keeps.
-            Argument::Timestamp(value) => text(format!("{value:.6}")),
+            Argument::Timestamp(value) => text(format!("{value:.6}Z")),
             Argument::DateTime(value) => text(format!("{value:.6}")),
             Argument::Time(value) => text(format!("{value:.6}")),
             Argument::Date(value) => text(value.to_string()),
             Argument::Decimal(value) => text(value.to_string()),
+            Argument::Interval(value) => text(value.to_string()),
+            Argument::Network(value) if value.prefix_len() == value.max_prefix_len() => {
+                text(value.addr().to_string())
+            }
+            Argument::Network(value) => text(value.to_string()),
+            Argument::Record(_) => return refuse("SQLite has no composite types; bind Json"),
             Argument::Array(_) => {
                 return refuse("SQLite has no arrays; bind Json and use json_each");
             }

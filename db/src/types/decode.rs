@@ -1,5 +1,6 @@
 //! Column values to Rust values.
 
+use std::net::IpAddr;
 use std::str::{self, FromStr};
 
 use fallible_iterator::FallibleIterator;
@@ -13,7 +14,7 @@ use crate::Row;
 use crate::driver::Class::{Blob, Integer, Real, Text};
 use crate::driver::SqlType::{Postgres, Sqlite};
 
-type Decoded<T> = Result<T, BoxDynError>;
+pub(super) type Decoded<T> = Result<T, BoxDynError>;
 
 /// Says which SQL types a Rust type reads, and names the usual one.
 macro_rules! reads {
@@ -29,6 +30,7 @@ macro_rules! reads {
         }
     )+};
 }
+pub(super) use reads;
 
 /// Decodes a type, and lets it stand for a row of one column.
 macro_rules! decode {
@@ -46,6 +48,7 @@ macro_rules! decode {
         }
     )+};
 }
+pub(super) use decode;
 
 reads!(bool: BOOL, Postgres(Pg::BOOL) | Sqlite(Integer));
 decode!(bool => |value| match value.parts()? {
@@ -116,7 +119,7 @@ impl Type<Db> for String {
 decode!(&'r str => |value| text(value));
 decode!(String => |value| text(value).map(String::from));
 
-fn text(value: ValueRef<'_>) -> Decoded<&str> {
+pub(super) fn text(value: ValueRef<'_>) -> Decoded<&str> {
     match value.parts()? {
         (Postgres(Pg::JSONB), [1, document @ ..]) => Ok(str::from_utf8(document)?),
         (Postgres(Pg::JSONB), _) => Err("unknown jsonb version".into()),
@@ -130,7 +133,7 @@ decode!(&'r [u8] => |value| Ok(value.parts()?.1));
 decode!(Vec<u8> => |value| Ok(value.parts()?.1.to_vec()));
 
 /// A value that PostgreSQL has a type for and SQLite stores as text.
-fn native_or_parsed<'r, T>(value: ValueRef<'r>) -> Decoded<T>
+pub(super) fn native_or_parsed<'r, T>(value: ValueRef<'r>) -> Decoded<T>
 where
     T: FromSql<'r> + FromStr<Err: Into<BoxDynError>>,
 {
@@ -140,17 +143,21 @@ where
     }
 }
 
-reads!(DateTime: TIMESTAMP, Postgres(Pg::TIMESTAMP) | Sqlite(Text));
-reads!(Date: DATE, Postgres(Pg::DATE) | Sqlite(Text));
-reads!(Time: TIME, Postgres(Pg::TIME) | Sqlite(Text));
-decode!(DateTime, Date, Time => |value| native_or_parsed(value));
-
-reads!(Timestamp: TIMESTAMPTZ, Postgres(Pg::TIMESTAMPTZ) | Sqlite(Text));
-decode!(Timestamp => |value| native_or_parsed(value).or_else(|error| match &value.ty.0 {
-    // CURRENT_TIMESTAMP is in UTC but does not say so.
-    Sqlite(_) => format!("{}Z", text(value)?).parse().map_err(|_| error),
-    Postgres(_) => Err(error),
-}));
+reads!(IpAddr, IpNet: INET, Postgres(Pg::INET | Pg::CIDR) | Sqlite(Text));
+decode!(IpNet => |value| match value.parts()? {
+    (Postgres(_), raw) => {
+        let network = wire::inet_from_sql(raw)?;
+        Ok(IpNet::new(network.addr(), network.netmask())?)
+    }
+    (Sqlite(_), _) => {
+        let text = text(value)?;
+        text.parse::<IpAddr>().map(IpNet::from).or_else(|_| Ok(text.parse()?))
+    }
+});
+decode!(IpAddr => |value| match <IpNet as Decode<Db>>::decode(value)? {
+    network if network.prefix_len() == network.max_prefix_len() => Ok(network.addr()),
+    network => Err(format!("{network} has a prefix; read it as an IpNet").into()),
+});
 
 reads!(Uuid: UUID, Postgres(Pg::UUID) | Sqlite(Text | Blob));
 decode!(Uuid => |value| match value.parts()? {

@@ -1,12 +1,14 @@
 //! Rust values to arguments.
 
+use std::net::IpAddr;
+
 use serde::Serialize;
 
 use super::*;
 use crate::Arguments;
 use crate::driver::arguments::Argument;
 
-type Encoded = Result<IsNull, BoxDynError>;
+pub(super) type Encoded = Result<IsNull, BoxDynError>;
 
 macro_rules! encode {
     ($([$($generics:tt)*] $ty:ty),+ => |$value:ident, $arguments:ident| $argument:expr) => {$(
@@ -20,6 +22,7 @@ macro_rules! encode {
         }
     )+};
 }
+pub(super) use encode;
 
 encode!([] bool => |value, arguments| Argument::Bool(*value));
 encode!([] i16, [] i32, [] u16, [] u32 => |value, arguments| Argument::Integer((*value).into()));
@@ -34,10 +37,7 @@ encode!([] &[u8], [] Vec<u8>, [const N: usize] [u8; N] => |value, arguments| {
     Argument::Bytes(arguments.store(value))
 });
 encode!([] Uuid => |value, arguments| Argument::Uuid(*value));
-encode!([] Timestamp => |value, arguments| Argument::Timestamp(*value));
-encode!([] DateTime => |value, arguments| Argument::DateTime(*value));
-encode!([] Date => |value, arguments| Argument::Date(*value));
-encode!([] Time => |value, arguments| Argument::Time(*value));
+encode!([] IpAddr, [] IpNet => |value, arguments| Argument::Network((*value).into()));
 encode!([] Decimal => |value, arguments| Argument::Decimal(*value));
 encode!([T: Serialize] Json<T> => |value, arguments| {
     let start = arguments.bytes.len();
@@ -61,10 +61,10 @@ fn array<'q, T: Encode<'q, Db>>(
     members: &[T],
     arguments: &mut Arguments,
 ) -> Result<Argument, BoxDynError> {
-    let (first, start) = (arguments.values.len(), arguments.elements.len());
+    let first = arguments.len();
     let pushed = members
         .iter()
         .try_for_each(|member| arguments.try_push(member));
-    arguments.elements.extend(arguments.values.drain(first..));
-    pushed.map(|()| Argument::Array(start..arguments.elements.len()))
+    let members = arguments.gather(first);
+    pushed.map(|()| Argument::Array(members))
 }

@@ -18,6 +18,7 @@ use std::sync::OnceLock;
 
 pub use cluster::{Cluster, ClusterBuilder};
 pub use pooler::Pooler;
+pub use programs::psql;
 
 /// An empty database of one test's own, dropped with this value.
 ///

@@ -7,8 +7,12 @@ pid=
 trap '[ -z "$pid" ] || kill -KILL "$pid"; rm -rf "$dir"' EXIT
 trap exit HUP INT TERM PIPE
 
-start() {
+configure() {
     { cat "$dir/settings" && echo "listen_port = $1"; } >"$dir/pgbouncer.ini"
+}
+
+start() {
+    configure "$1"
     "$bin/pgbouncer" "$dir/pgbouncer.ini" &
     pid=$!
     until grep -q 'process up' "$dir/log"; do
@@ -20,6 +24,7 @@ start() {
 while read -r verb argument; do
     case $verb in
     start) start "$argument" ;;
+    reload) configure "$argument" && kill -HUP "$pid" ;;
     esac </dev/null >>"$dir/log" 2>&1
     echo $?
 done

@@ -14,7 +14,8 @@ use crate::{Cluster, programs};
 /// ```
 #[derive(Debug)]
 pub struct Pooler {
-    _supervisor: Supervisor,
+    supervisor: Supervisor,
+    servers: usize,
     port: u16,
 }
 
@@ -23,21 +24,32 @@ impl Pooler {
     pub fn start(cluster: &Cluster, servers: usize) -> Self {
         let bin = programs::directory_of("pgbouncer");
         let supervisor = Supervisor::start(include_str!("pgbouncer.sh"), &bin);
-        let settings = format!(
-            "[databases]\npostgres = host=127.0.0.1 port={} user=postgres\n\
-             [pgbouncer]\nlisten_addr = 127.0.0.1\nunix_socket_dir =\nauth_type = any\n\
-             pool_mode = transaction\ndefault_pool_size = {servers}\n",
-            cluster.port()
-        );
-        supervisor.write("settings", settings.as_bytes());
+        supervisor.write("settings", settings(cluster, servers).as_bytes());
         Self {
             port: supervisor.start_on_a_free_port(),
-            _supervisor: supervisor,
+            supervisor,
+            servers,
         }
+    }
+
+    /// Sends its clients to another cluster from now on, as an operator does after a failover.
+    pub fn point_at(&self, cluster: &Cluster) {
+        (self.supervisor).write("settings", settings(cluster, self.servers).as_bytes());
+        self.supervisor.must(&format!("reload {}", self.port));
     }
 
     /// The URL that leads through it.
     pub fn url(&self) -> String {
         format!("postgres://postgres@127.0.0.1:{}/postgres", self.port)
     }
+}
+
+fn settings(cluster: &Cluster, servers: usize) -> String {
+    // By default it would wait 15 s after a failed login, even for a server that has changed since.
+    format!(
+        "[databases]\npostgres = host=127.0.0.1 port={} user=postgres\n\
+         [pgbouncer]\nlisten_addr = 127.0.0.1\nunix_socket_dir =\nauth_type = any\n\
+         pool_mode = transaction\ndefault_pool_size = {servers}\nserver_login_retry = 1\n",
+        cluster.port()
+    )
 }

@@ -28,7 +28,13 @@ pub(crate) fn directory_of(program: &str) -> PathBuf {
         })
 }
 
-pub(crate) fn psql(url: &str, sql: &str) -> Result<String, String> {
+/// Runs `sql` through `psql`, and so through libpq. It returns the rows, or why it failed.
+///
+/// ```
+/// let database = selvage_testkit::Database::new();
+/// assert_eq!(selvage_testkit::psql(database.url(), "SELECT 1, 2").as_deref(), Ok("1|2"));
+/// ```
+pub fn psql(url: &str, sql: &str) -> Result<String, String> {
     let mut psql = Command::new(directory_of("psql").join("psql"));
     output(psql.args(["-XAtqw", "-v", "ON_ERROR_STOP=1", "-d", url, "-c", sql]))
 }

@@ -52,7 +52,11 @@ fn encrypted(url: &str) -> Option<bool> {
     let sql = "SELECT ssl FROM pg_stat_ssl WHERE pid = pg_backend_pid()";
     let ours = patient().connect(url).and_then(|p| p.fetch_one(sql, ()));
     let theirs = selvage_testkit::psql(url, sql).map(|answer| answer == "t");
-    assert_eq!(ours.as_ref().ok(), theirs.as_ref().ok(), "{url}: {ours:?}, {theirs:?}");
+    assert_eq!(
+        ours.as_ref().ok(),
+        theirs.as_ref().ok(),
+        "{url}: {ours:?}, {theirs:?}"
+    );
     ours.ok()
 }
 
@@ -82,10 +86,15 @@ fn the_manuals_certificates_get_the_verdicts_that_libpq_gives() {
             encrypted(&url(&format!("postgres@{host}"), &query)).is_some()
         };
         run(|| {
-            assert_eq!(encrypted(&url("postgres@localhost", "sslmode=prefer")), Some(true));
+            assert_eq!(
+                encrypted(&url("postgres@localhost", "sslmode=prefer")),
+                Some(true)
+            );
             assert_eq!(verified("127.0.0.1", "ca", root), trusted, "{name}");
             assert_eq!(verified("localhost", "full", root), named, "{name}");
-            assert!(!verified("127.0.0.1", "full", root) && !verified("localhost", "ca", "stranger"));
+            assert!(
+                !verified("127.0.0.1", "full", root) && !verified("localhost", "ca", "stranger")
+            );
 
             let holder = format!("sslcert={files}/holder.crt&sslkey={files}/holder.key");
             let by_certificate = url("postgres@localhost", &format!("dbname=template1&{holder}"));
@@ -95,7 +104,10 @@ fn the_manuals_certificates_get_the_verdicts_that_libpq_gives() {
             let (scram, required) = ("scram:pw@localhost", "channel_binding=require");
             assert_eq!(bound(scram, required), Some(true));
             assert_eq!(bound(scram, "channel_binding=disable"), Some(true));
-            assert_eq!(bound(scram, "channel_binding=require&sslmode=disable"), None);
+            assert_eq!(
+                bound(scram, "channel_binding=require&sslmode=disable"),
+                None
+            );
             assert_eq!(bound("clear:pw@localhost", required), None);
             assert_eq!(bound("postgres@localhost", required), None);
             Ok(())

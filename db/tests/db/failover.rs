@@ -5,8 +5,10 @@ use std::net::TcpListener;
 
 use anyhow::Result;
 use selvage_db::{Pool, TransactionOptions};
+use selvage_runtime::thread;
 use selvage_testkit::Cluster;
 
+use crate::proxy::Proxy;
 use crate::support::*;
 
 fn url(ports: &[u16], query: &str) -> String {
@@ -88,11 +90,14 @@ fn a_pool_follows_a_promotion() {
 fn a_pool_leaves_a_server_that_stays_up_but_stops_taking_writes() {
     let [old, new] = [(); 2].map(|()| Cluster::start());
     let set_read_only = |cluster: &Cluster, value| {
-        cluster.psql(&format!("ALTER SYSTEM SET default_transaction_read_only = {value}"));
+        cluster.psql(&format!(
+            "ALTER SYSTEM SET default_transaction_read_only = {value}"
+        ));
         cluster.psql("SELECT pg_reload_conf()");
         eventually(|| cluster.psql("SHOW transaction_read_only") == value);
     };
-    [&old, &new].map(|cluster| cluster.psql(TABLE));
+    old.psql(TABLE);
+    new.psql(TABLE);
     run(|| -> Result<()> {
         let both = url(&[old.port(), new.port()], "");
         let pool = patient().min_size(4).connect(&both)?;
@@ -114,6 +119,35 @@ fn a_pool_leaves_a_server_that_stays_up_but_stops_taking_writes() {
         eventually(|| pool.ping().is_err() && pool.execute("SELECT 1", ()).is_ok());
         set_read_only(&old, "off");
         write_eventually(&pool, 2);
+        Ok(())
+    });
+}
+
+#[test]
+fn calls_to_a_primary_that_has_vanished_end_once_another_takes_over() {
+    let primary = Cluster::start();
+    let standby = primary.synchronous_standby();
+    let proxy = Proxy::new(&primary.url(), primary.port());
+    run(|| {
+        let both = format!("127.0.0.1:{},127.0.0.1:{}", proxy.port(), standby.port());
+        let url = format!("postgres://postgres@{both}/postgres?sslmode=disable");
+        let pool = patient()
+            .min_size(3)
+            .network_timeout(PATIENT)
+            .connect(&url)?;
+        pool.script(TABLE)?;
+        eventually(|| pool.stats().idle == 3);
+        // A statement that is only slow is left alone.
+        pool.execute("SELECT pg_sleep(1.5)", ())?;
+
+        let mut connection = pool.acquire()?;
+        connection.execute(INSERT, (1,))?;
+        proxy.unplug();
+        let writer = thread::spawn(move || connection.execute(INSERT, (2,)));
+        standby.promote();
+        fails(writer.join()?, CommitUnknown, &["taken over"]);
+        write_eventually(&pool, 3);
+        assert_eq!(numbers(&pool)?, [1, 3]);
         Ok(())
     });
 }

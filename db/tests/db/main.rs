@@ -6,6 +6,7 @@ mod support;
 mod cancellation;
 mod certificates;
 mod connecting;
+mod copy;
 mod durability;
 mod failover;
 mod groups;

@@ -117,3 +117,28 @@ fn files_load_as_people_save_them(pool: &Pool, _: &str) -> Result<()> {
     fails(load(), Migration, &["11_wide.sql", "utf-8"]);
     Ok(())
 }
+
+#[test]
+fn a_migration_waits_for_sqlxs_lock_and_a_migrated_database_needs_only_data_rights() {
+    // What sqlx 0.9 locks for a database called `postgres`.
+    const LOCK: i64 = 368_907_709_894_077_238;
+    let cluster = selvage_testkit::Cluster::start();
+    run(|| {
+        let pool = patient().connect(&cluster.url())?;
+        let mut tool = patient().connect(&cluster.url())?.acquire()?;
+        tool.execute("SELECT pg_advisory_lock($1)", (LOCK,))?;
+        times_out(300, || pool.migrate(&both(&[CREATE])));
+        drop(tool);
+        assert_eq!(pool.migrate(&both(&[CREATE]))?, 1);
+
+        pool.script(
+            "REVOKE CREATE ON SCHEMA public FROM PUBLIC; CREATE USER till;
+             GRANT SELECT ON _sqlx_migrations TO till",
+        )?;
+        let till = patient().connect(&cluster.url().replace("postgres@", "till@"))?;
+        assert_eq!(till.migrate(&both(&[CREATE]))?, 0);
+        let pending = till.migrate(&both(&[CREATE, FILL]));
+        fails(pending, Database, &["permission denied"]);
+        Ok(())
+    });
+}

@@ -126,7 +126,7 @@ fn a_failure_in_unread_rows_fails_the_commit() {
 }
 
 #[test]
-fn copy_is_refused_without_hanging() {
+fn copy_as_a_plain_statement_is_refused_without_hanging() {
     on_postgres(|pool, _| {
         pool.script(TABLE)?;
         let copy_in = pool.execute("COPY t FROM STDIN", ());
@@ -175,6 +175,21 @@ fn a_listener_notices_a_silent_network() {
         let mut listener = builder.connect_lazy(&proxy.url)?.listen(&["a"])?;
         proxy.with(|state| state.silent_below = usize::MAX);
         fails(listener.recv(), Disconnected, &["did not answer"]);
+        Ok(())
+    });
+}
+
+#[test]
+fn the_servers_own_timeouts_are_transient() {
+    on_postgres(|pool, _| {
+        pool.script(TABLE)?;
+        let mut holder = pool.acquire()?;
+        let mut held = holder.begin()?;
+        held.script("LOCK TABLE t")?;
+        for (limit, kind) in [("lock", LockTimeout), ("statement", StatementTimeout)] {
+            let sql = format!("SET LOCAL {limit}_timeout = 10; SELECT FROM t");
+            assert!(fails(pool.acquire_nested()?.script(&sql), kind, &[]).is_transient());
+        }
         Ok(())
     });
 }

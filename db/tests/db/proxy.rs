@@ -64,6 +64,11 @@ impl Proxy {
         proxy
     }
 
+    pub(crate) fn port(&self) -> u16 {
+        let address = self.shared.lock().sockets[0].local_addr().unwrap();
+        address.as_socket().unwrap().port()
+    }
+
     pub(crate) fn with<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
         let result = change(&mut self.shared.lock());
         self.shared.changed.notify_all();

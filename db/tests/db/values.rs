@@ -12,7 +12,10 @@ on_both_engines!(
     round_trips,
     mismatches_name_the_column_and_both_types,
     decimals_are_exact_or_refused,
-    timestamps_sort
+    timestamps_sort,
+    derived_types_round_trip,
+    lengths_and_addresses_round_trip,
+    the_ends_of_time_round_trip
 );
 
 trait Stored: for<'a> Encode<'a, Db> + for<'a> Decode<'a, Db> + Type<Db> + PartialEq + Debug {}
@@ -179,7 +182,214 @@ fn postgres_has_arrays_enums_and_domains() {
         for beyond in ["'NaN'", "9e28", "1e32", "1e36", "1e40"] {
             unreadable::<Decimal>(pool, &format!("SELECT {beyond}::numeric"), &[]);
         }
-        unreadable::<Timestamp>(pool, "SELECT 'infinity'::timestamptz", &[]);
+        Ok(())
+    });
+}
+
+#[derive(SqlType, Debug, PartialEq)]
+#[sql(crate = "selvage_db", rename_all = "UPPERCASE")]
+enum Currency {
+    Gbp,
+    #[sql(rename = "euro")]
+    Eur,
+}
+
+#[derive(SqlType, Debug, PartialEq)]
+#[sql(crate = "selvage_db")]
+struct Cents(i64);
+
+#[derive(SqlType, Debug, PartialEq)]
+#[sql(crate = "selvage_db")]
+struct Price {
+    amount: Cents,
+    r#in: Currency,
+    notes: Option<Vec<String>>,
+}
+
+fn derived_types_round_trip(pool: &Pool, _: &str) -> Result<()> {
+    check(pool, "text", "TEXT", &[Currency::Gbp, Currency::Eur])?;
+    check(pool, "int8", "INTEGER", &[Cents(7)])?;
+    unreadable::<(Currency,)>(pool, "SELECT 'USD'", &["\"USD\"", "\"GBP\", \"euro\""]);
+    let price = |notes: Option<&str>| Price {
+        amount: Cents(255),
+        r#in: Currency::Eur,
+        notes: notes.map(|note| vec![note.into()]),
+    };
+    if pool.engine() == Engine::Sqlite {
+        fails(
+            pool.execute("SELECT $1", (price(None),)),
+            ErrorKind::Encode,
+            &["composite"],
+        );
+        return Ok(());
+    }
+    pool.script(
+        r#"CREATE TYPE currency AS ENUM ('GBP', 'euro');
+           CREATE TYPE price AS (notes text[], "in" currency, amount int4);
+           CREATE TYPE other AS (notes text[], "in" currency, amount text);
+           CREATE TYPE renamed AS (notes text[], "in" currency, cents int4)"#,
+    )?;
+    check(pool, "currency", "", &[Currency::Gbp])?;
+    check(pool, "price", "", &[price(None), price(Some("a,\"b\""))])?;
+    check(pool, "price[]", "", &[vec![price(None), price(Some(""))]])?;
+    unbindable(pool, "renamed", price(None), &["\"cents\""]);
+    unreadable::<(Price,)>(
+        pool,
+        "SELECT (NULL, 'GBP', '1')::other",
+        &["\"amount\"", "text"],
+    );
+    Ok(())
+}
+
+fn lengths_and_addresses_round_trip(pool: &Pool, _: &str) -> Result<()> {
+    let interval = |months, days, microseconds| Interval {
+        months,
+        days,
+        microseconds,
+    };
+    let intervals = [interval(14, -3, -1), interval(0, 0, i64::MAX - 1)];
+    check(pool, "interval", "TEXT", &intervals)?;
+    check(pool, "interval", "TEXT", &[ms(0), ms(90_000_001)])?;
+    check(
+        pool,
+        "interval",
+        "TEXT",
+        &[jiff::SignedDuration::from_micros(-5)],
+    )?;
+    check_parsed::<std::net::IpAddr>(pool, "inet", &["127.0.0.1", "::1"])?;
+    check_parsed::<IpNet>(pool, "inet", &["10.1.2.3/8", "::1/128"])?;
+    check_parsed::<IpNet>(pool, "cidr", &["10.0.0.0/8"])?;
+    check(pool, "numeric", "REAL", &[0.1, -2.5e10])?;
+
+    let cast = |text, ty| {
+        by_engine(
+            pool,
+            format!("SELECT '{text}'::{ty}"),
+            format!("SELECT '{text}'"),
+        )
+    };
+    unreadable::<std::time::Duration>(pool, &cast("P1M0DT0.000000S", "interval"), &["months"]);
+    unreadable::<std::net::IpAddr>(pool, &cast("10.0.0.0/8", "inet"), &["prefix"]);
+    let json = serde_json::to_string(&(Uuid::nil(), Decimal::ONE, Timestamp::UNIX_EPOCH))?;
+    assert!(json.ends_with(r#"0000","1","1970-01-01T00:00:00Z"]"#));
+    Ok(())
+}
+
+fn the_ends_of_time_round_trip(pool: &Pool, _: &str) -> Result<()> {
+    check(
+        pool,
+        "timestamptz",
+        "TEXT",
+        &[Timestamp::MIN, Timestamp::MAX],
+    )?;
+    check(pool, "date", "TEXT", &[Date::MIN, Date::MAX])?;
+    check_parsed::<DateTime>(pool, "timestamp", &["9999-12-31T23:59:59.999999"])?;
+    if pool.engine() == Engine::Postgres {
+        check(pool, "timestamp", "", &[DateTime::MIN, DateTime::MAX])?;
+        let sql = "SELECT 'infinity'::timestamptz, '9999-12-31Z'::timestamptz, 'infinity'::date, \
+                   $1::timestamptz::text";
+        let ends = (
+            Timestamp::MAX,
+            Timestamp::MAX,
+            Date::MAX,
+            "infinity".to_owned(),
+        );
+        assert_eq!(
+            pool.fetch_one::<(_, _, _, _)>(sql, (Timestamp::MAX,))?,
+            ends
+        );
+        unreadable::<Timestamp>(pool, "SELECT '10001-01-01'::timestamptz", &["9999"]);
+    }
+    Ok(())
+}
+
+#[cfg(all(feature = "chrono", feature = "time"))]
+mod other_crates {
+    use super::*;
+
+    on_both_engines!(agree_with_jiff);
+
+    fn agree_with_jiff(pool: &Pool, _: &str) -> Result<()> {
+        use chrono::{NaiveDate, NaiveDateTime, NaiveTime, TimeDelta, Utc};
+        let instants = ["1969-12-31T23:59:59.999999Z", "9999-12-31T00:00:00Z"];
+        check_parsed::<chrono::DateTime<Utc>>(pool, "timestamptz", &instants)?;
+        check_parsed::<NaiveDateTime>(pool, "timestamp", &["1999-12-31T23:59:59.5"])?;
+        check_parsed::<NaiveDate>(pool, "date", &["2024-02-29"])?;
+        check_parsed::<NaiveTime>(pool, "time", &["23:59:59.999999"])?;
+        check(pool, "interval", "TEXT", &[TimeDelta::milliseconds(-1500)])?;
+
+        let at = time::OffsetDateTime::from_unix_timestamp_nanos(-1_500_000_000)?;
+        let elsewhere = at.to_offset(time::UtcOffset::from_hms(5, 30, 0)?);
+        check(pool, "timestamptz", "TEXT", &[at, elsewhere])?;
+        check(pool, "timestamp", "TEXT", &[at.date().with_time(at.time())])?;
+        check(pool, "date", "TEXT", &[at.date()])?;
+        check(pool, "time", "TEXT", &[at.time()])?;
+        check(
+            pool,
+            "interval",
+            "TEXT",
+            &[time::Duration::milliseconds(-1500)],
+        )?;
+
+        let sql = by_engine(pool, "SELECT $1::timestamptz, $1", "SELECT $1, $1");
+        let (ours, chronos): (Timestamp, chrono::DateTime<Utc>) =
+            pool.fetch_one(sql, (elsewhere,))?;
+        assert_eq!(
+            [ours.as_millisecond(), chronos.timestamp_millis()],
+            [-1500; 2]
+        );
+        Ok(())
+    }
+}
+
+#[test]
+fn sqlite_reads_the_times_that_its_own_functions_write() {
+    crate::support::on_sqlite(|pool, _| {
+        let at = "'2026-02-28 12:30:05.250'";
+        for (sql, expected) in [
+            (format!("datetime({at})"), "12:30:05"),
+            (format!("datetime({at}, 'subsec')"), "12:30:05.25"),
+            (
+                format!("strftime('%Y-%m-%dT%H:%M:%fZ', {at})"),
+                "12:30:05.25",
+            ),
+            (format!("strftime('%Y-%m-%d %H:%M', {at})"), "12:30:00"),
+            (format!("date({at})"), "00:00:00"),
+            (format!("unixepoch({at})"), "12:30:05"),
+            (format!("unixepoch({at}, 'subsec')"), "12:30:05.25"),
+            (format!("julianday({at})"), "12:30:05.25"),
+        ] {
+            let sql = format!("SELECT {sql}, {sql}, {sql}");
+            let (instant, civil, date): (Timestamp, DateTime, Date) = pool.fetch_one(&sql, ())?;
+            let read = [
+                instant.to_string(),
+                format!("{civil}Z"),
+                format!("{date}T{expected}Z"),
+            ];
+            assert_eq!(
+                read,
+                [&format!("2026-02-28T{expected}Z"); 3].map(String::clone),
+                "{sql}"
+            );
+        }
+        let time: Time = pool.fetch_one(&format!("SELECT time({at})"), ())?;
+        assert_eq!(time.to_string(), "12:30:05");
+        unreadable::<Timestamp>(pool, "SELECT 1772281805250", &["9999"]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_statement_can_have_as_many_parameters_as_the_protocol_counts() {
+    crate::support::on_postgres(|pool, _| {
+        let count = |n: i32| {
+            let (mut arguments, mut list) = (selvage_db::Arguments::new(), Vec::new());
+            (1..=n).for_each(|n| list.push(format!("${}::int", arguments.push(n).len())));
+            let sql = format!("SELECT cardinality(ARRAY[{}])", list.join(","));
+            pool.fetch_one::<i32>(&sql, arguments)
+        };
+        assert_eq!(count(65_535)?, 65_535);
+        fails(count(65_536), ErrorKind::Encode, &["65,535"]);
         Ok(())
     });
 }

@@ -28,6 +28,7 @@
 //! | `postgres` | `db`, with the pool and the PostgreSQL driver | yes |
 //! | `sqlite` | `db`, with the pool and a bundled SQLite | yes |
 //! | `db` | Both `postgres` and `sqlite` | yes |
+//! | `chrono`, `time` | Those crates' dates and times as database values | no |
 //! | `otlp` | Traces for an OpenTelemetry collector | no |
 #![forbid(unsafe_code)]
 

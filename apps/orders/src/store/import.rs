@@ -19,7 +19,6 @@ use uuid::Uuid;
 
 use super::{
     Store,
-    bulk::Bulk,
     merge::{Rejected, STEP},
 };
 use crate::{
@@ -32,12 +31,6 @@ const STALLED: Duration = Duration::from_secs(3);
 /// Any other import that has not been touched for this long is cleared away.
 const FORGOTTEN: Duration = Duration::from_hours(24);
 const CLEAN_UP: Duration = Duration::from_secs(30);
-
-const INSERT_ROWS: Bulk = Bulk {
-    one: "INSERT INTO import_rows VALUES ($1, $2, $3, $4, $5, $6)",
-    many: "INSERT INTO import_rows SELECT * FROM unnest(
-               $1::uuid[], $2::bigint[], $3::text[], $4::text[], $5::bigint[], $6::bigint[])",
-};
 
 /// What the file's stock means for a product that the shop already has.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -91,9 +84,19 @@ impl Store {
                 return Ok(());
             }
             self.advance(id, "loading")?;
+            let mut connection = self.pool.acquire()?;
+            if connection.engine() == Engine::Postgres {
+                connection.copy_rows("COPY import_rows FROM STDIN", rows)?;
+                continue;
+            }
             let mut batch = Batch::new();
-            INSERT_ROWS.execute(&mut batch, self.pool.engine(), rows);
-            self.pool.run(batch)?;
+            for row in rows {
+                batch.execute(
+                    "INSERT INTO import_rows VALUES ($1, $2, $3, $4, $5, $6)",
+                    row,
+                );
+            }
+            connection.run(batch)?;
             self.let_orders_in()?;
         }
     }

@@ -5,12 +5,14 @@ use std::{
     panic::{AssertUnwindSafe, catch_unwind, resume_unwind},
     sync::atomic::{AtomicBool, Ordering::SeqCst},
     thread,
+    time::Instant,
 };
 
 use selvage::sync::Mutex;
 use selvage_testkit::{Cluster, Pooler};
 use serde_json::Value;
 
+use crate::mocks::Relay;
 use crate::site::{Answer, Api, Site, at_once, eventually, id, mug, order, until};
 
 on_both_engines!(sigkill_loses_no_acknowledged_order);
@@ -186,4 +188,94 @@ fn two_replicas_and_imports_share_a_pooler_in_transaction_mode() {
     assert_eq!(listed.len(), acknowledged.len());
     assert_eq!(site.count("products"), 2003);
     acknowledged.all_exist_at(&site);
+}
+
+/// Two replicas buy through `url` while `lose` takes the primary away and the standby is promoted.
+/// It prints how long each then took to place an order, which `.ci/steps/failover` shows.
+fn promote_under_load(
+    name: &str,
+    url: &str,
+    standby: &Cluster,
+    lose: impl FnOnce(),
+    then: impl FnOnce(),
+) {
+    let site = Site::at(url);
+    let replicas = [site.serve(), site.serve()];
+    stock_up(&replicas[0]);
+    let acknowledged = Acknowledged::default();
+    acknowledged.during(&replicas[0], "a", || {
+        acknowledged.during(&replicas[1], "b", || {
+            lose();
+            standby.promote();
+            let promoted = Instant::now();
+            then();
+            let times = at_once(2, |n| {
+                let key = format!("after.{n}");
+                replicas[n].insist(&key, &basket(&key, n)).is(201);
+                promoted.elapsed()
+            });
+            println!("orders again after {times:.1?}: {name}");
+        });
+    });
+    for replica in &replicas {
+        eventually("it is ready", || replica.probe("/readyz").status == 200);
+    }
+    acknowledged.all_exist_at(&Site::at(&standby.url()));
+}
+
+fn pair() -> (Cluster, Cluster) {
+    let primary = Cluster::start();
+    let standby = primary.synchronous_standby();
+    (primary, standby)
+}
+
+fn url_of(ports: &[u16]) -> String {
+    let hosts: Vec<_> = ports.iter().map(|p| format!("127.0.0.1:{p}")).collect();
+    format!("postgres://postgres@{}/postgres", hosts.join(","))
+}
+
+#[test]
+fn failover_from_a_primary_that_crashes() {
+    let (primary, standby) = pair();
+    let url = url_of(&[primary.port(), standby.port()]);
+    promote_under_load("a crash", &url, &standby, || primary.crash(), || ());
+}
+
+#[test]
+fn failover_from_a_primary_that_goes_silent() {
+    let (primary, standby) = pair();
+    let relay = Relay::start(primary.port());
+    let url = url_of(&[relay.port, standby.port()]) + "?target_session_attrs=read-write";
+    let lose = || {
+        relay.freeze(true);
+        primary.crash();
+    };
+    promote_under_load("silence", &url, &standby, lose, || ());
+}
+
+#[test]
+fn failover_of_one_address_from_a_primary_that_turns_read_only() {
+    let (primary, standby) = pair();
+    let relay = Relay::start(primary.port());
+    let demote = || {
+        primary.psql("ALTER SYSTEM SET default_transaction_read_only = on");
+        primary.psql("SELECT pg_reload_conf()");
+        // Commits that had begun must reach the standby while it still listens.
+        let writing = "SELECT count(backend_xid) FROM pg_stat_activity";
+        eventually("writes stop", || {
+            primary.log().contains("read-only transaction") && primary.psql(writing) == "0"
+        });
+    };
+    let url = url_of(&[relay.port]);
+    promote_under_load("a moved address", &url, &standby, demote, || {
+        relay.point_at(standby.port())
+    });
+}
+
+#[test]
+fn failover_behind_a_pooler() {
+    let (primary, standby) = pair();
+    let pooler = Pooler::start(&primary, 4);
+    let (lose, then) = (|| primary.crash(), || pooler.point_at(&standby));
+    promote_under_load("PgBouncer", &pooler.url(), &standby, lose, then);
 }

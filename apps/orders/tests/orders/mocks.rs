@@ -6,7 +6,7 @@ use std::{
     net::Shutdown,
     sync::{
         Arc,
-        atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst},
+        atomic::{AtomicBool, AtomicU16, AtomicUsize, Ordering::SeqCst},
     },
     time::Duration,
 };
@@ -252,6 +252,7 @@ impl Receiver {
 pub(crate) struct Relay {
     pub(crate) port: u16,
     frozen: Arc<AtomicBool>,
+    target: Arc<AtomicU16>,
 }
 
 impl Relay {
@@ -259,10 +260,13 @@ impl Relay {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let port = listener.local_addr().unwrap().port();
         let frozen = Arc::new(AtomicBool::new(false));
-        let shared = frozen.clone();
+        let target = Arc::new(AtomicU16::new(target));
+        let (shared, to) = (frozen.clone(), target.clone());
         thread::spawn(move || {
             while let Ok((client, _)) = listener.accept() {
-                let server = TcpStream::connect(("127.0.0.1", target)).unwrap();
+                let Ok(server) = TcpStream::connect(("127.0.0.1", to.load(SeqCst))) else {
+                    continue;
+                };
                 let (client, server) = (Arc::new(client), Arc::new(server));
                 for (from, to) in [(client.clone(), server.clone()), (server, client)] {
                     let frozen = shared.clone();
@@ -270,7 +274,16 @@ impl Relay {
                 }
             }
         });
-        Self { port, frozen }
+        Self {
+            port,
+            frozen,
+            target,
+        }
+    }
+
+    /// Sends new connections to another port. Those that are open stay where they are.
+    pub(crate) fn point_at(&self, target: u16) {
+        self.target.store(target, SeqCst);
     }
 
     pub(crate) fn freeze(&self, frozen: bool) {
