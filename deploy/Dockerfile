@@ -4,8 +4,8 @@
 
 # The runtime image needs glibc at least as new as the builder's, libgcc and CA certificates.
 # Keep to a shared glibc of 2.34 or later, or each virtual thread will need an OS thread.
-ARG BUILDER_IMAGE=rust:1.95-slim-bookworm
-ARG RUNTIME_IMAGE=gcr.io/distroless/cc-debian12:nonroot
+ARG BUILDER_IMAGE=rust:1.95-slim-trixie
+ARG RUNTIME_IMAGE=gcr.io/distroless/cc-debian13:nonroot
 
 FROM ${BUILDER_IMAGE} AS build
 ARG APP=apps/orders
@@ -30,7 +30,7 @@ COPY --from=build --chown=65532:65532 /out/owned/ /
 WORKDIR /data
 # Numeric, so that Kubernetes can tell that it is not root.
 USER 65532:65532
-ENV ${ENV_PREFIX}_LISTEN=0.0.0.0:8080
+ENV ${ENV_PREFIX}_LISTEN=[::]:8080
 EXPOSE 8080
 HEALTHCHECK --interval=5s --timeout=3s --start-period=30s --retries=2 \
     CMD ["/usr/local/bin/selvage-probe", "127.0.0.1:9090", "/readyz"]

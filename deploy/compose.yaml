@@ -55,13 +55,15 @@ services:
       - --tcp_keepalives_interval=1
       - --tcp_user_timeout=10000
     environment:
+      # The image's own place for its data differs between versions.
+      PGDATA: /pgdata
       POSTGRES_USER: orders
       POSTGRES_PASSWORD: ${DATABASE_PASSWORD:-local-password}
     healthcheck:
       test: [CMD, pg_isready, --host=127.0.0.1, --username=orders]
       interval: 2s
       start_period: 60s
-    volumes: ["db:/var/lib/postgresql/data"]
+    volumes: ["db:/pgdata"]
     restart: unless-stopped
     networks: [data]
 

@@ -1,11 +1,11 @@
 //! A connection on loan from a pool.
 
 use std::fmt;
-use std::panic::Location;
-use std::sync::Arc;
+
+use selvage_structured::pool::Terms;
 
 use crate::driver::row;
-use crate::lending::{Entry, Purpose, Shared};
+use crate::lending::{Borrowed, Entry, Lender};
 use crate::request::{Output, Statement};
 use crate::session::Session;
 use crate::{Arguments, Batch, Engine, Params, Record, Result, Results, Row, Rows};
@@ -19,28 +19,30 @@ use crate::{Arguments, Batch, Engine, Params, Record, Result, Results, Row, Rows
 /// any statement that does more than read or write rows. It also does so after `set_config`, a
 /// session's advisory lock, a volatile function that is not built in, and most scripts.
 pub struct Connection {
-    pub(crate) pool: Arc<Shared>,
+    pub(crate) pool: Lender,
     /// Taken only by `drop`.
-    entry: Option<Box<Entry>>,
+    borrowed: Option<Borrowed>,
 }
 
 impl Connection {
-    #[track_caller]
-    pub(crate) fn acquire(pool: &Arc<Shared>, purpose: Purpose) -> Result<Self> {
+    pub(crate) fn acquire(pool: &Lender, terms: Terms) -> Result<Self> {
         let mut connection = Self {
-            entry: Some(pool.acquire(purpose, Location::caller())?),
+            borrowed: Some(pool.acquire(terms)?),
             pool: pool.clone(),
         };
         // The one connection to a database in memory is never left to a thread that may not start.
-        if pool.target.is_in_memory() && connection.session().client.is_changed() {
-            connection.session().reset(&pool.target, &pool.settings)?;
+        let source = pool.source();
+        if source.target.is_in_memory() && connection.session().client.is_changed() {
+            connection
+                .session()
+                .reset(&source.target, &source.settings)?;
         }
         Ok(connection)
     }
 
     /// The engine at the other end.
     pub fn engine(&self) -> Engine {
-        self.pool.target.engine()
+        self.pool.source().target.engine()
     }
 
     /// Runs one statement and returns the number of rows that it affected.
@@ -121,17 +123,17 @@ impl Connection {
     /// Runs `work`, which is repeated if it finds that SQLite has another writer. The wait in
     /// between is spent without a connection, so that readers can have it.
     fn call(&mut self, mut work: impl FnMut(&mut Entry) -> Result<()>) -> Result<()> {
-        let entry = self.entry.as_mut().expect("present until dropped");
-        if entry.session.client.is_detached() {
-            let refilled = self.pool.refill(entry, None);
-            refilled.inspect_err(|error| entry.session.fail(error))?;
+        let borrowed = self.borrowed.as_mut().expect("present until dropped");
+        if borrowed.entry.session.client.is_detached() {
+            let refilled = self.pool.refill(borrowed, None);
+            refilled.inspect_err(|error| borrowed.entry.session.fail(error))?;
         }
-        match work(entry) {
+        match work(&mut borrowed.entry) {
             Err(error) if error.calls_for_queueing() => {
-                let queued = self.pool.queue_to_write(entry);
-                queued.inspect_err(|error| entry.session.fail(error))?;
-                let result = work(entry);
-                entry.session.client.release_turn();
+                let queued = self.pool.queue_to_write(borrowed);
+                queued.inspect_err(|error| borrowed.entry.session.fail(error))?;
+                let result = work(&mut borrowed.entry);
+                borrowed.entry.session.client.release_turn();
                 result
             }
             result => result,
@@ -139,7 +141,7 @@ impl Connection {
     }
 
     fn entry(&mut self) -> &mut Entry {
-        self.entry.as_mut().expect("present until dropped")
+        &mut self.borrowed.as_mut().expect("present until dropped").entry
     }
 
     fn query<T>(
@@ -178,10 +180,8 @@ impl Connection {
 
 impl Drop for Connection {
     fn drop(&mut self) {
-        if let Some(entry) = self.entry.take()
-            && !entry.session.client.is_detached()
-        {
-            self.pool.release(entry);
+        if let Some(borrowed) = self.borrowed.take() {
+            self.pool.release(borrowed);
         }
     }
 }

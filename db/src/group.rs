@@ -3,6 +3,7 @@
 use std::any::Any;
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use anyhow::{Result, anyhow, ensure};
@@ -140,15 +141,16 @@ impl<T: Send + 'static, R: Send + 'static> Group<T, R> {
         let shared_kinds = Arc::new(Mutex::new(SHARED_KINDS.to_vec()));
         let (own_pool, kinds) = (pool.clone(), shared_kinds.clone());
         let work = move |items: Vec<T>| {
+            own_pool.source().in_groups.fetch_sub(items.len(), Relaxed);
             let mut results = Vec::with_capacity(items.len());
             let attempt = |items: &[T]| attempt(&mut own_pool.acquire()?, items);
             isolate(&items, &attempt, &kinds, &mut results);
             results
         };
-        let settings = &pool.shared().settings;
-        let batcher = Batcher::new(name, work).max_wait(settings.acquire_timeout);
+        let settings = &pool.source().settings;
+        let batcher = Batcher::new(name, work).max_wait(settings.pool.acquire_timeout);
         Self {
-            batcher: batcher.max_waiters(settings.max_waiters),
+            batcher: batcher.max_waiters(settings.pool.max_waiters),
             shared_kinds,
             pool: pool.clone(),
             writes: false,
@@ -188,9 +190,18 @@ impl<T: Send + 'static, R: Send + 'static> Group<T, R> {
     ///
     /// If the closure panics when it is given this item alone.
     pub fn call(&self, item: T) -> Result<R> {
-        self.pool.shared().refuse_nesting()?;
-        let outcome = self.batcher.call(item).map_err(not_run);
-        let outcome = outcome.inspect_err(|error| self.pool.shared().count_refusal(error))?;
+        self.pool.lender().refuse_nesting()?;
+        let waiting = &self.pool.source().in_groups;
+        waiting.fetch_add(1, Relaxed);
+        // A batch that runs the item takes it off the count.
+        let outcome = self.batcher.call(item).inspect_err(|error| {
+            waiting.fetch_sub(
+                usize::from(!matches!(error, BatchError::Panicked(_))),
+                Relaxed,
+            );
+        });
+        let outcome = outcome.map_err(not_run);
+        let outcome = outcome.inspect_err(|error| self.pool.source().count_refusal(error))?;
         let undone = |error| kind(error) != Some(ErrorKind::CommitUnknown);
         if self.writes && !matches!(&outcome, Err(Failure::Error(error)) if undone(error)) {
             overload::protect();

@@ -85,6 +85,7 @@ mod pool;
 
 mod group;
 mod migrate;
+mod scratch;
 
 pub use backend::Engine;
 pub use batch::{Batch, Results, Ticket};
@@ -92,11 +93,12 @@ pub use connection::Connection;
 pub use driver::{Arguments, Params, Record, Row};
 pub use error::{Error, ErrorKind, Result};
 pub use group::Group;
-pub use lending::PoolStats;
 pub use migrate::Migrations;
 pub use pool::{Pool, PoolBuilder};
 #[cfg(feature = "postgres")]
 pub use postgres::{Listener, Notification};
+pub use scratch::Scratch;
+pub use selvage_structured::pool::PoolStats;
 pub use settings::{Isolation, TransactionOptions};
 pub use stream::Rows;
 pub use transaction::Transaction;

@@ -41,7 +41,7 @@ impl Pool {
                 // The pool frees the lock when the connection goes back.
                 let lock = (sqlx_lock(&mut connection)?,);
                 poll(|| connection.fetch_one("SELECT pg_try_advisory_lock($1)", lock))?;
-            } else if let Some(file) = self.shared().target.file() {
+            } else if let Some(file) = self.source().target.file() {
                 _directory_lock = Some(lock_directory(&file.with_file_name("."))?);
             }
         }

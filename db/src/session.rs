@@ -36,7 +36,7 @@ impl Session {
             setup_due: false,
             answered: false,
             commit_timeout: settings.commit_timeout,
-            rollback_timeout: settings.check_timeout,
+            rollback_timeout: settings.pool.check_timeout,
         };
         session.set_up(settings)?;
         Ok(session)

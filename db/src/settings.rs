@@ -3,25 +3,17 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use selvage_structured::pool::Limits;
+
 /// Gives the password for a host and port.
 pub(crate) type Password = Arc<dyn Fn(&str, u16) -> anyhow::Result<String> + Send + Sync>;
 
 #[derive(Clone)]
 pub(crate) struct Settings {
-    pub(crate) max_size: usize,
-    pub(crate) min_size: usize,
-    pub(crate) max_waiters: usize,
-    pub(crate) acquire_timeout: Duration,
-    pub(crate) connect_timeout: Duration,
-    pub(crate) idle_timeout: Duration,
-    pub(crate) max_lifetime: Duration,
-    pub(crate) keepalive: Duration,
-    pub(crate) check_after: Duration,
-    pub(crate) check_timeout: Duration,
+    pub(crate) pool: Limits,
     pub(crate) commit_timeout: Duration,
     pub(crate) network_timeout: Duration,
     pub(crate) idle_in_transaction_timeout: Duration,
-    pub(crate) leak_threshold: Duration,
     pub(crate) statement_cache: usize,
     pub(crate) setup_sql: Vec<String>,
     pub(crate) password: Option<Password>,
@@ -30,20 +22,10 @@ pub(crate) struct Settings {
 impl Default for Settings {
     fn default() -> Self {
         Self {
-            max_size: 10,
-            min_size: 0,
-            max_waiters: 16_384,
-            acquire_timeout: Duration::from_secs(5),
-            connect_timeout: Duration::from_secs(10),
-            idle_timeout: Duration::from_mins(10),
-            max_lifetime: Duration::from_mins(30),
-            keepalive: Duration::from_mins(2),
-            check_after: Duration::from_millis(500),
-            check_timeout: Duration::from_secs(2),
+            pool: Limits::default(),
             commit_timeout: Duration::from_secs(30),
             network_timeout: Duration::from_secs(30),
             idle_in_transaction_timeout: Duration::from_mins(1),
-            leak_threshold: Duration::from_mins(1),
             statement_cache: 256,
             setup_sql: Vec::new(),
             password: None,

@@ -1,6 +1,7 @@
 //! Transactions and savepoints.
 
 use std::ops::{Deref, DerefMut};
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use selvage_runtime::time::{self, Backoff};
@@ -82,7 +83,7 @@ impl Connection {
             if transaction.rollback().is_err() || !rerun {
                 return Err(error);
             }
-            self.pool.count_retry();
+            self.pool.source().retries.fetch_add(1, Relaxed);
             time::sleep(RERUN.delay(attempt)).map_err(Error::from)?;
             attempt += 1;
         }

@@ -18,7 +18,8 @@ from pathlib import Path
 from tools import attempt, run
 
 POSTGRES_USER = 999
-POSTGRES_DATA = "/var/lib/postgresql/data"
+# The public image starts as root and takes over whichever folder PGDATA names. This one has it ready.
+POSTGRES_DATA = "/pgdata"
 # The part of the public image's contract that compose.yaml uses.
 POSTGRES_ENTRYPOINT = """#!/bin/sh -e
 if [ ! -f "$PGDATA/PG_VERSION" ]; then
@@ -129,7 +130,7 @@ def postgres(name: str) -> None:
     with image(
         name,
         "postgres",
-        f"ENV PATH={home}/bin PGDATA={POSTGRES_DATA}",
+        f"ENV PATH={home}/bin",
         f"USER {POSTGRES_USER}",
         'ENTRYPOINT ["/entrypoint"]',
     ) as root:

@@ -20,6 +20,7 @@
 //! | Set a name, timeout, limit or error type | [`Builder`] |
 //! | Do a common thing in one call | [`race`], [`timeout`], [`parallel_map`] |
 //! | Protect a downstream service | [`Bulkhead`], [`RateLimiter`], [`Retry`] |
+//! | Share costly connections | [`pool`] |
 #![forbid(unsafe_code)]
 
 mod builder;
@@ -31,6 +32,7 @@ mod open;
 mod outcome;
 mod policy;
 mod policy_scope;
+pub mod pool;
 #[cfg(doctest)]
 mod rejected;
 mod scope;

@@ -4,8 +4,10 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use selvage_structured::pool;
+
 use super::{Owner, Pool};
-use crate::lending::Shared;
+use crate::lending::{Lender, Source, Start};
 use crate::settings::Settings;
 use crate::{Error, ErrorKind, Result, url};
 
@@ -26,10 +28,10 @@ use crate::{Error, ErrorKind, Result, url};
 pub struct PoolBuilder(Settings);
 
 macro_rules! setters {
-    ($($(#[$doc:meta])+ $name:ident($value:ident: $ty:ty);)+) => {$(
+    ($($(#[$doc:meta])+ $name:ident($value:ident: $ty:ty) $(in $part:ident)?;)+) => {$(
         $(#[$doc])+
         pub fn $name(mut self, $value: $ty) -> Self {
-            self.0.$name = $value;
+            self.0$(.$part)?.$name = $value;
             self
         }
     )+};
@@ -38,27 +40,27 @@ macro_rules! setters {
 impl PoolBuilder {
     setters! {
         /// The most connections that the server ever sees from this pool. The default is 10.
-        max_size(connections: usize);
+        max_size(connections: usize) in pool;
         /// How many connections stay open when idle. The default is 0.
-        min_size(connections: usize);
+        min_size(connections: usize) in pool;
         /// The longest queue. Beyond it, acquiring fails at once. The default is 16,384.
-        max_waiters(threads: usize);
+        max_waiters(threads: usize) in pool;
         /// The longest wait for a connection, and for SQLite's write lock. The default is 5 s.
-        acquire_timeout(limit: Duration);
+        acquire_timeout(limit: Duration) in pool;
         /// The limit on one attempt to connect, unless the URL sets it. The default is 10 s.
-        connect_timeout(limit: Duration);
+        connect_timeout(limit: Duration) in pool;
         /// When to close an unused connection above the minimum. The default is 10 minutes.
-        idle_timeout(limit: Duration);
+        idle_timeout(limit: Duration) in pool;
         /// When to replace a connection, less up to a tenth so that they do not all go at once.
         /// One in use is never taken away. The default is 30 minutes.
-        max_lifetime(limit: Duration);
+        max_lifetime(limit: Duration) in pool;
         /// How often to ping an idle connection. The default is 2 minutes.
-        keepalive(interval: Duration);
+        keepalive(interval: Duration) in pool;
         /// How long a connection may be silent and still be lent without a ping. The default is
         /// 500 ms.
-        check_after(silence: Duration);
+        check_after(silence: Duration) in pool;
         /// The limit on a ping, a rollback or a close. The default is 2 s.
-        check_timeout(limit: Duration);
+        check_timeout(limit: Duration) in pool;
         /// How long a commit is shielded from cancellation. The default is 30 s.
         commit_timeout(limit: Duration);
         /// How long PostgreSQL's host may be out of reach before a call fails. A slow statement is
@@ -71,7 +73,7 @@ impl PoolBuilder {
         /// tighter or the URL, the role or the database sets its own.
         idle_in_transaction_timeout(limit: Duration);
         /// When to log a warning that names a connection's holder. The default is 1 minute.
-        leak_threshold(limit: Duration);
+        leak_threshold(limit: Duration) in pool;
         /// How many prepared statements each connection keeps. The default is 256.
         statement_cache(statements: usize);
     }
@@ -86,10 +88,9 @@ impl PoolBuilder {
     /// the host and port. Use it for credentials that rotate. It may park, within `connect_timeout`.
     ///
     /// ```
-    /// # let database = selvage_testkit::Database::new();
     /// let from_file = |_: &str, _| Ok(std::fs::read_to_string("/run/secrets/password")?);
-    /// let pool = selvage_db::Pool::builder().password(from_file).connect(database.url())?;
-    /// assert!(pool.ping().is_ok());
+    /// let builder = selvage_db::Pool::builder().password(from_file);
+    /// assert!(builder.connect_lazy("postgres://shop@localhost/shop").is_ok());
     /// # anyhow::Ok(())
     /// ```
     pub fn password(
@@ -106,42 +107,27 @@ impl PoolBuilder {
     /// `url` is `postgres://user:password@host:port/database?parameters`, `sqlite://path` or
     /// `sqlite::memory:`. A database in memory has exactly one connection.
     pub fn connect(self, url: &str) -> Result<Pool> {
-        let pool = self.build(url)?;
-        pool.shared().open_first()?;
-        pool.shared().start_maintenance();
-        Ok(pool)
+        self.build(url, pool::Pool::new)
     }
 
     /// Creates the pool without waiting for the database, which may be down for now.
     pub fn connect_lazy(self, url: &str) -> Result<Pool> {
-        let pool = self.build(url)?;
-        pool.shared().start_maintenance();
-        Ok(pool)
+        self.build(url, pool::Pool::lazy)
     }
 
-    fn build(self, url: &str) -> Result<Pool> {
+    fn build(self, url: &str, start: Start) -> Result<Pool> {
         let (mut settings, target) = (self.0, url::parse(url)?);
-        let (min_size, max_size) = (settings.min_size, settings.max_size);
-        if max_size == 0 || min_size > max_size {
-            let message = format!(
-                "max_size ({max_size}) must be at least 1 and at least min_size ({min_size})"
-            );
-            return Err(Error::new(ErrorKind::Config, message));
-        }
-        if settings.keepalive.is_zero() || settings.max_lifetime.is_zero() {
-            let message = "keepalive and max_lifetime cannot be zero; Duration::MAX turns them off";
-            return Err(Error::new(ErrorKind::Config, message));
-        }
+        (settings.pool.check()).map_err(|cause| Error::new(ErrorKind::Config, cause))?;
         target.adjust(&mut settings);
-        let shared = Arc::new(Shared::new(target, settings));
-        Ok(Pool(Arc::new(Owner(shared))))
+        let lender = Lender::new(Source::new(target, settings), start)?;
+        Ok(Pool(Arc::new(Owner(lender))))
     }
 }
 
 impl fmt::Debug for PoolBuilder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("PoolBuilder")
-            .field("max_size", &self.0.max_size)
+            .field("max_size", &self.0.pool.max_size)
             .finish_non_exhaustive()
     }
 }

@@ -1,4 +1,4 @@
-//! The connection pool's public face. Its queue and its connections are in `lending`.
+//! The connection pool's public face. `lending` ties it to the general pool.
 
 mod builder;
 mod ping;
@@ -6,9 +6,11 @@ mod ping;
 use std::fmt;
 use std::sync::Arc;
 
+use selvage_structured::pool::Terms;
+
 pub use builder::PoolBuilder;
 
-use crate::lending::{Purpose, Shared};
+use crate::lending::{Lender, Source};
 use crate::{
     Batch, Connection, Engine, Error, ErrorKind, Params, PoolStats, Record, Result, Results,
     Transaction, TransactionOptions,
@@ -36,7 +38,7 @@ use crate::{
 pub struct Pool(Arc<Owner>);
 
 /// Closes the pool when the last `Pool` goes, though maintenance threads and loans still share it.
-struct Owner(Arc<Shared>);
+struct Owner(Lender);
 
 impl Pool {
     /// A pool with the default settings. See [`PoolBuilder::connect`].
@@ -55,14 +57,14 @@ impl Pool {
     /// fails with [`ErrorKind::NestedAcquire`] if this thread, or one that forked it, holds one.
     #[track_caller]
     pub fn acquire(&self) -> Result<Connection> {
-        Connection::acquire(self.shared(), Purpose::Hold)
+        Connection::acquire(self.lender(), Terms::new())
     }
 
     /// Like [`acquire`](Self::acquire), for a caller that holds a connection and knows that the
     /// pool is large enough for all who do so at once.
     #[track_caller]
     pub fn acquire_nested(&self) -> Result<Connection> {
-        Connection::acquire(self.shared(), Purpose::HoldNested)
+        Connection::acquire(self.lender(), Terms::new().nested())
     }
 
     /// See [`Connection::execute`].
@@ -132,18 +134,18 @@ impl Pool {
     /// ```
     #[cfg(feature = "postgres")]
     pub fn listen(&self, channels: &[&str]) -> Result<crate::Listener> {
-        let pool = self.shared();
+        let pool = self.source();
         crate::Listener::new(pool.target.clone(), pool.settings.clone(), channels)
     }
 
     /// The engine that the URL named.
     pub fn engine(&self) -> Engine {
-        self.shared().target.engine()
+        self.source().target.engine()
     }
 
     /// The pool's state and counters. Never parks.
     pub fn stats(&self) -> PoolStats {
-        self.shared().stats()
+        self.lender().stats()
     }
 
     /// Refuses present and future waiters, and parks while the idle connections close. Those in
@@ -153,7 +155,7 @@ impl Pool {
     /// `-wal` file. Dropping the last clone of the pool does the same. If a connection is still in
     /// use, that holds once it is dropped. Another program's reader is given `check_timeout`.
     pub fn close(&self) {
-        self.shared().close_now(self.shared().shut());
+        self.lender().close();
     }
 
     #[track_caller]
@@ -170,21 +172,21 @@ impl Pool {
 
     #[track_caller]
     fn for_one_call(&self) -> Result<Connection> {
-        Connection::acquire(self.shared(), Purpose::Call)
+        Connection::acquire(self.lender(), Terms::new().brief())
     }
 
-    pub(crate) fn shared(&self) -> &Arc<Shared> {
+    pub(crate) fn source(&self) -> &Source {
+        self.lender().source()
+    }
+
+    pub(crate) fn lender(&self) -> &Lender {
         &self.0.0
     }
 }
 
 impl Drop for Owner {
     fn drop(&mut self) {
-        let idle = self.0.shut();
-        // PostgreSQL needs no goodbye: it sees its sockets close.
-        if self.0.target.engine() == Engine::Sqlite {
-            self.0.close_now(idle);
-        }
+        self.0.abandon();
     }
 }
 

@@ -1,6 +1,8 @@
 //! Telling a busy database from one that does not answer.
 
-use selvage_runtime::{cancel, time};
+use std::sync::atomic::Ordering::Relaxed;
+
+use selvage_runtime::cancel;
 
 use super::Pool;
 use crate::backend::within;
@@ -22,14 +24,15 @@ impl Pool {
     /// # anyhow::Ok(())
     /// ```
     pub fn ping(&self) -> Result<()> {
-        let limit = self.shared().settings.check_timeout;
+        let limit = self.source().settings.pool.check_timeout;
         let ping = || self.ping_any_connection();
         within(limit, ErrorKind::Disconnected, "answer", ping)
     }
 
     fn ping_any_connection(&self) -> Result<()> {
-        let (pool, started) = (self.shared(), time::now());
-        match cancel::with_timeout(pool.settings.check_timeout / 4, || self.for_one_call()) {
+        let pool = self.source();
+        let answers = pool.answers.load(Relaxed);
+        match cancel::with_timeout(pool.settings.pool.check_timeout / 4, || self.for_one_call()) {
             Ok(mut connection) => return connection.session().ping(),
             Err(error) => match error.kind() {
                 ErrorKind::Cancelled | ErrorKind::PoolTimeout | ErrorKind::Overloaded => {
@@ -39,7 +42,7 @@ impl Pool {
             },
         }
         // That SQLite answers says nothing of its disk, and a connection to it is cheap.
-        if self.engine() == Engine::Postgres && pool.answered_at() >= Some(started) {
+        if self.engine() == Engine::Postgres && pool.answers.load(Relaxed) > answers {
             return Ok(());
         }
         match Session::open(&pool.target, &pool.settings) {

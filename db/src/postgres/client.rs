@@ -56,7 +56,9 @@ impl Target for Config {
     }
 
     fn adjust(&self, settings: &mut Settings) {
-        settings.connect_timeout = self.connect_timeout.unwrap_or(settings.connect_timeout);
+        settings.pool.connect_timeout = self
+            .connect_timeout
+            .unwrap_or(settings.pool.connect_timeout);
     }
 
     fn connect(self: Arc<Self>, settings: &Settings) -> Result<Box<dyn backend::Client>> {

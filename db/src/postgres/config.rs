@@ -319,11 +319,8 @@ mod tests {
     }
 
     fn places(config: &Config) -> Vec<(&str, u16)> {
-        let place = |host| -> (&str, u16) {
-            let Host { name, port } = host;
-            (name, *port)
-        };
-        config.hosts.iter().map(place).collect()
+        let hosts = config.hosts.iter();
+        hosts.map(|host| (&*host.name, host.port)).collect()
     }
 
     #[test]

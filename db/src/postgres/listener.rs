@@ -98,7 +98,7 @@ impl Listener {
         }
         time::sleep_until(self.next_attempt)?;
         self.next_attempt = time::after(RECONNECT);
-        self.link = Some(connect_within(self.settings.connect_timeout, || {
+        self.link = Some(connect_within(self.settings.pool.connect_timeout, || {
             let mut link = hosts::connect(&self.config, &self.settings)?;
             link.notifications = Some(VecDeque::new());
             link.query(&self.sql)?;
@@ -114,14 +114,14 @@ fn wait(link: &mut Link, settings: &Settings) -> Result<NotificationResponseBody
             return Ok(body);
         }
         link.check()?;
-        match cancel::with_timeout(settings.keepalive, || link.wire.receive()) {
+        match cancel::with_timeout(settings.pool.keepalive, || link.wire.receive()) {
             Ok(Message::NotificationResponse(body)) => return Ok(body),
             Ok(Message::ErrorResponse(body)) => return Err(link.end(reply::error(&body))),
             Ok(_) => {}
             Err(error) if Cancelled::find(&error).is_some() => {
                 cancel::check()?;
                 // Silence is either a quiet channel or a dead network.
-                cancel::with_timeout(settings.check_timeout, || link.drain())?;
+                cancel::with_timeout(settings.pool.check_timeout, || link.drain())?;
             }
             Err(error) => return Err(link.lose(&error)),
         }

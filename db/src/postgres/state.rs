@@ -34,13 +34,12 @@ impl State {
     /// ends the session of a client that has vanished, and so frees its locks.
     pub(super) fn start(link: &mut Link, config: &Config, idle_limit: Duration) -> Result<Self> {
         // A limit stands if it is tighter, or if it was set for this URL, role or database.
-        // A pooler makes up the process id that it gives its client.
+        // A pooler makes up the process id that it gives its client. Nothing is set before that is
+        // known, since RDS Proxy pins a session at the sight of a SET or a `set_config`.
         let sql = format!(
             "WITH session AS (SELECT pg_catalog.pg_backend_pid() = {} AS direct) \
              SELECT direct, pg_catalog.current_setting('transaction_read_only'), \
-                 pg_catalog.current_setting('client_min_messages'), name, \
-                 CASE WHEN direct AND name IS NOT NULL THEN pg_catalog.set_config(name, wanted::text, false) \
-                 ELSE wanted::text END \
+                 pg_catalog.current_setting('client_min_messages'), name, wanted \
              FROM session LEFT JOIN ( \
                  pg_catalog.pg_settings JOIN (VALUES {}) AS limits (name, wanted) USING (name) \
              ) ON source NOT IN ('client', 'user', 'database', 'database user') \
@@ -76,6 +75,8 @@ impl State {
                 state.reset,
                 "SET client_encoding = 'UTF8'; SET application_name = {name};"
             );
+        } else if state.reset.len() > RESET.len() {
+            link.query(&state.reset[RESET.len()..])?;
         }
         Ok(state)
     }

@@ -32,11 +32,12 @@ impl Target for Database {
 
     fn adjust(&self, settings: &mut Settings) {
         if self.is_in_memory() {
-            (settings.min_size, settings.max_size) = (1, 1);
-            (settings.max_lifetime, settings.check_timeout) = (Duration::MAX, Duration::MAX);
+            (settings.pool.min_size, settings.pool.max_size) = (1, 1);
+            (settings.pool.max_lifetime, settings.pool.check_timeout) =
+                (Duration::MAX, Duration::MAX);
         }
         // A file does not hang up.
-        (settings.check_after, settings.keepalive) = (Duration::MAX, Duration::MAX);
+        (settings.pool.check_after, settings.pool.keepalive) = (Duration::MAX, Duration::MAX);
     }
 
     fn connect(self: Arc<Self>, settings: &Settings) -> Result<Box<dyn backend::Client>> {

@@ -65,7 +65,7 @@ impl Executor {
             handle: database.open()?,
             database: database.clone(),
             cache: LruCache::new(settings.statement_cache),
-            lock_timeout: settings.acquire_timeout,
+            lock_timeout: settings.pool.acquire_timeout,
             lock: None,
             place_in_queue: None,
             implicit: false,

@@ -37,7 +37,8 @@ encode!([] &[u8], [] Vec<u8>, [const N: usize] [u8; N] => |value, arguments| {
     Argument::Bytes(arguments.store(value))
 });
 encode!([] Uuid => |value, arguments| Argument::Uuid(*value));
-encode!([] IpAddr, [] IpNet => |value, arguments| Argument::Network((*value).into()));
+encode!([] IpAddr => |value, arguments| Argument::Network((*value).into()));
+encode!([] IpNet => |value, arguments| Argument::Network(*value));
 encode!([] Decimal => |value, arguments| Argument::Decimal(*value));
 encode!([T: Serialize] Json<T> => |value, arguments| {
     let start = arguments.bytes.len();

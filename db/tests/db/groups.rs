@@ -184,7 +184,7 @@ fn readers_share_one_query(pool: &Pool, _: &str) -> Result<()> {
     });
     let answers = together(51, |n| {
         if n == 50 {
-            eventually(|| doubles.stats().waiting == 49);
+            eventually(|| doubles.stats().waiting == 49 && pool.stats().waiting == 49);
             go.send(()).and(go.send(())).unwrap();
             return 100;
         }

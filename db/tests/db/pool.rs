@@ -352,3 +352,18 @@ fn keepalive_replaces_a_dead_idle_connection() {
         Ok(())
     });
 }
+
+#[test]
+fn a_scratch_database_is_empty_and_goes_even_if_its_test_panics() {
+    let server = selvage_testkit::Database::new();
+    for url in [server.url(), "sqlite://never-opened.db"] {
+        let scratch = selvage_db::Scratch::beside(url).unwrap();
+        let own = scratch.url().to_owned();
+        scratch.pool().script(TABLE).unwrap();
+        assert!(numbers(selvage_db::Scratch::beside(url).unwrap().pool()).is_err());
+        assert!(numbers(&Pool::connect(&own).unwrap()).is_ok());
+        let failing = std::thread::spawn(move || panic!("{scratch:?} is dropped"));
+        assert!(failing.join().is_err());
+        fails(Pool::connect(&own), Connect, &["scratch_"]);
+    }
+}

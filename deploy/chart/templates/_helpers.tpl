@@ -46,7 +46,7 @@ labels:
 {{- define "selvage.env" -}}
 {{- $database := .Values.database }}
 {{- $drain := .Values.drain }}
-{{- $own := dict "listen" "0.0.0.0:8080" "admin_listen" "0.0.0.0:9090" }}
+{{- $own := dict "listen" "[::]:8080" "admin_listen" "[::]:9090" }}
 {{- range $step := list "delay" "timeout" "grace" }}
   {{- $_ := set $own (print "drain." $step) (printf "%ds" (get $drain (print $step "Seconds") | int)) }}
 {{- end }}

@@ -50,4 +50,4 @@ pub use selvage_scoped::ScopedValue;
 #[cfg(feature = "service")]
 pub use selvage_service as service;
 pub use selvage_structured as structured;
-pub use selvage_structured::scope;
+pub use selvage_structured::{pool, scope};

@@ -128,7 +128,7 @@ function statePill(group) {
     return el("span.pill.amber", `${group.waits_on ? `in ${group.waits_on}` : "computing"} for ${duration(group.waited_ms)}`);
   }
   if (group.state !== "parked") return el(`span.pill.${group.state === "running" ? "green" : "blue"}`, group.state);
-  const contended = /database connection|mutex|futex|lock|semaphore/.test(group.waits_on ?? "");
+  const contended = /connection|mutex|futex|lock|semaphore/.test(group.waits_on ?? "");
   return el(`span.pill.${contended ? "amber" : "grey"}`, group.waits_on ?? "parked");
 }
 

@@ -58,19 +58,7 @@ impl WithDatabase for Service<'_> {
 /// # anyhow::Ok(())
 /// ```
 pub fn pool_usage(pool: &Pool) -> PoolUsage {
-    let stats = pool.stats();
-    PoolUsage {
-        max_size: stats.max_size,
-        in_use: stats.in_use,
-        idle: stats.idle,
-        waiting: stats.waiting,
-        acquired: stats.acquired,
-        timeouts: stats.timeouts,
-        rejected: stats.rejected,
-        opened: stats.opened,
-        wait_time: stats.wait_time,
-        use_time: stats.use_time,
-    }
+    pool.stats().into()
 }
 
 mod sealed {

@@ -18,6 +18,7 @@ use tracing::{Level, field::Empty, level_filters::LevelFilter};
 use tracing_opentelemetry::OpenTelemetrySpanExt;
 use tracing_subscriber::{Layer, filter::Targets};
 
+use crate::settings::{Otlp, standard};
 use crate::{
     Settings,
     log::{self, REQUEST_SPAN, WORKER_SPAN},
@@ -32,8 +33,12 @@ pub(crate) struct Traces {
 
 impl Traces {
     /// Installs the process's subscriber, with the log in it too.
-    pub(crate) fn start<A>(endpoint: &str, settings: &Settings<A>) -> anyhow::Result<Self> {
-        let otlp = &settings.otlp;
+    pub(crate) fn start<A>(settings: &Settings<A>) -> anyhow::Result<Self> {
+        let (otlp, usual) = (&settings.otlp, Otlp::default());
+        let timeout = standard::exporter("TIMEOUT").filter(|_| otlp.timeout == usual.timeout);
+        let timeout = timeout.map(|ms| ms.trim().parse().map(std::time::Duration::from_millis));
+        let timeout = (timeout.unwrap_or(Ok(otlp.timeout)))
+            .context("OTEL_EXPORTER_OTLP_TIMEOUT must be a whole number of milliseconds")?;
         let mut headers = HashMap::new();
         for (name, value) in &otlp.headers {
             // The exporter would leave a bad header out in silence.
@@ -43,25 +48,33 @@ impl Traces {
             trial.with_context(|| format!("setting `otlp.headers.{name}`"))?;
             headers.insert(name.clone(), value.expose().to_owned());
         }
-        let base = endpoint.trim_end_matches('/').trim_end_matches(PATH);
+        // Given none, the exporter reads the standard variables, as it does for further headers.
+        let base =
+            (otlp.endpoint.as_deref()).map(|url| url.trim_end_matches('/').trim_end_matches(PATH));
         let exporter = SpanExporter::builder()
             .with_http()
             .with_protocol(Protocol::HttpBinary)
-            .with_http_client(Transport(Client::builder().timeout(otlp.timeout).build()))
-            .with_endpoint(format!("{base}{PATH}"))
+            .with_http_client(Transport(Client::builder().timeout(timeout).build()))
+            .with_endpoint(base.map_or_else(String::new, |base| format!("{base}{PATH}")))
             .with_headers(headers)
-            .with_timeout(otlp.timeout)
+            .with_timeout(timeout)
             .build()
             // The exporter's error quotes the URL, which may hold a password.
             .ok()
             .context("setting `otlp.endpoint`, or an OTEL_EXPORTER_OTLP variable, is not valid")?;
-        let sampler = Sampler::TraceIdRatioBased(otlp.sample_ratio);
-        let resource = Resource::builder().with_service_name(settings.name.clone());
-        let provider = SdkTracerProvider::builder()
-            .with_batch_exporter(exporter)
-            .with_sampler(Sampler::ParentBased(Box::new(sampler)))
-            .with_resource(resource.build())
-            .build();
+        let mut resource = Resource::builder();
+        let attributes = standard::variable("RESOURCE_ATTRIBUTES").unwrap_or_default();
+        let names_it = |pair: &str| pair.split('=').next().map(str::trim) == Some("service.name");
+        if standard::variable("SERVICE_NAME").is_none() && !attributes.split(',').any(names_it) {
+            resource = resource.with_service_name(settings.name.clone());
+        }
+        let mut provider = SdkTracerProvider::builder().with_batch_exporter(exporter);
+        // The SDK's own default keeps every trace, and heeds OTEL_TRACES_SAMPLER.
+        if otlp.sample_ratio != usual.sample_ratio {
+            let sampler = Sampler::TraceIdRatioBased(otlp.sample_ratio);
+            provider = provider.with_sampler(Sampler::ParentBased(Box::new(sampler)));
+        }
+        let provider = provider.with_resource(resource.build()).build();
 
         // A worker's span never ends, and the access line repeats what the request's span says.
         let traced = Targets::new()
@@ -79,10 +92,7 @@ impl Traces {
             log::install_with(&settings.log, layer),
             "setting `otlp.endpoint`: the process already has a `tracing` subscriber, so traces cannot be exported"
         );
-        Ok(Self {
-            provider,
-            timeout: otlp.timeout,
-        })
+        Ok(Self { provider, timeout })
     }
 
     /// Sends what is queued, and stops.

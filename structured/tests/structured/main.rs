@@ -10,4 +10,5 @@ mod incomplete;
 mod late;
 mod model;
 mod policies;
+mod pool;
 mod support;

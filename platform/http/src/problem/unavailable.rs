@@ -8,6 +8,7 @@ use http::StatusCode;
 use selvage_runtime::batch::BatchError;
 use selvage_runtime::overload::{AcquireError, Shed};
 use selvage_runtime::wait::WaitError;
+use selvage_structured::pool::PoolError;
 use selvage_structured::{AdmitError, ScopeError};
 
 use super::Problem;
@@ -43,7 +44,11 @@ fn kind_and_wait(cause: &(dyn Error + 'static)) -> Option<(&'static str, Duratio
         cause.downcast_ref(),
         Some(AcquireError::Shed(_) | AcquireError::Wait(WaitError::TimedOut))
     );
-    if no_permit || cause.is::<Shed>() {
+    let no_item = matches!(
+        cause.downcast_ref(),
+        Some(PoolError::Closed(_) | PoolError::Overloaded { .. } | PoolError::TimedOut { .. })
+    );
+    if no_permit || no_item || cause.is::<Shed>() {
         return Some(("overloaded", Duration::ZERO));
     }
     #[cfg(feature = "db")]

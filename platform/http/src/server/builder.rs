@@ -42,7 +42,7 @@ impl Default for ServerBuilder {
                 max_waiting_bytes: 128 * 1024 * 1024,
                 head_timeout: Duration::from_secs(10),
                 body_timeout: Duration::from_secs(20),
-                idle_timeout: Duration::from_secs(75),
+                idle_timeout: Duration::from_mins(65),
                 write_timeout: Duration::from_secs(30),
                 request_timeout: Duration::from_secs(30),
                 half_close_grace: Duration::from_millis(250),
@@ -124,7 +124,7 @@ impl ServerBuilder {
         self
     }
 
-    /// How long a connection is kept between requests. Default: 75 s.
+    /// How long a connection is kept between requests. Default: 65 minutes.
     ///
     /// Within about a second, an idle connection gives up its thread and buffers, so its cost does
     /// not depend on what the handler did.

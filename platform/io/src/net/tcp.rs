@@ -28,6 +28,10 @@ impl TcpListener {
         try_each(&resolve(target)?, |address, _| {
             let socket = Socket::open(family(address), SocketType::STREAM)?;
             sockopt::set_socket_reuseaddr(&socket, true)?;
+            if address.is_ipv6() {
+                // So that `[::]` takes IPv4 too, whatever `net.ipv6.bindv6only` says.
+                sockopt::set_ipv6_v6only(&socket, false)?;
+            }
             // Accepted sockets inherit it, which saves a system call for each.
             sockopt::set_tcp_nodelay(&socket, true)?;
             rustix::net::bind(&socket, &address)?;

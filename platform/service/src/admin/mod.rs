@@ -14,6 +14,7 @@ use std::{
 
 use anyhow::Context;
 use selvage_http::Server;
+use selvage_runtime::lowlevel::Driver;
 use selvage_runtime::{Runtime, cancel::Reason, thread};
 
 use crate::state::State;
@@ -35,8 +36,9 @@ impl Admin {
             .name("admin")
             .carriers(1)
             .pinning_threshold(Duration::from_secs(10));
+        // It has little I/O to batch, and the kernel may have no room for one more ring.
         let runtime = runtime
-            .driver(state.runtime.stats().driver)
+            .driver(Driver::Epoll)
             .build()
             .context("cannot start the admin runtime")?;
         let server = Server::builder()

@@ -124,7 +124,7 @@ fn refuse_rebinding(request: &Request, addr: SocketAddr) -> Result<(), Problem> 
     let local = |name: &str| {
         name.is_empty() || name.eq_ignore_ascii_case("localhost") || name.parse::<IpAddr>().is_ok()
     };
-    if !addr.ip().is_loopback() || name.is_some_and(local) {
+    if !addr.ip().to_canonical().is_loopback() || name.is_some_and(local) {
         return Ok(());
     }
     Err(

@@ -52,3 +52,20 @@ pub struct PoolUsage {
     /// The sum of all loans so far.
     pub use_time: std::time::Duration,
 }
+
+impl From<selvage_structured::pool::PoolStats> for PoolUsage {
+    fn from(stats: selvage_structured::pool::PoolStats) -> Self {
+        Self {
+            max_size: stats.max_size,
+            in_use: stats.in_use,
+            idle: stats.idle,
+            waiting: stats.waiting,
+            acquired: stats.acquired,
+            timeouts: stats.timeouts,
+            rejected: stats.rejected,
+            opened: stats.opened,
+            wait_time: stats.wait_time,
+            use_time: stats.use_time,
+        }
+    }
+}

@@ -39,6 +39,7 @@ mod layers;
 mod loader;
 mod schema;
 mod sections;
+pub(crate) mod standard;
 mod values;
 
 use std::net::SocketAddr;

@@ -136,3 +136,50 @@ fn a_silent_collector_holds_up_neither_requests_nor_exit() {
     let log = service.log.join("\n");
     assert!(log.contains("selvage::otlp"), "{log}");
 }
+
+#[test]
+fn the_standard_variables_stand_in_for_settings() {
+    let listener = selvage_io::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("http://{}", listener.local_addr().unwrap());
+    let (server, exports) = (Server::new(), Mutex::new(Vec::new()));
+    let router = Router::new().post("/v1/traces", |request| {
+        let key = request.header("x-key").unwrap_or_default().to_owned();
+        for batch in ExportTraceServiceRequest::decode(&*request.bytes()?)?.resource_spans {
+            let attributes = batch.resource.unwrap().attributes;
+            let [name, zone] = ["service.name", "zone"].map(|key| attribute(&attributes, key));
+            exports.lock().unwrap().push(format!("{name} {zone} {key}"));
+        }
+        Ok("")
+    });
+    let exported = |more: (&str, &str)| {
+        let mut service = Process::start(&[
+            ("OTEL_EXPORTER_OTLP_ENDPOINT", &url),
+            ("OTEL_EXPORTER_OTLP_HEADERS", "x-key=a%20b"),
+            ("OTEL_EXPORTER_OTLP_TIMEOUT", "50000"),
+            ("OTEL_RESOURCE_ATTRIBUTES", "zone=west"),
+            more,
+        ]);
+        let client = selvage_http::Client::new();
+        client
+            .get(format!("http://{}/", service.addr))
+            .send()
+            .unwrap();
+        service.stop();
+        exports.lock().unwrap().drain(..).next()
+    };
+    let cases = [
+        (("OTEL_TRACES_EXPORTER", "otlp"), Some("fixture west a b")),
+        (("OTEL_SERVICE_NAME", "till"), Some("till west a b")),
+        (("OTEL_TRACES_SAMPLER", "always_off"), None),
+        (("OTEL_SDK_DISABLED", "TRUE"), None),
+        (("OTEL_TRACES_EXPORTER", "none"), None),
+        (("OTEL_EXPORTER_OTLP_PROTOCOL", "grpc"), None),
+    ];
+    let seen = std::thread::scope(|scope| {
+        scope.spawn(|| selvage_runtime::run(|| Ok(server.serve(listener, &router)?)).unwrap());
+        let seen = scope.spawn(|| cases.map(|(more, _)| exported(more))).join();
+        server.shutdown(Duration::ZERO);
+        seen.unwrap()
+    });
+    assert_eq!(seen, cases.map(|(_, expected)| expected.map(String::from)));
+}

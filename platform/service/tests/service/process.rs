@@ -47,7 +47,12 @@ impl Process {
             .arg(std::env::current_exe().unwrap())
             .args(["--exact", "fixture::service", "--ignored", "--nocapture"])
             .env_remove("RUST_BACKTRACE")
-            .envs(settings.map(|(name, value)| (format!("FIXTURE_{name}"), value)))
+            .envs(
+                settings.map(|(name, value)| match name.starts_with("OTEL_") {
+                    true => (name.to_string(), value),
+                    false => (format!("FIXTURE_{name}"), value),
+                }),
+            )
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .stderr(Stdio::piped())

@@ -83,7 +83,14 @@ pub(super) fn map(length: usize) -> io::Result<*mut libc::c_void> {
 
 fn failure(step: &str) -> io::Error {
     let cause = io::Error::last_os_error();
-    let hint = "check the memory limit, `ulimit -v` and vm.max_map_count";
+    let policy = std::fs::read_to_string("/proc/sys/vm/overcommit_memory");
+    let hint = match policy.as_deref().map(str::trim) {
+        Ok("2") => {
+            "vm.overcommit_memory is 2, so every stack counts in full against the commit limit; \
+             use smaller stacks, or raise vm.overcommit_ratio"
+        }
+        _ => "check the memory limit, `ulimit -v` and vm.max_map_count",
+    };
     io::Error::new(
         cause.kind(),
         format!("cannot {step} thread stacks: {cause}; {hint}"),

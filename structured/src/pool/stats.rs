@@ -2,17 +2,17 @@
 
 use std::time::Duration;
 
-/// A snapshot from [`Pool::stats`](crate::Pool::stats). Counters run from the pool's creation.
+/// A snapshot from [`Pool::stats`](super::Pool::stats). Counters run from the pool's creation.
 #[derive(Clone, Debug, Default, PartialEq, Eq, serde::Serialize)]
 #[non_exhaustive]
 pub struct PoolStats {
-    /// The most connections that it may have.
+    /// The most items that it may have.
     pub max_size: usize,
-    /// Its connections, including any that are being opened, checked or closed.
+    /// Its items, including any that are being opened, checked or closed.
     pub size: usize,
-    /// Connections that are free.
+    /// Items that are free.
     pub idle: usize,
-    /// Connections on loan.
+    /// Items on loan.
     pub in_use: usize,
     /// Threads in the queue.
     pub waiting: usize,
@@ -22,15 +22,15 @@ pub struct PoolStats {
     pub timeouts: u64,
     /// Threads turned away by a full or overloaded queue.
     pub rejected: u64,
-    /// Connections opened.
+    /// Items opened.
     pub opened: u64,
-    /// Connections closed.
+    /// Items closed.
     pub closed: u64,
-    /// Failed attempts to connect.
+    /// Failed attempts to open an item.
     pub connect_errors: u64,
     /// Loans that passed the leak threshold.
     pub leaks: u64,
-    /// Transactions that were run again.
+    /// Transactions that were run again. Only a database's pool has any.
     pub retries: u64,
     /// The time spent in the queue by all threads.
     pub wait_time: Duration,

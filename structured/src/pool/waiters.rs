@@ -1,5 +1,6 @@
-//! The borrowers that wait for a connection.
+//! The borrowers that wait for an item.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -8,9 +9,11 @@ use std::time::Instant;
 use selvage_runtime::overload::{Queue, Ticket};
 use selvage_runtime::wait::Waker;
 
+use super::terms::Terms;
+
 #[derive(Default)]
 pub(super) struct Waiters {
-    first: Option<Arc<Waiter>>,
+    first: VecDeque<Arc<Waiter>>,
     queue: Queue<Arc<Waiter>>,
 }
 
@@ -20,35 +23,28 @@ pub(super) struct Waiter {
     is_shed: AtomicBool,
 }
 
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Priority {
-    InOrder,
-    /// For the one SQLite writer whose turn it is, and whom all the others wait for.
-    First,
-}
-
 /// One borrower's place.
 pub(super) struct Place {
     waiter: Arc<Waiter>,
-    /// `Priority::First` has none.
+    /// One that goes first has none.
     ticket: Option<Ticket>,
 }
 
 impl Waiters {
-    pub(super) fn join(&mut self, now: Instant, priority: Priority) -> Place {
+    pub(super) fn join(&mut self, now: Instant, terms: Terms) -> Place {
         let (waker, is_shed) = (Waker::current(), AtomicBool::new(false));
         let waiter = Arc::new(Waiter { waker, is_shed });
-        let ticket = match priority {
-            Priority::InOrder => Some(self.queue.push(now, waiter.clone())),
-            Priority::First => {
-                self.first = Some(waiter.clone());
+        let ticket = match terms.first {
+            false => Some(self.queue.push(now, waiter.clone())),
+            true => {
+                self.first.push_back(waiter.clone());
                 None
             }
         };
         Place { waiter, ticket }
     }
 
-    /// Notes that the caller got a connection without waiting.
+    /// Notes that the caller got an item without waiting.
     pub(super) fn pass(&self) {
         self.queue.pass();
     }
@@ -59,9 +55,9 @@ impl Waiters {
 
     pub(super) fn leave(&mut self, now: Instant, place: &Place) {
         match place.ticket {
-            Some(ticket) => self.queue.remove(now, ticket),
-            None => self.first.take(),
-        };
+            Some(ticket) => drop(self.queue.remove(now, ticket)),
+            None => self.first.retain(|waiter| !place.belongs_to(waiter)),
+        }
     }
 
     /// Refuses those whom the queue sheds. The caller wakes them.
@@ -72,15 +68,15 @@ impl Waiters {
     }
 
     pub(super) fn next(&mut self, now: Instant) -> Option<Arc<Waiter>> {
-        self.first.take().or_else(|| self.queue.pop(now))
+        self.first.pop_front().or_else(|| self.queue.pop(now))
     }
 
     pub(super) fn take_all(&mut self) -> Vec<Arc<Waiter>> {
-        self.queue.drain().chain(self.first.take()).collect()
+        self.queue.drain().chain(self.first.drain(..)).collect()
     }
 
     pub(super) fn len(&self) -> usize {
-        self.queue.len() + usize::from(self.first.is_some())
+        self.queue.len() + self.first.len()
     }
 
     pub(super) fn is_empty(&self) -> bool {
