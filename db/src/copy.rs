@@ -35,6 +35,9 @@ impl Connection {
 
     /// As [`copy_in`](Self::copy_in), with a tuple of values for each row. The statement must leave
     /// the format, the delimiter and the spelling of null at their defaults.
+    ///
+    /// Each value goes as its text, which the server reads as its column's type. So a `DateTime` in a
+    /// `timestamptz` column is in the session's time zone. A composite value is refused.
     pub fn copy_rows(&mut self, sql: &str, rows: impl IntoIterator<Item: Params>) -> Result<u64> {
         let rows = Rows {
             rows: rows.into_iter().fuse(),
@@ -68,7 +71,7 @@ impl<I: Iterator<Item: Params>> Read for Rows<I> {
             self.arguments.clear();
             self.arguments.append(row);
             self.arguments.check().map_err(io::Error::other)?;
-            write_copy_row(&self.arguments, &mut self.text);
+            write_copy_row(&self.arguments, &mut self.text).map_err(io::Error::other)?;
         }
         self.text.read(buffer)
     }

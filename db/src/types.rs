@@ -4,7 +4,7 @@
 //! |---|---|---|
 //! | `bool` | `bool` | `INTEGER` |
 //! | `i16`, `i32`, `i64`, `u16`, `u32`, `u64`, `usize` | any integer, whole `numeric` | `INTEGER` |
-//! | `f32`, `f64` | `float4`, `float8`, `numeric` | `REAL` |
+//! | `f32`, `f64` | `float4`, `float8`; they also read `numeric` | `REAL` |
 //! | `&str`, `String` | text types, enums, `json`, `jsonb` | `TEXT` |
 //! | `&[u8]`, `Vec<u8>` | `bytea` | `BLOB` |
 //! | [`Uuid`] | `uuid` | `TEXT` |
@@ -28,8 +28,8 @@
 //! # Dates and times
 //!
 //! The time types are jiff's. The features `chrono` and `time` add those crates' dates, times,
-//! instants in UTC and durations. All are kept to the microsecond, and sort correctly as SQLite's
-//! text. They also read what SQLite's own functions write: text, Unix times and Julian days.
+//! instants in UTC and durations. All are kept to the microsecond, and all but durations sort
+//! correctly as SQLite's text. They also read what SQLite's own functions write: text, Unix times and Julian days.
 //!
 //! | PostgreSQL | Reads as | And that binds as |
 //! |---|---|---|

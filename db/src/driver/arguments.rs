@@ -4,7 +4,9 @@ use std::fmt;
 use std::ops::Range;
 
 use ipnet::IpNet;
+use jiff::Timestamp;
 use jiff::civil::{Date, DateTime, Time};
+use jiff::tz::TimeZone;
 use rust_decimal::Decimal;
 use sqlx_core::encode::{Encode, IsNull};
 use sqlx_core::error::BoxDynError;
@@ -61,7 +63,7 @@ pub(crate) enum Argument {
     Bytes(Range<usize>),
     Json(Range<usize>),
     Uuid(Uuid),
-    /// In UTC. Here and in the next, the greatest and least values stand for the infinities.
+    /// In UTC.
     Timestamp(DateTime),
     DateTime(DateTime),
     Date(Date),
@@ -180,6 +182,16 @@ impl Argument {
             Self::Array(_) => "an array",
             Self::Record(_) => "a struct",
         }
+    }
+}
+
+/// PostgreSQL's spelling of the infinity that the greatest or least value of a time type stands for.
+pub(crate) fn infinity(at: DateTime) -> Option<i64> {
+    let is = |civil, instant| at == civil || at == TimeZone::UTC.to_datetime(instant);
+    match at.year() {
+        9999 if is(DateTime::MAX, Timestamp::MAX) => Some(i64::MAX),
+        -9999 if is(DateTime::MIN, Timestamp::MIN) => Some(i64::MIN),
+        _ => None,
     }
 }
 

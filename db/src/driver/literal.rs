@@ -4,13 +4,19 @@ use std::borrow::Cow;
 use std::collections::VecDeque;
 use std::fmt::Display;
 
-use jiff::civil::{Date, DateTime, Era};
+use jiff::civil::{Date, Era};
 
 use super::Arguments;
-use super::arguments::Argument;
+use super::arguments::{Argument, infinity};
+use crate::{Error, ErrorKind, Result};
 
 /// Writes every argument as a column of one row, in the text format of `COPY`.
-pub(crate) fn write_copy_row(arguments: &Arguments, output: &mut VecDeque<u8>) {
+pub(crate) fn write_copy_row(arguments: &Arguments, output: &mut VecDeque<u8>) -> Result<()> {
+    let mut all = arguments.values.iter().chain(&arguments.elements);
+    if all.any(|value| matches!(value, Argument::Record(_))) {
+        let message = "COPY cannot match a struct's fields by name; bind it in a statement";
+        return Err(Error::new(ErrorKind::Encode, message));
+    }
     for (index, value) in arguments.values.iter().enumerate() {
         output.extend((index > 0).then_some(b'\t'));
         let Some(text) = literal(value, arguments) else {
@@ -28,19 +34,13 @@ pub(crate) fn write_copy_row(arguments: &Arguments, output: &mut VecDeque<u8>) {
         }
     }
     output.push_back(b'\n');
+    Ok(())
 }
 
-/// The text of a value, or `None` for null. A record's fields go in the order that they were given.
+/// The text of a value, or `None` for null.
 fn literal<'a>(value: &Argument, arguments: &'a Arguments) -> Option<Cow<'a, str>> {
-    let list = |members: &mut dyn Iterator<Item = &Argument>, null: &str| {
-        let quoted = |member| match literal(member, arguments) {
-            Some(text) => format!("\"{}\"", text.replace('\\', r"\\").replace('"', "\\\"")),
-            None => null.to_owned(),
-        };
-        members.map(quoted).collect::<Vec<_>>().join(",")
-    };
     Some(Cow::Owned(match value {
-        Argument::Null => return None,
+        Argument::Null | Argument::Record(_) => return None,
         Argument::Text(range) | Argument::Json(range) => {
             return Some(String::from_utf8_lossy(&arguments.bytes[range.clone()]));
         }
@@ -55,9 +55,8 @@ fn literal<'a>(value: &Argument, arguments: &'a Arguments) -> Option<Cow<'a, str
             r"\x".chars().chain(digits).collect()
         }
         Argument::Uuid(value) => value.to_string(),
-        Argument::Timestamp(DateTime::MAX) | Argument::DateTime(DateTime::MAX) => "infinity".into(),
-        Argument::Timestamp(DateTime::MIN) | Argument::DateTime(DateTime::MIN) => {
-            "-infinity".into()
+        Argument::Timestamp(at) | Argument::DateTime(at) if let Some(end) = infinity(*at) => {
+            if end > 0 { "infinity" } else { "-infinity" }.into()
         }
         Argument::Timestamp(at) => dated(at.date(), format_args!(" {:.6}+00", at.time())),
         Argument::DateTime(at) => dated(at.date(), format_args!(" {:.6}", at.time())),
@@ -68,12 +67,15 @@ fn literal<'a>(value: &Argument, arguments: &'a Arguments) -> Option<Cow<'a, str
         Argument::Network(network) => network.to_string(),
         Argument::Decimal(value) => value.to_string(),
         Argument::Array(range) => {
-            let mut members = arguments.elements[range.clone()].iter();
-            format!("{{{}}}", list(&mut members, "NULL"))
-        }
-        Argument::Record(range) => {
-            let mut values = arguments.elements[range.clone()].iter().skip(1).step_by(2);
-            format!("({})", list(&mut values, ""))
+            let quoted = |member| match literal(member, arguments) {
+                Some(text) => format!("\"{}\"", text.replace('\\', r"\\").replace('"', "\\\"")),
+                None => "NULL".to_owned(),
+            };
+            let members: Vec<_> = arguments.elements[range.clone()]
+                .iter()
+                .map(quoted)
+                .collect();
+            format!("{{{}}}", members.join(","))
         }
     }))
 }

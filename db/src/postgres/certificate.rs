@@ -47,6 +47,11 @@ impl<'a> Certificate<'a> {
         algorithms: Algorithms,
         now: UnixTime,
     ) -> Result<(), Error> {
+        if let Ok(Some(usage)) = self.0.key_usage()
+            && !(usage.value.digital_signature() || usage.value.key_encipherment())
+        {
+            return Err(CertificateError::InvalidPurpose.into());
+        }
         let mut last = self;
         for below in 0..=MAX_INTERMEDIATES {
             last.check_use(now)?;

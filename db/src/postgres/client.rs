@@ -11,11 +11,12 @@ use selvage_runtime::{cancel, overload};
 
 use super::config::Wanted;
 use super::effects::Effects;
-use super::hosts::{self, Role};
+use super::hosts;
 use super::link::{Link, command, unsendable};
 use super::prepare::{Cache, Plan};
 use super::state::State;
 use super::succession::Succession;
+use super::types::Types;
 use super::{Config, cursor, encode, reply};
 use crate::backend::{self, Client as _, Engine, Target};
 use crate::driver::Column;
@@ -62,13 +63,13 @@ impl Target for Config {
     }
 
     fn connect(self: Arc<Self>, settings: &Settings) -> Result<Box<dyn backend::Client>> {
-        let mut link = hosts::connect(&self, settings)?;
+        let mut link = hosts::connect(&self, settings, self.refused_write.load(Relaxed))?;
         let state = State::start(&mut link, &self, settings.idle_in_transaction_timeout)
             .map_err(|error| error.into_connect("cannot start a PostgreSQL session"))?;
         link.is_direct = !state.pooled;
         if state.takes_writes {
             self.took_writes.store(true, Relaxed);
-            Succession::watch(&mut link, &self, settings);
+            Succession::watch(&mut link, &self, settings, &state.started);
         }
         Ok(Box::new(Client {
             link,
@@ -172,8 +173,11 @@ impl backend::Client for Client {
         let after_begin = begin.and(self.state.after_begin.as_deref());
         let mut statements = begin.into_iter().chain(after_begin).chain([sql]);
         (self.link).queue(move |output| statements.try_for_each(|sql| command(sql, output)))?;
-        let mut effects = Effects::of_script(sql);
-        effects.writes |= matches!(data, Copy::In(_));
+        // Only a query in it can call a function.
+        let effects = match sql.to_ascii_lowercase().contains("select") {
+            true => Effects::of_script(sql),
+            false => Effects::of_statement(sql),
+        };
         self.link.only_reads = transaction.is_some_and(|options| options.read_only);
         self.note(effects, transaction.is_some());
         self.link.may_commit = transaction.is_none() && effects.writes;
@@ -229,9 +233,13 @@ impl backend::Client for Client {
         }
         self.link.pin.wanted = false;
         self.link.query(&self.state.reset)?;
-        if std::mem::take(&mut self.link.refused_write) {
-            self.config.refused_write.store(true, Relaxed);
-            self.require(Wanted::ReadWrite)?;
+        let for_writing = matches!(
+            self.config.wanted,
+            Wanted::Any | Wanted::ReadWrite | Wanted::Primary
+        );
+        if std::mem::take(&mut self.link.refused_write) && for_writing {
+            let writable = hosts::require(&mut self.link, Wanted::ReadWrite);
+            writable.inspect_err(|_| self.config.refused_write.store(true, Relaxed))?;
         }
         Ok(true)
     }
@@ -279,24 +287,12 @@ impl Client {
         let writes = [&self.config.took_writes, &self.config.refused_write];
         match self.config.wanted {
             Wanted::Any if writes.iter().all(|flag| flag.load(Relaxed)) => {
-                self.require(Wanted::ReadWrite)
+                hosts::require(&mut self.link, Wanted::ReadWrite)
             }
             // Unlike a bare Sync, an empty query goes through a pooler to the server.
             Wanted::Any | Wanted::PreferStandby => self.link.query(""),
-            wanted => self.require(wanted),
+            wanted => hosts::require(&mut self.link, wanted),
         }
-    }
-
-    fn require(&mut self, wanted: Wanted) -> Result<()> {
-        let Some(fault) = Role::of(&mut self.link)?.fault(wanted) else {
-            return Ok(());
-        };
-        // The pool's other connections may be to the same server.
-        self.link.lost = true;
-        let error = Error::new(ErrorKind::Disconnected, fault);
-        Err(self
-            .link
-            .end(error.context("this server does not suit the pool")))
     }
 
     /// Queues the request and lets `exchange` see it through. If a cached plan proves stale and
@@ -337,6 +333,7 @@ impl Client {
                     for statement in request.statements {
                         self.cache.forget(statement.sql);
                     }
+                    self.cache.types = Types::default();
                     continue;
                 }
                 queued => queued?,

@@ -15,10 +15,10 @@ use sqlx_core::error::BoxDynError;
 
 use super::link::unsendable;
 use super::prepare::Plan;
-use crate::driver::arguments::{Argument, check_count};
+use crate::driver::arguments::{Argument, check_count, infinity};
 use crate::driver::{TypeInfo, base};
 use crate::request::Statement;
-use crate::types::numeric::{exact, in_range, narrow};
+use crate::types::numeric::{in_range, narrow};
 use crate::types::times::EPOCH;
 use crate::types::{Date, DateTime, Decimal};
 use crate::{Arguments, Error, ErrorKind, Result};
@@ -168,7 +168,6 @@ fn encode(
         (&A::Integer(n), &Type::NUMERIC) => return native(&Decimal::from(n), ty, output),
         (&A::Integer(n), &Type::FLOAT8) => wire::float8_to_sql(n as f64, output),
         (&A::Integer(n), &Type::FLOAT4) => wire::float4_to_sql(n as f32, output),
-        (&A::Float(x), &Type::NUMERIC) => return native(&exact(&format!("{x:e}"))?, ty, output),
         (&A::Float(x), &Type::FLOAT8) => wire::float8_to_sql(x, output),
         (&A::Float(x), &Type::FLOAT4) => wire::float4_to_sql(narrow(x)?, output),
         (A::Bytes(value), &Type::BYTEA) => output.put_slice(bytes(value)),
@@ -218,11 +217,7 @@ fn encode(
 }
 
 fn microseconds(at: DateTime) -> i64 {
-    match at {
-        DateTime::MAX => i64::MAX,
-        DateTime::MIN => i64::MIN,
-        _ => at.duration_since(EPOCH).as_nanos().div_euclid(1000) as i64,
-    }
+    infinity(at).unwrap_or_else(|| at.duration_since(EPOCH).as_nanos().div_euclid(1000) as i64)
 }
 
 /// Writes a composite value from `given`, which has each field's name and then its value.

@@ -16,26 +16,33 @@ use crate::{Error, ErrorKind, Result};
 
 const PATIENCE: Duration = Duration::from_secs(1);
 
+pub(super) const STARTED: &str = "EXTRACT(epoch FROM pg_catalog.pg_postmaster_start_time())";
+
 /// What a server is at this moment.
-#[derive(Clone, Copy)]
-pub(super) struct Role {
+struct Role {
     standby: bool,
+    /// Whatever this session has set for itself.
     read_only: bool,
+    started: String,
 }
 
 impl Role {
-    pub(super) fn of(link: &mut Link) -> Result<Self> {
-        let sql = "SELECT pg_catalog.pg_is_in_recovery(), \
-                   pg_catalog.current_setting('transaction_read_only')";
-        let row = link.rows(sql)?.concat();
+    fn of(link: &mut Link) -> Result<Self> {
+        let sql = format!(
+            "SELECT pg_catalog.pg_is_in_recovery(), reset_val, {STARTED} \
+             FROM pg_catalog.pg_settings WHERE name = 'default_transaction_read_only'"
+        );
+        let [standby, read_only, started] =
+            link.rows(&sql)?.concat().try_into().unwrap_or_default();
         Ok(Self {
-            standby: row.first().is_some_and(|value| value == "t"),
-            read_only: row.get(1).is_some_and(|value| value == "on"),
+            standby: standby == "t",
+            read_only: standby == "t" || read_only == "on",
+            started,
         })
     }
 
     /// How it differs from what is wanted, if it does.
-    pub(super) fn fault(self, wanted: Wanted) -> Option<&'static str> {
+    fn fault(&self, wanted: Wanted) -> Option<&'static str> {
         match wanted {
             Wanted::ReadWrite if self.read_only => Some("it is read-only"),
             Wanted::ReadOnly if !self.read_only => Some("it is not read-only"),
@@ -44,6 +51,17 @@ impl Role {
             _ => None,
         }
     }
+}
+
+/// Ends the session if its server is not of the kind wanted.
+pub(super) fn require(link: &mut Link, wanted: Wanted) -> Result<()> {
+    let Some(fault) = Role::of(link)?.fault(wanted) else {
+        return Ok(());
+    };
+    // The pool's other connections may be to the same server.
+    link.lost = true;
+    let error = Error::new(ErrorKind::Disconnected, fault);
+    Err(link.end(error.context("this server no longer suits")))
 }
 
 /// Why a round found no server.
@@ -58,12 +76,11 @@ struct Round {
 
 /// Tries the servers in turn. One that is silent gets a second before the next is tried, and a
 /// second more in each later round. So a dead host delays a failover by little, and a slow one is
-/// still reached.
-pub(super) fn connect(config: &Config, settings: &Settings) -> Result<Link> {
+/// still reached. A caller that `writes` has no use for a standby, unless there is nothing else.
+pub(super) fn connect(config: &Config, settings: &Settings, writes: bool) -> Result<Link> {
     let passes = match config.wanted {
         Wanted::PreferStandby => &[Wanted::Standby, Wanted::Any][..],
-        // A pool that writes has no use for a standby, unless there is nothing else.
-        Wanted::Any if config.refused_write.load(Relaxed) => &[Wanted::ReadWrite, Wanted::Any],
+        Wanted::Any if writes => &[Wanted::ReadWrite, Wanted::Any],
         ref wanted => std::slice::from_ref(wanted),
     };
     let mut patience = Duration::ZERO;
@@ -86,19 +103,25 @@ pub(super) fn connect(config: &Config, settings: &Settings) -> Result<Link> {
     }
 }
 
-/// Whether a server at an address other than `except` is of the kind wanted.
-pub(super) fn other_than(
-    except: SocketAddr,
+/// Whether a server takes writes that is neither at `address` nor the one that `started` then.
+pub(super) fn has_successor(
     config: &Config,
     settings: &Settings,
-    wanted: Wanted,
+    address: SocketAddr,
+    started: &str,
 ) -> bool {
     let mut round = Round {
-        except: Some(except),
+        except: Some(address),
         ..Round::default()
     };
-    let found = try_hosts(config, settings, wanted, PATIENCE, &mut round);
-    found.ok().flatten().map(Link::close).is_some()
+    cancel::with_timeout(settings.pool.connect_timeout, || {
+        let found = try_hosts(config, settings, Wanted::ReadWrite, PATIENCE, &mut round);
+        found.ok().flatten().is_some_and(|mut link| {
+            let is_another = Role::of(&mut link).is_ok_and(|role| role.started != started);
+            link.close();
+            is_another
+        })
+    })
 }
 
 fn try_hosts(
@@ -127,7 +150,7 @@ fn try_hosts(
             fastrand::shuffle(&mut addresses);
         }
         let alone = config.hosts.len() == 1 && addresses.len() == 1;
-        let limit = match alone && round.except.is_none() {
+        let patience = match alone && round.except.is_none() {
             true => Duration::MAX,
             false => patience,
         };
@@ -139,7 +162,11 @@ fn try_hosts(
                 settings,
                 host,
                 address: &address,
+                patience,
             };
+            // One that answers and then stalls must still leave time for the others.
+            let half = cancel::remaining().filter(|_| !alone).map(|left| left / 2);
+            let limit = half.unwrap_or(Duration::MAX);
             match cancel::with_timeout(limit, || try_server(&server, wanted)) {
                 Ok(link) => {
                     config.last_host.store(index, Relaxed);

@@ -267,7 +267,7 @@ impl Link {
             if !lookout.is_replaced() {
                 silence = lookout.after_silence(&self.canceller, silence);
             }
-            if lookout.is_replaced() && self.wire.is_quiet() {
+            if lookout.is_replaced() && self.wire.is_silent() {
                 return Err(io::Error::other(
                     "it is silent, and another server has taken over",
                 ));

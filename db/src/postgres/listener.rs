@@ -10,6 +10,7 @@ use postgres_protocol::escape::escape_identifier;
 use postgres_protocol::message::backend::{Message, NotificationResponseBody};
 use selvage_runtime::{Cancelled, cancel, time};
 
+use super::config::Wanted;
 use super::link::Link;
 use super::{Config, hosts, reply};
 use crate::backend::{Target, connect_within};
@@ -99,7 +100,7 @@ impl Listener {
         time::sleep_until(self.next_attempt)?;
         self.next_attempt = time::after(RECONNECT);
         self.link = Some(connect_within(self.settings.pool.connect_timeout, || {
-            let mut link = hosts::connect(&self.config, &self.settings)?;
+            let mut link = hosts::connect(&self.config, &self.settings, true)?;
             link.notifications = Some(VecDeque::new());
             link.query(&self.sql)?;
             Ok(link)
@@ -120,8 +121,9 @@ fn wait(link: &mut Link, settings: &Settings) -> Result<NotificationResponseBody
             Ok(_) => {}
             Err(error) if Cancelled::find(&error).is_some() => {
                 cancel::check()?;
-                // Silence is either a quiet channel or a dead network.
-                cancel::with_timeout(settings.pool.check_timeout, || link.drain())?;
+                // Silence is a quiet channel, a dead network, or a server that was demoted.
+                let check = || hosts::require(link, Wanted::Primary);
+                cancel::with_timeout(settings.pool.check_timeout, check)?;
             }
             Err(error) => return Err(link.lose(&error)),
         }

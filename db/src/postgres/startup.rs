@@ -1,6 +1,7 @@
 //! Opening a session on one server: TLS and password.
 
 use std::io;
+use std::time::Duration;
 
 use fallible_iterator::FallibleIterator;
 use postgres_protocol::authentication::md5_hash;
@@ -9,7 +10,7 @@ use postgres_protocol::authentication::sasl::{
 };
 use postgres_protocol::message::backend::Message;
 use postgres_protocol::message::frontend;
-use selvage_runtime::{Cancelled, offload};
+use selvage_runtime::{Cancelled, cancel, offload};
 
 use super::certificate::Certificate;
 use super::config::{Binding, Config, Host, SslMode};
@@ -65,6 +66,8 @@ pub(super) struct Server<'a> {
     pub(super) settings: &'a Settings,
     pub(super) host: &'a Host,
     pub(super) address: &'a Address,
+    /// How long it may take to accept a connection, and then to say its first word.
+    pub(super) patience: Duration,
 }
 
 impl Server<'_> {
@@ -80,7 +83,7 @@ impl Server<'_> {
     fn try_modes(&self) -> Result<(Wire, Canceller), Failure> {
         let mode = self.config.ssl_mode;
         if mode == SslMode::Disable || matches!(self.address, Address::Unix(_)) {
-            return self.log_in(Wire::open(self.address, None)?, None);
+            return self.log_in(self.open(None)?, None);
         }
         let tls = (tls::client_config(self.config)?, self.host.name.clone());
         let (first, second) = match mode {
@@ -89,7 +92,7 @@ impl Server<'_> {
         };
         let optional = matches!(mode, SslMode::Allow | SslMode::Prefer);
         // A failed handshake ends it. Going on in plain text would hide that from the user.
-        let wire = Wire::open(self.address, first)?;
+        let wire = self.open(first)?;
         let declined = first.is_some() && !wire.is_encrypted();
         if declined && !optional {
             return Err(unsuitable("sslmode requires TLS, which the server lacks"));
@@ -103,8 +106,12 @@ impl Server<'_> {
             Err(failure) if optional && !declined && not_admitted(&failure) => failure,
             settled => return settled,
         };
-        let again = self.log_in(Wire::open(self.address, second)?, second);
+        let again = self.log_in(self.open(second)?, second);
         again.map_err(|again| if not_admitted(&again) { failure } else { again })
+    }
+
+    fn open(&self, tls: Option<&Tls>) -> io::Result<Wire> {
+        cancel::with_timeout(self.patience, || Wire::open(self.address, tls))
     }
 
     fn log_in(&self, mut wire: Wire, tls: Option<&Tls>) -> Result<(Wire, Canceller), Failure> {
@@ -141,7 +148,7 @@ impl Server<'_> {
     fn authenticate(&self, wire: &mut Wire) -> Result<(), Failure> {
         let config = self.config;
         let password = || password::find(config, self.settings, self.host);
-        let request = receive(wire)?;
+        let request = cancel::with_timeout(self.patience, || receive(wire))?;
         let offers = |mechanism| match &request {
             Message::AuthenticationSasl(body) => body.mechanisms().any(|m| Ok(m == mechanism)),
             _ => Ok(false),
@@ -158,6 +165,10 @@ impl Server<'_> {
             // Before any password is sent, since whoever asks for it may be in the middle.
             _ if config.binding == Binding::Require => {
                 let why = "channel_binding=require needs TLS and a server that binds SCRAM to it";
+                return Err(unsuitable(why));
+            }
+            _ if plus && !wire.is_encrypted() && config.binding != Binding::Disable => {
+                let why = "the server speaks TLS to someone in the middle, and this link is plain";
                 return Err(unsuitable(why));
             }
             // Saying that we could bind lets the server see if its offer was removed on the way.

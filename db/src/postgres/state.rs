@@ -7,6 +7,7 @@ use postgres_protocol::escape::escape_literal;
 
 use super::Config;
 use super::effects::Effects;
+use super::hosts::STARTED;
 use super::link::Link;
 use crate::Result;
 
@@ -21,6 +22,8 @@ pub(super) struct State {
     pub(super) pooled: bool,
     /// The server was not read-only when the session began.
     pub(super) takes_writes: bool,
+    /// When the server started, which tells it from any other.
+    pub(super) started: String,
     /// What to run after BEGIN. Behind a pooler, a limit can be set only for one transaction.
     pub(super) after_begin: Option<String>,
     /// Clears what borrowers left, and sets again what the driver had set.
@@ -38,7 +41,7 @@ impl State {
         // known, since RDS Proxy pins a session at the sight of a SET or a `set_config`.
         let sql = format!(
             "WITH session AS (SELECT pg_catalog.pg_backend_pid() = {} AS direct) \
-             SELECT direct, pg_catalog.current_setting('transaction_read_only'), \
+             SELECT direct, {STARTED}, pg_catalog.current_setting('transaction_read_only'), \
                  pg_catalog.current_setting('client_min_messages'), name, wanted \
              FROM session LEFT JOIN ( \
                  pg_catalog.pg_settings JOIN (VALUES {}) AS limits (name, wanted) USING (name) \
@@ -50,16 +53,18 @@ impl State {
         let mut state = Self {
             pooled: false,
             takes_writes: false,
+            started: String::new(),
             after_begin: None,
             reset: RESET.into(),
             effects: Effects::default(),
         };
         for row in link.rows(&sql)? {
-            let [direct, read_only, messages, name, value] = &row[..] else {
+            let [direct, started, read_only, messages, name, value] = &row[..] else {
                 continue;
             };
             state.pooled = direct != "t";
             state.takes_writes = read_only == "off";
+            state.started.clone_from(started);
             link.hides_warnings = messages == "error";
             let value = escape_literal(value);
             if !state.pooled && !name.is_empty() {

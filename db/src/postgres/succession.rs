@@ -2,15 +2,16 @@
 //!
 //! A host that loses power closes no sockets, so its calls would wait for `network_timeout`. A call
 //! that has heard nothing for a second therefore asks two things: whether its server still answers
-//! a new connection, and if not, whether another of the URL's addresses takes writes.
+//! a new connection, and if not, whether a different server among the URL's takes writes.
 
+use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use selvage_runtime::{cancel, lowlevel, time};
+use selvage_runtime::{Cancelled, cancel, lowlevel, time};
 
-use super::config::{Config, Wanted};
+use super::config::Config;
 use super::hosts;
 use super::link::{Link, Lookout};
 use super::startup::Canceller;
@@ -64,18 +65,20 @@ pub(super) struct Succession {
     config: Arc<Config>,
     settings: Settings,
     server: SocketAddr,
+    started: String,
     opened_at: Instant,
 }
 
 impl Succession {
     /// Watches a session that takes writes, unless its URL can mean only one address.
-    pub(super) fn watch(link: &mut Link, config: &Arc<Config>, settings: &Settings) {
+    pub(super) fn watch(link: &mut Link, config: &Arc<Config>, settings: &Settings, started: &str) {
         let fixed = matches!(&config.hosts[..], [host] if host.name.parse::<IpAddr>().is_ok());
         if let (&Address::Tcp(server), false) = (&link.canceller.address, fixed) {
             link.lookout = Some(Box::new(Self {
                 config: config.clone(),
                 settings: settings.clone(),
                 server,
+                started: started.into(),
                 opened_at: time::now(),
             }));
         }
@@ -90,10 +93,11 @@ impl Lookout for Succession {
     fn after_silence(&self, server: &Canceller, silence: Duration) -> Duration {
         let (config, findings) = (&self.config, &self.config.findings);
         if findings.claim(self.server) {
-            let answers = cancel::with_timeout(SILENCE, || server.greet()).is_ok();
-            let elsewhere =
-                || hosts::other_than(self.server, config, &self.settings, Wanted::ReadWrite);
-            let replaced = !answers && elsewhere();
+            // Even a refusal is an answer.
+            let answers =
+                !cancel::with_timeout(SILENCE, || server.greet()).is_err_and(|e| is_silence(&e));
+            let replaced = !answers
+                && hosts::has_successor(config, &self.settings, self.server, &self.started);
             findings.with(self.server, |finding| {
                 finding.answers = answers;
                 finding.replaced_at = replaced.then(time::now).or(finding.replaced_at);
@@ -109,4 +113,13 @@ impl Lookout for Succession {
         let since = |finding: &mut Finding| finding.replaced_at >= Some(self.opened_at);
         self.config.findings.with(self.server, since) == Some(true)
     }
+}
+
+fn is_silence(error: &io::Error) -> bool {
+    use io::ErrorKind::{HostUnreachable, NetworkUnreachable, TimedOut};
+    Cancelled::find(error).is_some()
+        || matches!(
+            error.kind(),
+            HostUnreachable | NetworkUnreachable | TimedOut
+        )
 }

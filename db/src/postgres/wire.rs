@@ -186,9 +186,13 @@ impl Wire {
 
     /// Whether the socket is open with nothing to read. Never parks.
     pub(super) fn is_quiet(&self) -> bool {
+        self.input.is_empty() && self.is_silent()
+    }
+
+    /// As `is_quiet`, though half a message may have been read.
+    pub(super) fn is_silent(&self) -> bool {
         let peeked = either!(&self.socket().kind, stream => stream.try_peek(&mut [0]));
-        self.input.is_empty()
-            && self.socket().early.is_empty()
+        self.socket().early.is_empty()
             && peeked.is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
     }
 

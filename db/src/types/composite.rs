@@ -109,7 +109,8 @@ impl<'r> FieldReader<'r> {
     pub fn new(value: ValueRef<'r>) -> Result<Self, BoxDynError> {
         let fields = fields_of(value.ty).ok_or("it is not of a composite type")?;
         let (mut raw, changed) = (value.parts()?.1, "its type has just been altered");
-        if raw.try_get_u32()? as usize != fields.len() {
+        // A field that has just been added comes last.
+        if raw.try_get_u32()? < fields.len() as u32 {
             return Err(changed.into());
         }
         let field = |field: &'r Field| {

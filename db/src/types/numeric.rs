@@ -43,7 +43,7 @@ pub(super) fn text(raw: &[u8]) -> Result<String, BoxDynError> {
 }
 
 /// Parses `text` if every digit fits. Only zeros at the end of a fraction may be dropped.
-pub(crate) fn exact(text: &str) -> Result<Decimal, BoxDynError> {
+pub(super) fn exact(text: &str) -> Result<Decimal, BoxDynError> {
     let parse = |text: &str| match text.split_once(['e', 'E']) {
         // This parser would round the digits before the exponent.
         Some((digits, _)) => Decimal::from_str_exact(digits).and(Decimal::from_scientific(text)),

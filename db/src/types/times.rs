@@ -40,15 +40,13 @@ pub(super) fn civil(value: ValueRef) -> Decoded<DateTime> {
             i64::MIN => Ok(DateTime::MIN),
             microseconds => after(EPOCH, Some(microseconds)),
         },
-        (Sqlite(Integer), raw) => {
-            after(UNIX_EPOCH, wire::int8_from_sql(raw)?.checked_mul(1_000_000))
-        }
-        (Sqlite(Real), raw) => {
-            // As SQLite's `auto` does, and to the millisecond that it keeps.
-            let seconds = match wire::float8_from_sql(raw)? {
-                julian @ 0.0..5_373_484.5 => (julian - 2_440_587.5) * 86_400.0,
+        (Sqlite(Integer | Real), _) => {
+            // A column may have made a Julian day an integer, so only the size tells the two apart.
+            let seconds = match <f64 as Decode<Db>>::decode(value)? {
+                julian @ 1_721_059.5..5_373_484.5 => (julian - 2_440_587.5) * 86_400.0,
                 unix => unix,
             };
+            // SQLite keeps milliseconds.
             after(
                 UNIX_EPOCH,
                 ((seconds * 1e3).round() as i64).checked_mul(1000),
@@ -74,14 +72,13 @@ reads!(Timestamp: TIMESTAMPTZ, Postgres(Pg::TIMESTAMPTZ) | Sqlite(Text | Integer
 decode!(Timestamp => |value| {
     let at = civil(value)?;
     // A `Timestamp` stops a day or two short of either end, where only sentinels are found.
-    let end = if at > EPOCH { Timestamp::MAX } else { Timestamp::MIN };
-    Ok(TimeZone::UTC.to_timestamp(at).unwrap_or(end))
+    Ok(match TimeZone::UTC.to_timestamp(at) {
+        Ok(instant) if instant.as_microsecond() < Timestamp::MAX.as_microsecond() => instant,
+        _ if at > EPOCH => Timestamp::MAX,
+        _ => Timestamp::MIN,
+    })
 });
-encode!([] Timestamp => |value, arguments| Argument::Timestamp(match *value {
-    last if last == Timestamp::MAX => DateTime::MAX,
-    first if first == Timestamp::MIN => DateTime::MIN,
-    instant => TimeZone::UTC.to_datetime(instant),
-}));
+encode!([] Timestamp => |value, arguments| Argument::Timestamp(TimeZone::UTC.to_datetime(*value)));
 
 reads!(DateTime: TIMESTAMP, Postgres(Pg::TIMESTAMP) | Sqlite(Text | Integer | Real));
 reads!(Date: DATE, Postgres(Pg::DATE) | Sqlite(Text | Integer | Real));

@@ -151,3 +151,52 @@ fn calls_to_a_primary_that_has_vanished_end_once_another_takes_over() {
         Ok(())
     });
 }
+
+#[test]
+fn a_mistaken_write_costs_a_pool_for_reading_nothing() {
+    let cluster = Cluster::start();
+    cluster.psql(TABLE);
+    run(|| {
+        let reading = patient().setup_sql("SET default_transaction_read_only = on");
+        let pool = reading.max_size(1).connect(&cluster.url())?;
+        fails(pool.execute(INSERT, (1,)), ReadOnly, &[]);
+        pool.execute("SELECT 1", ())?;
+        pool.ping()?;
+        assert_eq!(pool.stats().opened, 1);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_slow_login_is_not_taken_for_a_silent_host() {
+    let hba = "local all postgres trust\nhost all postgres 127.0.0.1/32 password\n";
+    let cluster = Cluster::builder().hba(hba).start();
+    cluster.psql("ALTER USER postgres PASSWORD 'pw'");
+    run(|| {
+        let (asked, askings) = selvage_runtime::sync::unbounded();
+        let slow = patient().password(move |_, _| {
+            asked.send(())?;
+            selvage_runtime::time::sleep(ms(1500))?;
+            Ok("pw".into())
+        });
+        slow.connect(&url(&[cluster.port(); 2], ""))?;
+        assert!(askings.try_recv().is_ok() && askings.try_recv().is_err());
+        Ok(())
+    });
+}
+
+#[test]
+fn another_way_to_the_same_server_is_no_successor() {
+    let cluster = Cluster::start();
+    let proxy = Proxy::new(&cluster.url(), cluster.port());
+    run(|| {
+        let pool = patient().connect(&url(&[proxy.port(), cluster.port()], "sslmode=disable"))?;
+        let mut connection = pool.acquire()?;
+        proxy.with(|state| state.allowance = Some(0));
+        let call = thread::spawn(move || connection.execute("SELECT 1", ()));
+        eventually(|| proxy.with(|state| state.connections) >= 3);
+        proxy.with(|state| state.allowance = None);
+        assert_eq!(call.join()??, 1);
+        Ok(())
+    });
+}

@@ -232,6 +232,8 @@ fn derived_types_round_trip(pool: &Pool, _: &str) -> Result<()> {
     check(pool, "currency", "", &[Currency::Gbp])?;
     check(pool, "price", "", &[price(None), price(Some("a,\"b\""))])?;
     check(pool, "price[]", "", &[vec![price(None), price(Some(""))]])?;
+    let copied = (pool.acquire()?).copy_rows("COPY v FROM STDIN", [(vec![price(None)],)]);
+    fails(copied, ErrorKind::Encode, &["by name"]);
     unbindable(pool, "renamed", price(None), &["\"cents\""]);
     unreadable::<(Price,)>(
         pool,
@@ -259,7 +261,6 @@ fn lengths_and_addresses_round_trip(pool: &Pool, _: &str) -> Result<()> {
     check_parsed::<std::net::IpAddr>(pool, "inet", &["127.0.0.1", "::1"])?;
     check_parsed::<IpNet>(pool, "inet", &["10.1.2.3/8", "::1/128"])?;
     check_parsed::<IpNet>(pool, "cidr", &["10.0.0.0/8"])?;
-    check(pool, "numeric", "REAL", &[0.1, -2.5e10])?;
 
     let cast = |text, ty| {
         by_engine(
@@ -358,6 +359,7 @@ fn sqlite_reads_the_times_that_its_own_functions_write() {
             (format!("unixepoch({at})"), "12:30:05"),
             (format!("unixepoch({at}, 'subsec')"), "12:30:05.25"),
             (format!("julianday({at})"), "12:30:05.25"),
+            (format!("CAST(julianday({at}) AS INTEGER)"), "12:00:00"),
         ] {
             let sql = format!("SELECT {sql}, {sql}, {sql}");
             let (instant, civil, date): (Timestamp, DateTime, Date) = pool.fetch_one(&sql, ())?;

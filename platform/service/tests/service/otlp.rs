@@ -174,6 +174,7 @@ fn the_standard_variables_stand_in_for_settings() {
         (("OTEL_SDK_DISABLED", "TRUE"), None),
         (("OTEL_TRACES_EXPORTER", "none"), None),
         (("OTEL_EXPORTER_OTLP_PROTOCOL", "grpc"), None),
+        (("OTEL_EXPORTER_OTLP_TIMEOUT", "10s"), None),
     ];
     let seen = std::thread::scope(|scope| {
         scope.spawn(|| selvage_runtime::run(|| Ok(server.serve(listener, &router)?)).unwrap());
