@@ -129,7 +129,10 @@ impl Row {
             _ if contender == TokioPostgres => false,
             // may runs out of memory mappings at about 32,000 stacks.
             Task::Workload(Workload::Sleep1m) => contender != May,
-            Task::Workload(Workload::StockCrates) => ours || [Go, Tokio].contains(&contender),
+            // The last release lacks this workload.
+            Task::Workload(Workload::StockCrates) => {
+                [Selvage, SelvageEpoll, Go, Tokio].contains(&contender)
+            }
             Task::Backtraces(_) => [Selvage, Baseline, Tokio].contains(&contender),
             // The last release has no such command. `echo` compares the two builds.
             Task::EchoServer => contender != Baseline,
