@@ -93,7 +93,6 @@ impl Lookout for Succession {
     fn after_silence(&self, server: &Canceller, silence: Duration) -> Duration {
         let (config, findings) = (&self.config, &self.config.findings);
         if findings.claim(self.server) {
-            // Even a refusal is an answer.
             let answers =
                 !cancel::with_timeout(SILENCE, || server.greet()).is_err_and(|e| is_silence(&e));
             let replaced = !answers
@@ -115,11 +114,12 @@ impl Lookout for Succession {
     }
 }
 
+/// A refusal is an answer: that host is up, and would have closed a dead session's socket. Hanging
+/// up without a word is what a proxy does when nothing is behind it.
 fn is_silence(error: &io::Error) -> bool {
-    use io::ErrorKind::{HostUnreachable, NetworkUnreachable, TimedOut};
+    use io::ErrorKind::*;
+    let kind = error.kind();
     Cancelled::find(error).is_some()
-        || matches!(
-            error.kind(),
-            HostUnreachable | NetworkUnreachable | TimedOut
-        )
+        || matches!(kind, HostUnreachable | NetworkUnreachable | TimedOut)
+        || matches!(kind, UnexpectedEof | ConnectionReset | BrokenPipe)
 }

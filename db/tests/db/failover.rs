@@ -153,6 +153,29 @@ fn calls_to_a_primary_that_has_vanished_end_once_another_takes_over() {
 }
 
 #[test]
+fn calls_through_a_proxy_with_nothing_behind_it_end_once_another_takes_over() {
+    let primary = Cluster::start();
+    let standby = primary.synchronous_standby();
+    let proxy = Proxy::new(&primary.url(), primary.port());
+    run(|| {
+        let url = url(&[proxy.port(), standby.port()], "sslmode=disable");
+        let pool = patient().network_timeout(PATIENT).connect(&url)?;
+        pool.script(TABLE)?;
+        let mut connection = pool.acquire()?;
+        connection.execute(INSERT, (0,))?;
+        proxy.with(|state| state.silent_below = state.connections);
+        primary.crash();
+        standby.promote();
+        fails(
+            connection.execute(INSERT, (1,)),
+            CommitUnknown,
+            &["taken over"],
+        );
+        Ok(())
+    });
+}
+
+#[test]
 fn a_mistaken_write_costs_a_pool_for_reading_nothing() {
     let cluster = Cluster::start();
     cluster.psql(TABLE);

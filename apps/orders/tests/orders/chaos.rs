@@ -80,12 +80,14 @@ impl Fleet {
 fn a_thousand_buyers_get_a_hundred_units_through_a_kill_and_a_restart() {
     let fleet = Fleet::start(&[]);
     fleet.api(0).unwrap().stock("MUG", 250, 100);
-    // Holding up each commit keeps units on sale until both blows have landed.
+    // Holding up each commit keeps units on sale until both blows have landed. A batch that would
+    // pass the mark fails, so that its halves reach the mark exactly.
     fleet
         .site
         .sql("CREATE TABLE allowed AS SELECT 30 AS orders");
-    let dawdle = "WHILE (SELECT count(*) FROM orders) > (SELECT orders FROM allowed)
-                  LOOP PERFORM pg_sleep(0.02); END LOOP";
+    let dawdle = "WHILE (SELECT count(*) FROM orders) > (SELECT orders FROM allowed) LOOP
+                  ASSERT (SELECT count(*) FROM orders WHERE xmin = pg_current_xact_id()::xid) = 1;
+                  PERFORM pg_sleep(0.02); END LOOP";
     fleet.site.on_commit("orders", dawdle);
     let answers = thread::scope(|scope| {
         let buy = |n: usize| fleet.insist(|api| api.try_place(&n.to_string(), &mug()));
