@@ -5,7 +5,7 @@ use std::net::{Shutdown, TcpListener, TcpStream};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::thread;
 
-use socket2::{SockFilter, SockRef, Socket};
+use socket2::{SockRef, Socket};
 
 const CANCEL_REQUEST: [u8; 4] = 80_877_102_u32.to_be_bytes();
 
@@ -77,10 +77,9 @@ impl Proxy {
 
     /// Makes the kernel drop every packet for the proxy, so that not even TCP answers.
     pub(crate) fn unplug(&self) {
-        const RETURN: u16 = 0x06;
-        let keep_nothing = [SockFilter::new(RETURN, 0, 0, 0)];
+        // No packet has so many hops left. A socket filter would need privileges on new kernels.
         for socket in &self.shared.lock().sockets {
-            socket.attach_filter(&keep_nothing).unwrap();
+            socket.set_min_ttl_v4(255).unwrap();
         }
     }
 
