@@ -22,6 +22,7 @@ use selvage_runtime::{cancel, lowlevel, time};
 
 use super::error::PoolError;
 use super::limits::Limits;
+use super::maintenance::suspects;
 use super::manager::{Condition, Manager};
 use super::stats::PoolStats;
 use super::terms::Terms;
@@ -147,7 +148,7 @@ impl<M: Manager> Shared<M> {
         {
             if now.saturating_duration_since(entry.history.worked_at) > JUST_NOW {
                 drop(state);
-                if !self.manager.seems_fine(&entry.item) {
+                if suspects(|| !self.manager.seems_fine(&entry.item)) {
                     self.lock().checking += 1;
                     self.start([Job::Check(entry)]);
                     state = self.lock();

@@ -29,6 +29,11 @@ fn within<T>(limit: Duration, work: impl FnOnce() -> Result<T>) -> Result<T> {
     ran.unwrap_or_else(|_| Err(anyhow!("the pool's manager panicked")))
 }
 
+/// Asks a manager a question. A panic counts as yes, and costs the pool no slot.
+pub(super) fn suspects(question: impl FnOnce() -> bool) -> bool {
+    catch_unwind(AssertUnwindSafe(question)).unwrap_or(true)
+}
+
 impl<M: Manager> Shared<M> {
     /// Never parks.
     pub(super) fn start(self: &Arc<Self>, jobs: impl IntoIterator<Item = Job<M>>) {
@@ -84,7 +89,7 @@ impl<M: Manager> Shared<M> {
 
     /// Closes an item and then frees its slot, so that a server never sees one too many.
     fn discard(self: &Arc<Self>, item: M::Item) {
-        if self.manager.was_lost(&item) {
+        if suspects(|| self.manager.was_lost(&item)) {
             self.check_all_idle();
         }
         self.close(item);

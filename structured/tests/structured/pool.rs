@@ -17,6 +17,7 @@ struct Server {
     opened: AtomicU32,
     closed: AtomicU32,
     down: AtomicBool,
+    confused: AtomicBool,
 }
 
 impl Manager for Server {
@@ -31,6 +32,15 @@ impl Manager for Server {
     fn check(&self, _: &mut u32) -> Result<()> {
         assert!(!self.down.load(Relaxed), "a panic must not cost a place");
         Ok(())
+    }
+
+    fn seems_fine(&self, _: &u32) -> bool {
+        assert!(!self.confused.load(Relaxed));
+        true
+    }
+
+    fn was_lost(&self, item: &u32) -> bool {
+        !self.seems_fine(item)
     }
 
     fn close(&self, _: u32) {
@@ -76,6 +86,19 @@ fn an_item_that_may_be_in_the_middle_of_a_request_is_not_lent_again() {
         drop(pool.acquire()?.into_parts());
         assert_eq!(*pool.acquire()?, 3);
         assert_eq!(pool.manager().closed.load(Relaxed), 2);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_manager_that_panics_when_asked_about_an_item_costs_no_place() {
+    with_pool(1, |pool| {
+        drop(pool.acquire()?);
+        pool.manager().confused.store(true, Relaxed);
+        time::sleep(SECOND / 10)?;
+        assert_eq!(*pool.acquire()?, 0);
+        assert!(pool.run::<()>(|_| bail!("half an answer")).is_err());
+        assert_eq!(*pool.acquire()?, 1);
         Ok(())
     });
 }
